@@ -1,0 +1,141 @@
+"""Config: everything that tells one model from another. Frozen, hashable and validated."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformer.errors import UserError, suggest
+from transformer.parts import Part, name_of
+from transformer.settings import check_settings, setting, settings_of
+
+# How a model is computed, as opposed to what it computes. No part of a checkpoint's identity.
+EXECUTION = ("dtype", "scan", "remat", "attention")
+CODE = ("attention_part", "feed_forward_part", "score_mod")
+SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Config:
+    """A causal decoder or a bidirectional encoder. docs/library.md lists the fields."""
+
+    vocab_size: int | None = setting(None, "rows of the token table; none: no table or head", 1, 2**26)
+    max_len: int = setting(128, "context length", 1, 2**24)
+    d_model: int = setting(128, "width of the residual stream", 1, 2**18)
+    num_layers: int = setting(4, "blocks", 1, 4096)
+    num_heads: int = setting(4, "query heads", 1, 4096)
+    num_kv_heads: int | None = setting(None, "key/value heads; none: num_heads", 1, 4096)
+    head_dim: int | None = setting(None, "size of a head; none: d_model / num_heads", 1, 2**18)
+    d_ff: int | None = setting(None, "feed-forward width; none: 4 * d_model", 1, 2**20)
+    causal: bool = setting(True, "true: a decoder; false: a bidirectional encoder")
+    window: int | None = setting(None, "attend only to tokens fewer than this many places away", 1, 2**24)
+
+    norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm")
+    norm_position: Literal["pre", "post"] = setting("pre", "before each sublayer, or after its residual sum")
+    norm_eps: float = setting(1e-5, "added to the variance", 1e-30, 1)
+    final_norm: bool = setting(True, "a norm after the last block")
+    embed_norm: bool = setting(False, "a norm after the embeddings")
+    qk_norm: bool = setting(False, "RMSNorm on each head's queries and keys")
+    activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] = setting("gelu", "gelu is exact")
+    gated: bool = setting(False, "a gated feed-forward network, such as SwiGLU")
+    bias: bool = setting(True, "biases in linear layers and LayerNorm")
+    qkv_bias: bool | None = setting(None, "biases on queries, keys and values; none: as bias")
+    mlp_bias: bool | None = setting(None, "biases in the feed-forward network; none: as bias")
+
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] = setting("learned", "position encoding")
+    rope_theta: float = setting(10_000.0, "base of the rotary wavelengths", 1, 1e12)
+    rope_scaling: Literal["none", "linear", "llama3"] = setting("none", "how rotary wavelengths stretch")
+    rope_factor: float = setting(1.0, "by how much they stretch", 1e-3, 1e6)
+    rope_low_freq_factor: float = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
+    rope_high_freq_factor: float = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
+    rope_original_len: int = setting(8192, "llama3: the context that those turns are counted over", 1, 2**24)
+    num_token_types: int = setting(0, "rows of BERT's sentence-pair table", 0, 2**16)
+    head: Literal["linear", "mlm", "none"] = setting("linear", "mlm is BERT's masked-token head")
+    tie_embeddings: bool = setting(True, "the head reuses the token table")
+
+    dropout: float = setting(0.0, "rate on the embeddings and each sublayer's output", 0, 0.999)
+    attention_dropout: float | None = setting(None, "rate on attention weights; none: as dropout", 0, 0.999)
+    mlp_dropout: float | None = setting(None, "rate on feed-forward units; none: as dropout", 0, 0.999)
+    init_std: float = setting(0.02, "standard deviation of new weights", 1e-12, 10)
+    residual_init: Literal["scaled", "zeros"] = setting("scaled", "output projections: 1/sqrt(2L), or zero")
+
+    dtype: Literal["float32", "bfloat16"] = setting("float32", "compute precision")
+    scan: bool | None = setting(None, f"scan over layers; none: above {SCAN_ABOVE} layers")
+    remat: Literal["none", "dots", "attention", "full"] = setting("none", "rematerialisation policy")
+    attention: Literal["auto", "plain", "blockwise", "cudnn", "splash"] = setting("auto", "back end")
+
+    attention_part: Part | None = None
+    feed_forward_part: Part | None = None
+    score_mod: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.remat, bool):
+            object.__setattr__(self, "remat", "full" if self.remat else "none")
+        if not isinstance(self.dtype, str):  # jnp.bfloat16, or a NumPy dtype
+            object.__setattr__(self, "dtype", getattr(self.dtype, "__name__", str(self.dtype)))
+        check_settings(self)
+        if self.head_dim is None and self.d_model % self.num_heads:
+            raise UserError(
+                f"d_model={self.d_model} is not divisible by num_heads={self.num_heads}. "
+                "Change one of them, or set head_dim."
+            )
+        if self.num_heads % self.kv_heads:
+            raise UserError(f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.kv_heads}.")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise UserError(f"Rotary positions need an even head size, got {self.head_size}. Set head_dim.")
+        if self.rope_scaling == "none" and self.rope_factor != 1:
+            raise UserError("rope_factor has no effect unless rope_scaling is linear or llama3.")
+        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
+            raise UserError("rope_low_freq_factor must be less than rope_high_freq_factor.")
+        for name in ("attention_part", "feed_forward_part"):
+            if not isinstance(getattr(self, name), Part | None):
+                raise UserError(f"{name} must be a Part(name, weights, apply), got {getattr(self, name)!r}.")
+        if self.score_mod is not None and not callable(self.score_mod):
+            raise UserError("score_mod must be a function of (scores, head, query_position, key_position).")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.d_model // self.num_heads
+
+    @property
+    def ff_size(self) -> int:
+        return self.d_ff or 4 * self.d_model
+
+    @property
+    def has_head(self) -> bool:
+        return self.vocab_size is not None and self.head != "none"
+
+    def replace(self, **changes: Any) -> "Config":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        changed = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
+        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+def to_record(config: Config) -> dict[str, Any]:
+    """A model's identity as JSON values: no execution settings, and users' code by name."""
+    record = {name: getattr(config, name) for name in settings_of(Config) if name not in EXECUTION}
+    return record | {name: name_of(part) for name in CODE if (part := getattr(config, name)) is not None}
+
+
+def from_record(record: Mapping[str, Any], parts: Iterable[Part | Callable[..., Any]] = ()) -> Config:
+    """The inverse of `to_record`. Code is taken from `parts`, and is never imported by name."""
+    supplied, values = list(parts), dict(record)
+    for key, name in record.items():
+        if key in CODE:
+            fits = (p for p in supplied if name_of(p) == name and isinstance(p, Part) != (key == "score_mod"))
+            values[key] = next(fits, None)
+            if values[key] is None:
+                raise UserError(
+                    f"This model was built with the {key} {name!r}, which is code and is not stored. "
+                    "Supply it from Python: load(path, parts=[...])."
+                )
+        elif key not in settings_of(Config):
+            raise UserError(f"Unknown model setting {key!r}. {suggest(key, settings_of(Config))}")
+    return Config(**values)

@@ -1,0 +1,1 @@
+"""Generation: the sampler, the compiled loop, and the text around it."""

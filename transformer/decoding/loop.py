@@ -1,0 +1,136 @@
+"""Prefill and decode as one compiled program, which depends only on the batch size and the cache's size."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from transformer.config import Config
+from transformer.decoding.sampling import draw
+from transformer.functional.cache import Cache, empty_cache
+from transformer.functional.hooks import Edit
+from transformer.functional.network import forward, unembed
+from transformer.parts import Params
+from transformer.sharding import partition
+from transformer.trees import flatten, unflatten
+
+SMALLEST_CACHE = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Request:
+    """All of it is data: no value here causes a compilation."""
+
+    prompt: Int[Array, "B C"]  # padded on the right
+    prompt_length: Int[Array, " B"]
+    budget: Int[Array, " B"]  # new tokens allowed
+    streams: UInt32[Array, "B 3"]  # the seed, the prompt's number, and the tokens that it already has
+    decodable: Bool[Array, " V"]
+    ends: Bool[Array, " V"]
+    sampling: Float[Array, "3"]  # temperature, top_k, top_p
+    edits: tuple[Edit, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    cache: Cache
+    hidden: Float[Array, "B D"]  # of each row's latest token
+    fed: Int[Array, ""]  # prompt columns read so far
+    step: Int[Array, ""]
+    tokens: Int[Array, "B C"]  # the new ones, then -1
+    done: Bool[Array, " B"]
+    broken: Bool[Array, ""]  # a logit was NaN
+
+
+def cache_size(tokens: int) -> int:
+    """Powers of two: few programs, and a short reply does not pay for the whole context."""
+    return max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
+
+
+def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
+    zero, hidden = np.zeros((), np.int32), np.zeros((batch, config.d_model), jnp.dtype(config.dtype))
+    tokens = np.full((batch, size), -1, np.int32)
+    state = State(
+        empty_cache(config, batch, size), hidden, zero, zero, tokens, np.zeros(batch, bool), np.False_
+    )
+    return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
+
+
+def _shardings(state: State, mesh: Mesh) -> Any:
+    """Only keys and values are split: the host reads the rest."""
+    return jax.tree.map(
+        lambda x: NamedSharding(mesh, partition(mesh, x.shape, ("batch", "heads") if x.ndim == 4 else ())),
+        state,
+    )
+
+
+def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params:
+    """Per-layer weights, since slicing stacked ones would copy them for each token."""
+    stacked = flatten(params["blocks"])
+    on_host = mesh is None and jax.default_backend() == "cpu"
+    own = (("attn/",) if config.attention_part else ()) + (("mlp/",) if config.feed_forward_part else ())
+    layers: list[dict[str, Array]] = [{} for _ in range(config.num_layers)]
+    for path, weight in stacked.items():
+        turn = on_host and path.endswith("/kernel") and not path.startswith(own)
+        # NumPy does this without compiling. A CPU reads [out, in] fastest: see `linear`.
+        for layer, x in zip(layers, np.asarray(weight) if on_host else jnp.unstack(weight), strict=True):
+            layer[path + "_t" * turn] = jax.device_put(np.ascontiguousarray(x.T) if turn else x)
+    ready = {**params, "blocks": [unflatten(layer) for layer in layers]}
+    if on_host and config.dtype == "float32":
+        table = params["embed" if config.tie_embeddings else "head"]["tokens"]
+        even = np.pad(table, ((0, 1), (0, 0))) if len(table) % 2 else table
+        ready["decoding_head"] = {"kernel_t": jax.device_put(even)}
+    return ready
+
+
+@functools.partial(jax.jit, static_argnames=("config", "mesh"), donate_argnames="state")
+def advance(
+    params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None
+) -> State:
+    """Read what is left of the prompts, then decode until step `until` or until every row is done."""
+    chunk = min(max(state.cache.capacity // 4, 16), 512)
+
+    def run(state: State, tokens: Array, real: Array) -> State:
+        out = forward(params, tokens, config, mask=real, cache=state.cache, logits=None, edits=request.edits)
+        last = jnp.take_along_axis(out.hidden, jnp.maximum(real.sum(1) - 1, 0)[:, None, None], 1)[:, 0]
+        return dataclasses.replace(state, cache=out.cache, hidden=jnp.where(real[:, :1], last, state.hidden))  # type: ignore[arg-type]
+
+    def prefill(state: State) -> State:
+        tokens = jax.lax.dynamic_slice_in_dim(request.prompt, state.fed, chunk, axis=1)
+        real = (state.fed + jnp.arange(chunk))[None] < request.prompt_length[:, None]
+        return dataclasses.replace(run(state, tokens, real), fed=state.fed + chunk)
+
+    def choose(state: State) -> State:
+        logits = unembed(params, state.hidden, config)
+        keys = jax.vmap(
+            lambda s: jax.random.fold_in(
+                jax.random.wrap_key_data(s[:2], impl="threefry2x32"), s[2] + state.step
+            )
+        )
+        token = draw(
+            keys(request.streams), jnp.where(request.decodable[None], logits, -jnp.inf), *request.sampling
+        )
+        return dataclasses.replace(
+            state,
+            tokens=state.tokens.at[:, state.step].set(jnp.where(state.done, -1, token)),
+            step=state.step + 1,
+            done=state.done | request.ends[token] | (state.step + 1 >= request.budget),
+            broken=state.broken | jnp.isnan(logits).any(),
+        )
+
+    def decode(state: State) -> State:
+        latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
+        return choose(run(state, latest, ~state.done[:, None]))
+
+    state = jax.lax.while_loop(lambda s: s.fed < request.prompt_length.max(), prefill, state)
+    state = jax.lax.while_loop(lambda s: s.step == 0, choose, state)  # unlike cond, it never copies the cache
+    state = jax.lax.while_loop(lambda s: (s.step < until) & ~s.done.all(), decode, state)
+    return state if mesh is None else jax.lax.with_sharding_constraint(state, _shardings(state, mesh))

@@ -1,0 +1,1 @@
+"""Hugging Face folders: one engine, and one table per family."""

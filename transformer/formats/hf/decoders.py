@@ -1,0 +1,166 @@
+"""Decoder families: GPT-2, Llama, Mistral, Qwen2 and Qwen3."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.formats.hf.tables import SAME, Family, linear, norm, table, third
+
+GPT2 = Family(
+    "gpt2",
+    ("GPT2Model", "GPT2LMHeadModel"),
+    prefix="transformer.",
+    fixed={},
+    settings={
+        "vocab_size": ("vocab_size", 50257),
+        "max_len": ("n_positions", 1024),
+        "d_model": ("n_embd", 768),
+        "num_layers": ("n_layer", 12),
+        "num_heads": ("n_head", 12),
+        "d_ff": ("n_inner", None),
+        "activation": ("activation_function", "gelu_new"),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "dropout": ("resid_pdrop", 0.1),
+        "attention_dropout": ("attn_pdrop", 0.1),
+    },
+    tensors=table("embed/tokens", "wte")
+    | table("embed/positions", "wpe")
+    | norm("blocks/attn_norm", "h.{}.ln_1")
+    | linear("blocks/attn/q", "h.{}.attn.c_attn", third(0), third(0))
+    | linear("blocks/attn/k", "h.{}.attn.c_attn", third(1), third(1))
+    | linear("blocks/attn/v", "h.{}.attn.c_attn", third(2), third(2))
+    | linear("blocks/attn/out", "h.{}.attn.c_proj", SAME)
+    | norm("blocks/mlp_norm", "h.{}.ln_2")
+    | linear("blocks/mlp/up", "h.{}.mlp.c_fc", SAME)
+    | linear("blocks/mlp/down", "h.{}.mlp.c_proj", SAME)
+    | norm("final_norm", "ln_f")
+    | table("head/tokens", "lm_head"),
+    required={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
+    ignored=r"h\.\d+\.attn\.(masked_)?bias",  # a stored causal mask
+    write=lambda config: {"embd_pdrop": config.dropout},
+)
+
+LLAMA3_ROPE = {
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_len": "original_max_position_embeddings",
+}
+
+
+def _read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear and llama3 are.")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported.")
+    fields = {"rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0))}
+    if kind != "default":
+        fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
+    return fields | {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items() if kind == "llama3"}
+
+
+def _write_rope(config: Config) -> dict[str, Any]:
+    """The older form, which every version of transformers reads."""
+    scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_factor}
+    if config.rope_scaling == "llama3":
+        scaling |= {theirs: getattr(config, ours) for ours, theirs in LLAMA3_ROPE.items()}
+    return {
+        "rope_theta": config.rope_theta,
+        "rope_scaling": None if config.rope_scaling == "none" else scaling,
+    }
+
+
+def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
+    window = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
+    first, depth = settings.get("max_window_layers", 28), settings.get("num_hidden_layers", 32)
+    sliding = {kind == "sliding_attention" for kind in settings.get("layer_types") or ()}
+    sliding = sliding or {layer >= first for layer in (0, depth - 1)}
+    if window is not None and len(sliding) > 1:
+        raise UserError(
+            "use_sliding_window on only some layers (layer_types, max_window_layers) is not supported."
+        )
+    return _read_rope(settings) | {"window": window if True in sliding else None}
+
+
+def _write_qwen(config: Config) -> dict[str, Any]:
+    window = {"use_sliding_window": config.window is not None, "sliding_window": config.window}
+    return _write_rope(config) | window | {"max_window_layers": 0}
+
+
+ROTARY_FIXED = {"norm": "rms", "gated": True, "positions": "rotary", "bias": False}
+ROTARY_SETTINGS: dict[str, tuple[str, Any]] = {
+    "vocab_size": ("vocab_size", 32000),
+    "max_len": ("max_position_embeddings", 2048),
+    "d_model": ("hidden_size", 4096),
+    "num_layers": ("num_hidden_layers", 32),
+    "num_heads": ("num_attention_heads", 32),
+    "num_kv_heads": ("num_key_value_heads", None),
+    "head_dim": ("head_dim", None),
+    "d_ff": ("intermediate_size", 11008),
+    "activation": ("hidden_act", "silu"),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tie_embeddings": ("tie_word_embeddings", False),
+    "attention_dropout": ("attention_dropout", 0.0),
+}
+
+LLAMA = Family(
+    "llama",
+    ("LlamaModel", "LlamaForCausalLM"),
+    prefix="model.",
+    fixed=ROTARY_FIXED,
+    settings=ROTARY_SETTINGS | {"bias": ("attention_bias", False), "mlp_bias": ("mlp_bias", False)},
+    tensors=table("embed/tokens", "embed_tokens")
+    | norm("blocks/attn_norm", "layers.{}.input_layernorm")
+    | linear("blocks/attn/q", "layers.{}.self_attn.q_proj")
+    | linear("blocks/attn/k", "layers.{}.self_attn.k_proj")
+    | linear("blocks/attn/v", "layers.{}.self_attn.v_proj")
+    | linear("blocks/attn/out", "layers.{}.self_attn.o_proj")
+    | norm("blocks/attn/q_norm", "layers.{}.self_attn.q_norm")
+    | norm("blocks/attn/k_norm", "layers.{}.self_attn.k_norm")
+    | norm("blocks/mlp_norm", "layers.{}.post_attention_layernorm")
+    | linear("blocks/mlp/gate", "layers.{}.mlp.gate_proj")
+    | linear("blocks/mlp/up", "layers.{}.mlp.up_proj")
+    | linear("blocks/mlp/down", "layers.{}.mlp.down_proj")
+    | norm("final_norm", "norm")
+    | table("head/tokens", "lm_head"),
+    required={"rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True},
+    ignored=r".*rotary_emb\.inv_freq",
+    read=_read_rope,
+    write=_write_rope,
+)
+
+MISTRAL = dataclasses.replace(
+    LLAMA,
+    model_type="mistral",
+    architectures=("MistralModel", "MistralForCausalLM"),
+    settings=ROTARY_SETTINGS
+    | {"window": ("sliding_window", 4096), "num_kv_heads": ("num_key_value_heads", 8)}
+    | {"max_len": ("max_position_embeddings", 131072)},
+)
+
+QWEN2 = dataclasses.replace(
+    LLAMA,
+    model_type="qwen2",
+    architectures=("Qwen2Model", "Qwen2ForCausalLM"),
+    fixed=ROTARY_FIXED | {"qkv_bias": True},
+    settings=ROTARY_SETTINGS | {"max_len": ("max_position_embeddings", 32768)},
+    read=_read_qwen,
+    write=_write_qwen,
+)
+
+QWEN3 = dataclasses.replace(
+    QWEN2,
+    model_type="qwen3",
+    architectures=("Qwen3Model", "Qwen3ForCausalLM"),
+    fixed=ROTARY_FIXED | {"qk_norm": True, "mlp_bias": False},
+    settings={**QWEN2.settings, "head_dim": ("head_dim", 128), "bias": ("attention_bias", False)},
+)

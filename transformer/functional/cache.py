@@ -1,0 +1,105 @@
+"""The KV cache: a value that goes into `forward` and comes back longer."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.checks import check_range, concrete
+from transformer.functional.masks import Side
+
+LayerCache = tuple[Float[Array, "B G C K"], Float[Array, "B G C K"]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Cache:
+    """The keys and values of each row's real tokens, packed from slot 0. Slots past `length` hold zeros."""
+
+    layers: tuple[LayerCache, ...]
+    positions: Int[Array, "B C"]
+    length: Int[Array, " B"]
+
+    @property
+    def capacity(self) -> int:
+        return self.positions.shape[-1]
+
+    def select(self, rows: Int[ArrayLike, " N"]) -> "Cache":
+        """The cache of these rows, in this order. A row may repeat."""
+        rows = jnp.atleast_1d(jnp.asarray(rows))
+        check_range("cache row", rows, len(self.length))
+        chosen = jax.tree.map(lambda x: x[rows], self)
+        valid = (rows >= 0) & (rows < len(self.length))  # under jit, a bad row becomes an overflowed one
+        return dataclasses.replace(chosen, length=jnp.where(valid, chosen.length, self.capacity + 1))
+
+    def truncate(self, length: Int[ArrayLike, " #B"]) -> "Cache":
+        """Keep the first `length` tokens of each row."""
+        length = jnp.broadcast_to(jnp.asarray(length, jnp.int32), self.length.shape)
+        valid = (length >= 0) & (length <= self.length)
+        if (known := concrete(valid)) is not None and not known.all():
+            raise UserError(
+                f"Cannot truncate rows of length {self.length} to {length}: they only get shorter."
+            )
+        keep = (jnp.arange(self.capacity)[None] < length[:, None])[:, None, :, None]
+        layers = jax.tree.map(lambda x: jnp.where(keep, x, 0), self.layers)
+        return Cache(layers, self.positions, jnp.where(valid, length, self.capacity + 1))
+
+    def __repr__(self) -> str:
+        return f"Cache(layers={len(self.layers)}, capacity={self.capacity}, length={self.length})"
+
+
+def init_cache(config: Config, batch: int, length: int) -> Cache:
+    """An empty cache with room for `length` tokens in each of `batch` rows."""
+    return empty_cache(config, batch, length, jnp)
+
+
+def empty_cache(config: Config, batch: int, length: int, arrays: object = np) -> Cache:
+    """`init_cache` on the host by default, where it compiles nothing."""
+    require_causal(config, "A KV cache")
+    if batch < 1 or length < 1:
+        raise UserError(f"A cache needs at least one row and one slot, got batch={batch}, length={length}.")
+    zeros = arrays.zeros  # type: ignore[attr-defined]
+    shape, dtype = (batch, config.kv_heads, length, config.head_size), jnp.dtype(config.dtype)
+    layers = tuple((zeros(shape, dtype), zeros(shape, dtype)) for _ in range(config.num_layers))
+    return Cache(layers, zeros((batch, length), np.int32), zeros(batch, np.int32))
+
+
+def require_causal(config: Config, what: str) -> None:
+    if not config.causal:
+        raise UserError(
+            f"{what} needs a causal model, and this one is bidirectional (causal=False): "
+            "each token sees the ones after it."
+        )
+
+
+def reserve(cache: Cache, queries: Side) -> tuple[Cache, Int[Array, "B T"], Side]:
+    """Make room for new tokens. Returns the longer cache, the tokens' slots, and the keys to attend to."""
+    slots, added = queries.index, queries.index.shape[1]
+    if queries.real is not None:
+        slots, added = jnp.where(queries.real, slots, cache.capacity), queries.real.sum(1)
+    length = (cache.length + added).astype(jnp.int32)
+    rows = jnp.arange(len(length))[:, None]
+    positions = cache.positions.at[rows, slots].set(queries.position.astype(jnp.int32), mode="drop")
+    return Cache(cache.layers, positions, length), slots, Side(jnp.arange(cache.capacity)[None], positions)
+
+
+def write(stored: Float[Array, "B G C K"], new: Float[Array, "B T G K"], slots: Int[Array, "B T"]) -> Array:
+    """Put new keys or values in their slots. Padding, and whatever overflows, is dropped."""
+    if (new.shape[2], new.shape[3]) != (stored.shape[1], stored.shape[3]):
+        raise UserError(
+            f"The cache holds {stored.shape[1]} key/value heads of size {stored.shape[3]}, but attention made "
+            f"{new.shape[2]} of size {new.shape[3]}. Set num_kv_heads and head_dim to match."
+        )
+    return jax.vmap(lambda old, x, at: old.at[:, at].set(x.swapaxes(0, 1), mode="drop"))(
+        stored, new.astype(stored.dtype), slots
+    )
+
+
+def spoil_overflow(x: Float[Array, "B T D"], cache: Cache) -> Float[Array, "B T D"]:
+    """Under jit nothing can raise, so a row that overflowed turns to NaN."""
+    return jnp.where((cache.length > cache.capacity)[:, None, None], jnp.nan, x)

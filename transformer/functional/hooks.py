@@ -1,0 +1,175 @@
+"""Capturing and editing activations. Site names are static; what an edit selects and writes is traced."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.checks import check_range, concrete
+
+# Each site's axes, for one layer.
+SITES = {
+    "embed": "BTD",
+    "q": "BTHK",
+    "k": "BTGK",
+    "v": "BTGK",
+    "attn_scores": "BHTS",
+    "attn_weights": "BHTS",
+    "head_out": "BTHK",
+    "attn_out": "BTD",
+    "resid_mid": "BTD",
+    "mlp_hidden": "BTF",
+    "mlp_out": "BTD",
+    "resid": "BTD",
+}
+Selection = Int[ArrayLike, "..."] | Sequence[int] | None
+Capture = str | Iterable[str] | Mapping[str, int | Sequence[int] | None]
+Captures = tuple[tuple[str, tuple[int, ...] | None], ...]  # (site, its layers or None for all), hashable
+
+
+def _check_site(site: str) -> None:
+    if site not in SITES:
+        raise UserError(f"Unknown site {site!r}. The sites are: {', '.join(SITES)}.")
+
+
+def _replace(x: Array, value: Array) -> Array:
+    return value
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A change to one site. Make it with `replace`, `add`, `scale`, `zero` or `apply`.
+
+    Each takes `layers`, `heads` and `positions`: a number or several, and all by default. A value
+    broadcasts to the site's shape in one layer, or has a leading layer axis, as captures do.
+    """
+
+    site: str = field(metadata={"static": True})
+    function: Callable[..., Array] = field(metadata={"static": True})
+    value: Any = None
+    layers: Any = None
+    heads: Any = None
+    positions: Any = None
+
+    @classmethod
+    def apply(
+        cls,
+        site: str,
+        function: Callable[..., Array],
+        value: Any = None,
+        *,
+        layers: Selection = None,
+        heads: Selection = None,
+        positions: Selection = None,
+    ) -> "Edit":
+        """Put `function(x)` in place of x, or `function(x, value)` if a value is given."""
+        _check_site(site)
+        if heads is not None and not {"H", "G"} & set(SITES[site]):
+            raise UserError(f"The site {site!r} has no heads. To edit a head's output, use 'head_out'.")
+        if layers is not None and site == "embed":
+            raise UserError("The site 'embed' comes before the layers, so leave out layers.")
+        if isinstance(value, list | tuple):
+            value = jnp.asarray(value)
+        return cls(site, function, value, *(_indices(x) for x in (layers, heads, positions)))
+
+    @classmethod
+    def replace(cls, site: str, value: ArrayLike, **where: Selection) -> "Edit":
+        return cls.apply(site, _replace, value, **where)
+
+    @classmethod
+    def add(cls, site: str, value: ArrayLike, **where: Selection) -> "Edit":
+        return cls.apply(site, operator.add, value, **where)
+
+    @classmethod
+    def scale(cls, site: str, factor: ArrayLike, **where: Selection) -> "Edit":
+        return cls.apply(site, operator.mul, factor, **where)
+
+    @classmethod
+    def zero(cls, site: str, **where: Selection) -> "Edit":
+        return cls.replace(site, 0.0, **where)
+
+
+def _indices(chosen: Any) -> Any:
+    if chosen is None:
+        return None
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(chosen))
+    indices = (jnp if traced else np).asarray(chosen).reshape(-1)
+    if indices.size and not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise UserError(f"layers, heads and positions are chosen by whole numbers, got {indices.dtype}.")
+    return indices.astype(np.int32)
+
+
+def _layers(layers: Any, config: Config) -> Any:
+    """Layer numbers from 0, where -1 is the last."""
+    known = concrete(layers)
+    if known is not None:
+        check_range(
+            "Layer",
+            np.where(known >= -config.num_layers, abs(known) * (known >= 0), known),
+            config.num_layers,
+        )
+    return layers + config.num_layers * (layers < 0)
+
+
+def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None) -> tuple[Edit, ...]:
+    """Refuse an edit that would select nothing. `length` bounds positions, where it is known."""
+    checked = []
+    for edit in [edits] if isinstance(edits, Edit) else edits:
+        if not isinstance(edit, Edit):
+            raise UserError(f"edits must hold Edit values, such as Edit.zero('head_out'), got {edit!r}.")
+        check_range("Head", edit.heads, config.kv_heads if "G" in SITES[edit.site] else config.num_heads)
+        check_range("Position", edit.positions, length or 2**31)
+        checked.append(
+            edit if edit.layers is None else dataclasses.replace(edit, layers=_layers(edit.layers, config))
+        )
+    return tuple(checked)
+
+
+def check_capture(capture: Capture, config: Config) -> Captures:
+    names = [capture] if isinstance(capture, str) else capture
+    wanted = names if isinstance(names, Mapping) else dict.fromkeys(names)
+    for site in wanted:
+        _check_site(site)
+    return tuple(
+        (site, None if layers is None else tuple(_layers(_indices(layers), config).tolist()))
+        for site, layers in wanted.items()
+    )
+
+
+def apply_edit(edit: Edit, x: Array, layer: Array | int, positions: Int[Array, "#B T"], depth: int) -> Array:
+    axes = SITES[edit.site].replace("G", "H")
+
+    def along(names: str, flags: Array) -> Array:
+        return flags.reshape([flags.shape[names.index(a)] if a in names else 1 for a in axes])
+
+    value = edit.value
+    if hasattr(value, "ndim") and edit.function in (_replace, operator.add, operator.mul):
+        if value.ndim == x.ndim + 1 and len(value) in (1, depth):
+            value = value[0] if len(value) == 1 else value[layer]
+        if value.ndim > x.ndim or any(
+            n not in (1, m) for n, m in zip(value.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            raise UserError(
+                f"An edit's value of shape {value.shape} does not fit {edit.site!r}, which is {x.shape}."
+            )
+        value = jnp.broadcast_to(value, x.shape)
+    new = edit.function(x) if value is None else edit.function(x, value)
+    if jnp.shape(new) != x.shape:
+        raise UserError(f"An edit of {edit.site!r} returned shape {jnp.shape(new)} for one of {x.shape}.")
+    chosen = jnp.ones([1] * x.ndim, bool)
+    if edit.layers is not None:
+        chosen &= (edit.layers == layer).any()
+    if edit.heads is not None:
+        chosen &= along("H", jnp.isin(jnp.arange(x.shape[axes.index("H")]), edit.heads))
+    if edit.positions is not None:
+        chosen &= along("BT", jnp.isin(positions, edit.positions))
+    return jnp.where(chosen, new.astype(x.dtype), x)

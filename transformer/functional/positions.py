@@ -1,0 +1,60 @@
+"""Where each token stands, and the sinusoidal and rotary encodings of that."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer.config import Config
+
+
+def segment_order(real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] | None) -> Int[Array, "B T"]:
+    """The permutation that brings each segment's real tokens together, in order, and padding last."""
+    keys = [key for key in (segments, None if real is None else ~real) if key is not None]
+    return jnp.lexsort(keys, axis=1)
+
+
+def count_tokens(
+    length: int, real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] | None
+) -> Int[Array, "#B T"]:
+    """How many real tokens of its own segment come before each token. Padding gets 0."""
+    index = jnp.arange(length)[None]
+    if segments is not None:
+        order = segment_order(real, segments)
+        grouped = jnp.take_along_axis(segments, order, 1)
+        first = jax.lax.cummax(jnp.where(grouped != jnp.roll(grouped, 1, 1), index, 0), axis=1)
+        index = jax.vmap(lambda place, rank: jnp.zeros_like(rank).at[place].set(rank))(order, index - first)
+    elif real is not None:
+        index = jnp.cumsum(real, 1) - 1
+    return index if real is None else jnp.where(real, index, 0)
+
+
+def sinusoids(positions: Int[Array, "B T"], width: int) -> Float[Array, "B T D"]:
+    """Sines in the even columns and cosines in the odd ones (Vaswani et al., 2017)."""
+    column = np.arange(width)[None, None]
+    angles = positions[..., None] * (10_000.0 ** (-(column // 2 * 2) / width)).astype(np.float32)
+    return jnp.where(column % 2 == 0, jnp.sin(angles), jnp.cos(angles))
+
+
+def rotary_frequencies(config: Config) -> Float[np.ndarray, " K/2"]:
+    frequencies = config.rope_theta ** (-np.arange(0, config.head_size, 2) / config.head_size)
+    kept = np.zeros_like(frequencies)
+    if config.rope_scaling == "llama3":  # short waves stay, long ones stretch, and those between blend
+        turns = config.rope_original_len * frequencies / (2 * np.pi)
+        low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+    return (frequencies * (kept + (1 - kept) / config.rope_factor)).astype(np.float32)
+
+
+def rotary_table(positions: Int[Array, "B T"], config: Config) -> Float[Array, "2 B T 1 K/2"]:
+    """The cosine and sine of each position's angles."""
+    angles = positions[..., None, None] * rotary_frequencies(config)[None, None, None]
+    # Without the barrier XLA computes them again for each head of each layer.
+    return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+
+
+def rotate(x: Float[Array, "B T H K"], table: Float[Array, "2 #B T 1 K/2"]) -> Float[Array, "B T H K"]:
+    """Rotary positions. Column i pairs with column i + K/2, as in Hugging Face's Llama."""
+    cos, sin = table
+    first, second = jnp.split(x.astype(jnp.float32), 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

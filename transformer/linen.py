@@ -1,0 +1,80 @@
+"""Flax linen modules over the pure functions, with the same parameter trees.
+
+Keyword arguments go to the function that a module wraps. With `deterministic=False`, dropout draws from
+the "dropout" RNG.
+"""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from transformer.config import Config
+from transformer.functional import blocks, network
+from transformer.params import block_spec, init_from_spec, model_spec, stack_spec
+from transformer.parts import Params, Spec
+
+__all__ = ["Block", "FeedForward", "MultiHeadAttention", "Stack", "Transformer"]
+
+
+class _Module(nn.Module):
+    config: Config
+
+    def _params(self, spec: Spec) -> Params:
+        init = functools.partial(init_from_spec, config=self.config)
+        return {name: self.param(name, functools.partial(init, spec=entry)) for name, entry in spec.items()}
+
+    def _key(self, deterministic: bool) -> PRNGKeyArray | None:
+        config = self.config
+        drops = config.dropout or config.attention_dropout or config.mlp_dropout
+        return self.make_rng("dropout") if not deterministic and (drops or self.has_rng("dropout")) else None
+
+
+class MultiHeadAttention(_Module):
+    """`multi_head_attention`."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
+        params = self._params(block_spec(self.config).get("attn", {}))
+        return blocks.multi_head_attention(
+            params, x, self.config, dropout_key=self._key(deterministic), **inputs
+        )
+
+
+class FeedForward(_Module):
+    """`feed_forward`."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True) -> Array:
+        params = self._params(block_spec(self.config).get("mlp", {}))
+        return blocks.feed_forward(params, x, self.config, dropout_key=self._key(deterministic))
+
+
+class Block(_Module):
+    """`block`."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
+        params = self._params(block_spec(self.config))
+        return blocks.block(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+
+
+class Stack(_Module):
+    """`apply_blocks`."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
+        params = self._params(stack_spec(self.config))
+        return network.apply_blocks(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+
+
+class Transformer(_Module):
+    """`forward`."""
+
+    @nn.compact
+    def __call__(
+        self, tokens: Int[Array, "B T"] | None = None, *, deterministic: bool = True, **inputs: Any
+    ) -> network.Output:
+        params = self._params(model_spec(self.config))
+        return network.forward(params, tokens, self.config, dropout_key=self._key(deterministic), **inputs)

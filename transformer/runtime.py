@@ -1,0 +1,102 @@
+"""Process set-up. All of it is opt-in: importing the library changes no JAX setting."""
+
+import functools
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+
+from transformer.errors import UserError
+
+# XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows a training step.
+CPU_TRAINING_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):  # no such file, or "max"
+        return cores
+
+
+def set_cpu_devices(count: int | None = None) -> bool:
+    """Split the CPU into devices: by default one per core, unless JAX was told a number. False if too late."""
+    told = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if count is None and told:
+        return True
+    try:
+        jax.config.update("jax_num_cpu_devices", count or usable_cores())
+    except RuntimeError:
+        return len(jax.local_devices(backend="cpu")) == (count or usable_cores())
+    return True
+
+
+def use_all_cores() -> None:
+    """Give JAX one CPU device per core, so that a batch can be split between them. Call it first."""
+    if not set_cpu_devices():
+        warnings.warn("JAX has already started, so use_all_cores() did nothing. Call it first.", stacklevel=2)
+
+
+def cache_folder() -> Path:
+    """Where token files and compiled programs are kept. Deleting it costs only time."""
+    return Path(os.environ.get("TRANSFORMER_CACHE_DIR") or platformdirs.user_cache_dir("transformer-jax"))
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs on disk, unless JAX's own settings say otherwise."""
+    from jax._src import compilation_cache
+
+    # JAX writes zstd without a checksum, so it would run a damaged entry. Its fallback, zlib, has one.
+    for compressor in ("zstd", "zstandard"):
+        if hasattr(compilation_cache, compressor):
+            setattr(compilation_cache, compressor, None)
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@functools.cache
+def training_options(platform: str) -> dict[str, Any]:
+    """Compiler options for a training step. They are experimental, so a version that lacks them gets none."""
+    if platform != "cpu":
+        return {}
+    try:
+        jax.jit(lambda: 0, compiler_options=CPU_TRAINING_OPTIONS).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return CPU_TRAINING_OPTIONS
+
+
+def join_processes(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Join a multi-process job: at `coordinator`, or else the Cloud TPU or Slurm cluster that JAX detects."""
+    settings: dict[str, Any] = {}
+    if (coordinator, num_processes, process_id) != (None, None, None):
+        if coordinator is None or num_processes is None or process_id is None:
+            raise UserError("--coordinator, --num-processes and --process-id go together. Give all three.")
+        host, _, port = coordinator.rpartition(":")
+        if not host or not port.isdecimal() or not 0 <= process_id < num_processes:
+            raise UserError(
+                "Give --coordinator HOST:PORT, and a --process-id from 0 to --num-processes minus 1."
+            )
+        settings = dict(coordinator_address=coordinator, num_processes=num_processes, process_id=process_id)
+        settings["cluster_detection_method"] = "deactivate"
+        if host in ("127.0.0.1", "localhost", "[::1]"):  # JAX would listen on every interface
+            settings["coordinator_bind_address"] = coordinator
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=PEER_TIMEOUT, **settings)
+    except ValueError as error:
+        raise UserError(
+            f"No cluster was found ({error}). Give --coordinator, --num-processes and --process-id."
+        ) from None
