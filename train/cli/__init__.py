@@ -1,0 +1,92 @@
+"""The `transformer` command. Each subcommand is a file with `arguments(parser)` and `run(args)`.
+
+They import JAX inside `run`, so that `--help` and a mistyped flag answer at once.
+"""
+
+import argparse
+import errno
+import importlib
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from train.terminal import say
+from transformer.errors import UserError, suggest
+
+COMMANDS = ("train", "prepare", "generate", "eval", "embed", "export", "compare", "trace", "plan", "bench")
+MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
+    parser = Parser(
+        prog="transformer", description="Train, run and inspect transformers in JAX.", allow_abbrev=False
+    )
+    group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands: dict[str, argparse.ArgumentParser] = {}
+    for name in COMMANDS:
+        module = importlib.import_module(f"train.cli.{name}")
+        commands[name] = group.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.arguments(commands[name])
+        commands[name].set_defaults(run=module.run)
+    return parser, commands
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser, commands = make_parser()
+    # Flags take underscores and capitals, as recipe keys do.
+    flags = {flag for command in commands.values() for flag in command._option_string_actions}
+    split = (word.partition("=") for word in words or ["--help"])
+    spelled = [
+        (plain if (plain := flag.lower().replace("_", "-")) in flags else flag) + sign + rest
+        for flag, sign, rest in split
+    ]
+    args, unknown = parser.parse_known_args(spelled)
+    if unknown:
+        known = commands[args.command]._option_string_actions
+        word = unknown[0].partition("=")[0]
+        misplaced = [flag for flag in known if flag.endswith("." + word.lstrip("-").replace("_", "-"))]
+        advice = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(word, known)
+        raise UserError(
+            f"Unknown argument {word!r}. {advice if len(advice) < 80 else f'See `transformer {args.command} --help`.'}"
+        )
+    return args
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """A user's mistake gives one message and status 2. A fault of the machine gives status 1."""
+    for noisy in (
+        "absl",
+        "asyncio",
+        "huggingface_hub",
+        "concurrent.futures",
+    ):  # their failures reach us as errors
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *rest, **more: say(f"note: {message}")
+        try:
+            args = _parse(sys.argv[1:] if words is None else words)
+            return args.run(args) or 0
+        except UserError as error:
+            say(f"error: {error}")
+            return 2
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+        except OSError as error:
+            say(f"error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
+            return 1 if error.errno in MACHINE_FAULTS else 2
+        except KeyboardInterrupt:
+            say("Interrupted.")
+            return 128 + signal.SIGINT

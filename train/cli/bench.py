@@ -1,0 +1,9 @@
+"""Time."""
+
+
+def arguments(parser):
+    pass
+
+
+def run(args):
+    pass

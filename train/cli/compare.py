@@ -1,0 +1,43 @@
+"""Compare runs, with those that differ only in their seed taken together."""
+
+import argparse
+import json
+from pathlib import Path
+
+from train.cli import options
+from train.terminal import show, show_table
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves")
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from train.compare import compare_runs, plot_runs
+
+    groups = compare_runs(args.runs)
+    if args.plot:
+        plot_runs(groups, args.plot)
+    if args.json:
+        show(
+            json.dumps([{key: value for key, value in group.items() if key != "curves"} for group in groups])
+        )
+        return
+    rows = []
+    for group in groups:
+        loss = "" if group["val_loss"] is None else f"{group['val_loss']:.4f}"
+        spread = "" if group["val_loss_std"] is None else f" ± {group['val_loss_std']:.4f}"
+        speed, settings = f"{group['tokens_per_second']:,.0f}", group["settings"].values()
+        rows.append(
+            [
+                "\n".join(group["runs"]),
+                *settings,
+                len(group["seeds"]),
+                loss + spread,
+                f"{group['parameters']:,}",
+                speed,
+            ]
+        )
+    show_table(["runs", *groups[0]["settings"], "seeds", "validation loss", "parameters", "tokens/s"], rows)

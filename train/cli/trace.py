@@ -1,0 +1,28 @@
+"""Follow a text through the model, number by number."""
+
+import argparse
+from pathlib import Path
+
+from train.cli import options
+from train.terminal import say, show
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, devices=False)
+    parser.add_argument("text", metavar="TEXT")
+    parser.add_argument(
+        "--layer", type=int, default=0, metavar="N", help="the layer to open up, from 0; -1 is the last"
+    )
+    parser.add_argument("--head", type=int, default=0, metavar="N", help="the head to open up")
+    parser.add_argument("--token", type=int, metavar="N", help="the token to follow; default: the last")
+    parser.add_argument("--compare", metavar="TEXT", help="a second text that shares a word with the first")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page that needs no network")
+
+
+def run(args: argparse.Namespace) -> None:
+    trace = options.load_model(args).trace(args.text, compare=args.compare)
+    view = {"layer": args.layer, "head": args.head, "token": args.token}
+    show(trace.render(**view))
+    if args.html:
+        trace.save_html(args.html, **view)
+        say(f"Wrote {args.html}")

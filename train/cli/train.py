@@ -1,0 +1,103 @@
+"""Train a model on text, fine-tune one, or resume a run."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from train.cli import options
+from train.recipe import Recipe
+from train.recipe_file import find_recipe
+from train.terminal import say, show
+from transformer.errors import UserError
+
+if TYPE_CHECKING:
+    from train.loop import Run
+    from transformer.formats.tokenizer import Tokenizer
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_recipe(parser)
+    group = parser.add_argument_group("several processes")
+    group.add_argument(
+        "--distributed", action="store_true", help="join the Cloud TPU or Slurm job that this runs in"
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="or join by hand: process 0's address")
+    group.add_argument("--num-processes", type=int, metavar="N")
+    group.add_argument("--process-id", type=int, metavar="I")
+
+
+def run(args: argparse.Namespace) -> int:
+    recipe, file = options.recipe(args), find_recipe(options.recipe_name(args))
+    if recipe.out is None:
+        in_run = file.name == "recipe.toml" and file.with_name("run.json").exists()
+        recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
+    options.start_jax(recipe.cpu_devices)
+    import jax
+
+    from train.loop import fit
+    from transformer.formats.files import local_path
+    from transformer.runtime import join_processes
+
+    local_path(recipe.out or "")
+    if args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None):
+        join_processes(args.coordinator, args.num_processes, args.process_id)
+    try:
+        result = fit(recipe)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not any(
+            word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")
+        ):
+            raise
+        say(
+            f"error: Another process of this run has died. Start them all again to resume. ({str(error)[:200]})"
+        )
+        os._exit(1)  # an orderly exit would wait for the dead one
+    if jax.process_index() == 0:
+        _conclude(recipe, result, sample=jax.process_count() == 1)
+    return 128 + result.interrupted if result.interrupted else 0
+
+
+def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
+    model, out = result.model, shlex.quote(str(recipe.out))
+    if result.interrupted:
+        say(f"Stopped at step {result.step}. Run the same command again to resume.")
+        return
+    if result.val_loss is not None:
+        show(f"Validation loss over the whole split: {result.val_loss:.4f}")
+    if model.tokenizer is None:
+        say(f"Saved in {out}. Next, in Python: transformer.load({str(recipe.out)!r})")
+        return
+    prompt = shlex.quote(_readable(model.tokenizer, "The", "the", "a"))
+    command = (
+        f"generate {out} --prompt {prompt} --max-new-tokens 300 --slide"
+        if model.config.causal
+        else f"trace {out} {prompt}"
+    )
+    if sample and model.config.causal:
+        opening = _readable(model.tokenizer, "The" if recipe.init else "\n", " ")
+        settings: dict[str, Any] = dict(
+            temperature=0.8, top_k=40, seed=recipe.seed, slide=True, stop_at_eos=False
+        )
+        (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
+        show(f"\nSample:\n{(opening + completion.text).strip()}\n")
+    launched = Path(sys.argv[0])
+    program = (
+        "transformer"
+        if shutil.which("transformer") or launched.name != "transformer"
+        else shlex.quote(str(launched))
+    )
+    say(f"Saved in {out}. Next:\n  {program} {command}")
+
+
+def _readable(tokenizer: "Tokenizer", *prompts: str) -> str:
+    """The first prompt that a tokenizer can read. A character tokenizer knows only its corpus."""
+    for prompt in prompts:
+        with contextlib.suppress(UserError):
+            if tokenizer.encode(prompt):
+                return prompt
+    return tokenizer.decode([0])

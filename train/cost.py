@@ -1,0 +1,69 @@
+"""What a run costs: FLOPs, memory, and the chips' published limits."""
+
+import math
+from typing import Any
+
+import jax
+import psutil
+
+from train.terminal import size
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.kernels import Needs, choose_backend
+from transformer.params import model_spec
+from transformer.trees import flatten
+
+# Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
+PEAK_TFLOPS = {
+    "h100 pcie": 756, "h100 nvl": 835, "h100": 989, "h200 nvl": 835, "h200": 989, "b200": 2250, "a100": 312,
+    "tpu v4": 275, "tpu v5 lite": 197, "tpu v5": 459, "tpu v6 lite": 918,
+}  # fmt: skip
+MEMORY_ADVICE = (
+    "Lower --batch-size or raise --micro-batches; set --model.remat full, --model.attention blockwise or "
+    "--model.dtype bfloat16; or spread the weights with --mesh.fsdp. `transformer plan` shows the sizes."
+)
+
+
+def flops_per_token(config: Config, length: int) -> int:
+    """Forward and backward: 6 per weight in a product, plus 12 L H K T for attention (PaLM's formula)."""
+    spec = flatten(model_spec(config))
+    matrices = [
+        w
+        for path, w in spec.items()
+        if len(w.shape) >= 2 + path.startswith("blocks/") and not path.startswith("embed/")
+    ]
+    tied = (config.vocab_size or 0) * config.d_model * (config.has_head and config.tie_embeddings)
+    span = min(length, config.window or length)
+    return (
+        6 * (sum(math.prod(w.shape) for w in matrices) + tied)
+        + 12 * config.num_layers * config.num_heads * config.head_size * span
+    )
+
+
+def peak_flops(device_kind: str) -> float | None:
+    return next((peak * 1e12 for name, peak in PEAK_TFLOPS.items() if name in device_kind.lower()), None)
+
+
+def training_backend(config: Config, length: int, platform: str) -> tuple[str, str]:
+    rate = config.dropout if config.attention_dropout is None else config.attention_dropout
+    return choose_backend(config, Needs(platform, length, dropout=rate > 0))
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def device_memory(mesh: jax.sharding.Mesh) -> int | None:
+    """The bytes that one device may use. CPU devices share the host's."""
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
+        return psutil.virtual_memory().total // len(mesh.local_devices)
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def require_fit(what: str, needed: int, mesh: jax.sharding.Mesh) -> None:
+    """Refuse before allocating: a host that runs out of memory kills the process without a word."""
+    if (limit := device_memory(mesh)) is not None and needed > limit:
+        raise UserError(
+            f"Out of memory: {what} needs {size(needed)} on each device, which has {size(limit)}. {MEMORY_ADVICE}"
+        )

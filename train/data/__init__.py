@@ -1,0 +1,1 @@
+"""From users' files to batches: files, records, tokenizing, shards, corpus, windows."""

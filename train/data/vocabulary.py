@@ -1,0 +1,107 @@
+"""Building a character, byte or BPE tokenizer, or fetching one that exists."""
+
+from collections.abc import Iterable, Iterator
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from train.data.records import Document
+from transformer.errors import UserError
+from transformer.formats import checkpoint
+from transformer.formats.files import local_path
+from transformer.formats.hf import hub
+from transformer.formats.run_folder import RunFolder
+from transformer.formats.tokenizer import END, MASK, Tokenizer, read_tokenizer
+
+KINDS = ("char", "byte", "bpe")
+BPE_SIZE = 4096
+BPE_SAMPLE = 2**24  # characters; the trainer's memory grows with them
+BPE_PIECE = 2**11  # and its time with the square of a word's length
+
+
+def byte_symbols() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    substitutes = (symbol for symbol in alphabet if ord(symbol) > 255)
+    return [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
+
+
+def _texts(documents: Iterable[Document]) -> Iterator[str]:
+    for document in documents:
+        yield from [document.prompt] if document.prompt else []
+        yield from document.blocks
+
+
+def _finish(backend: tokenizers.Tokenizer, special: list[str]) -> Tokenizer:
+    backend.add_special_tokens(special)
+    return Tokenizer(backend.to_str())
+
+
+def char_tokenizer(sets: Iterable[Iterable[Document]], masked: bool) -> Tokenizer:
+    """One id per character of any set. It has an end token only if there are documents to part."""
+    characters: set[str] = set()
+    parted = False
+    for documents in sets:
+        for number, document in enumerate(documents):
+            parted = parted or number > 0 or document.prompt is not None
+            for text in _texts([document]):
+                characters.update(text)
+    backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(characters))}, []))
+    backend.decoder = decoders.Fuse()
+    return _finish(backend, [END] * parted + [MASK] * masked)
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def byte_tokenizer(masked: bool) -> Tokenizer:
+    model = models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, [])
+    return _finish(_byte_level(model), [END] + [MASK] * masked)
+
+
+def _sample(documents: Iterable[Document]) -> list[str]:
+    """Evenly spaced pieces of a corpus of unknown size, at most BPE_SAMPLE characters in all."""
+    pieces = (text[i : i + BPE_PIECE] for text in _texts(documents) for i in range(0, len(text), BPE_PIECE))
+    kept: list[str] = []
+    stride, held = 1, 0
+    for number, piece in enumerate(pieces):
+        if number % stride == 0:
+            kept.append(piece)
+            held += len(piece)
+        if held > BPE_SAMPLE:
+            kept, stride = kept[::2], 2 * stride
+            held = sum(map(len, kept))
+    return kept
+
+
+def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tokenizer:
+    special = [END] + [MASK] * masked
+    if size < 256 + len(special):
+        raise UserError(
+            f"A BPE vocabulary holds all 256 bytes, so model.vocab_size must be at least {256 + len(special)}."
+        )
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size - len(special), initial_alphabet=byte_symbols(), show_progress=False
+    )
+    backend.train_from_iterator(_sample(documents), trainer)
+    return _finish(backend, special)
+
+
+def fetch_tokenizer(source: str) -> Tokenizer:
+    """From a tokenizer.json, a folder that holds one, or a Hub name."""
+    path = local_path(source)
+    if (path / checkpoint.MANIFEST).is_file() and (
+        found := checkpoint.stored_tokenizer(path, checkpoint.read_manifest(path))
+    ):
+        return found
+    if RunFolder(path).exists:
+        return read_tokenizer(path / "tokenizer.json", RunFolder(path).read()["tokenizer"])
+    try:
+        return read_tokenizer(path if path.exists() else hub.download(source, hub.TOKENIZER_FILES))
+    except UserError as error:
+        raise UserError(f"--tokenizer takes {', '.join(KINDS)}, a path or a Hub name. {error}") from None

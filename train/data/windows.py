@@ -1,0 +1,149 @@
+"""Which tokens make up each row of each batch: a pure function of (seed, step, row)."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt64
+
+from train.data.shards import Tokens
+from transformer.errors import UserError
+
+
+def scramble(*keys: np.ndarray | int) -> UInt64[np.ndarray, "..."]:
+    """Random bits from integers (SplitMix64). Unlike NumPy's generators, no new version can change them."""
+    x = np.zeros(1, np.uint64)
+    for key in keys:
+        x = (x ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+        x ^= x >> 31
+    return x
+
+
+def permute(index: Int[np.ndarray, " N"], size: int, key: UInt64[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+    """Where a random permutation of range(size) sends `index`, in no memory: a Feistel network."""
+    side = int(size**0.5) + 1
+    x, outside = index.astype(np.uint64), np.ones(len(index), bool)
+    while outside.any():  # it permutes range(side ** 2), so go again from beyond `size`
+        left, right = np.divmod(x[outside], np.uint64(side))
+        for turn in range(4):
+            left, right = right, (left + scramble(key[outside] + np.uint64(turn << 32) + right) % side) % side
+        x[outside] = left * side + right
+        outside = x >= size
+    return x.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Stretches of a corpus, padded on the right."""
+
+    ids: Int[np.ndarray, "B N"]
+    real: Bool[np.ndarray, "B N"]
+    documents: Int[np.ndarray, "B N"] | None  # numbered from 0 in each row
+    scored: Bool[np.ndarray, "B N"]  # false in a prompt, and at padding
+
+
+class Windows:
+    """Tokens `start` to `stop` as windows of `length`, plus `overlap` tokens that the next one starts with."""
+
+    def __init__(self, tokens: Tokens, start: int, stop: int, length: int, overlap: int) -> None:
+        self.tokens, self.start, self.stop, self.length, self.width = (
+            tokens,
+            start,
+            stop,
+            length,
+            length + overlap,
+        )
+        self.spans = None if tokens.answers is None else self._pack()
+        self.whole = (stop - start - overlap) // length if self.spans is None else len(self.spans)
+        self.count = -(-(stop - start - overlap) // length) if self.spans is None else len(self.spans)
+
+    def _pack(self) -> Int[np.ndarray, "N 2"]:
+        """Whole examples to a window, so that no completion is parted from its prompt."""
+        starts, answers = self.tokens.starts, self.tokens.answers
+        assert starts is not None and answers is not None
+        first, last = np.searchsorted(starts, [self.start, self.stop])
+        ends = [*starts[first + 1 : last].tolist(), self.stop]
+        spans: list[list[int]] = []
+        long = 0
+        for begin, answer, end in zip(
+            starts[first:last].tolist(), answers[first:last].tolist(), ends, strict=False
+        ):
+            if spans and end - spans[-1][0] <= self.width:
+                spans[-1][1] = end
+                continue
+            long += end - begin > self.width
+            pieces = (
+                [i, min(i + self.width, end)]
+                for i in range(begin, max(begin + 1, end - self.width + self.length), self.length)
+            )
+            spans += [piece for piece in pieces if piece[1] > answer]
+        if long:
+            warnings.warn(
+                f"{long:,} examples are over model.max_len={self.length} tokens, and are split.", stacklevel=2
+            )
+        return np.array(spans, np.int64).reshape(-1, 2)
+
+    def in_order(self, index: Int[np.ndarray, " B"]) -> Rows:
+        """Windows by number. A negative one is all padding."""
+        return self._read(index, 0)
+
+    def shuffled(self, seed: int, draw: Int[np.ndarray, " B"]) -> Rows:
+        """The `draw`th windows of a run. Each epoch has a new order, and starts at a new offset."""
+        slack = self.stop - self.start - self.width - (self.whole - 1) * self.length
+        count = self.whole
+        if self.spans is None and count > 1:  # give up one window, for room to shift the others
+            count, slack = count - 1, slack + self.length
+        epoch, index = np.divmod(np.maximum(draw, 0), count)
+        key = scramble(seed, epoch)
+        return self._read(
+            np.where(draw < 0, -1, permute(index, count, key)), (key % max(1, slack + 1)).astype(np.int64)
+        )
+
+    def _read(self, index: np.ndarray, shift: np.ndarray | int) -> Rows:
+        if self.spans is None:
+            begin, end = self.start + index * self.length + shift, np.full(len(index), self.stop)
+        else:
+            begin, end = self.spans[index].T
+        return read_rows(self.tokens, np.where(index < 0, 0, begin), np.where(index < 0, 0, end), self.width)
+
+
+def read_rows(tokens: Tokens, begin: Int[np.ndarray, " B"], end: Int[np.ndarray, " B"], width: int) -> Rows:
+    offsets = begin[:, None] + np.arange(width, dtype=np.int64)
+    real = offsets < end[:, None]
+    offsets = np.where(real, offsets, begin[:, None])
+    ids = np.where(real, tokens.read(offsets), 0)
+    if tokens.starts is None:
+        return Rows(ids, real, None, real)
+    documents = np.searchsorted(tokens.starts, offsets, "right") - 1
+    scored = real if tokens.answers is None else real & (offsets >= tokens.answers[documents])
+    return Rows(ids, real, np.where(real, documents - documents[:, :1], width), scored)
+
+
+def split(
+    train: Tokens, val: Tokens | None, fraction: float, length: int, overlap: int
+) -> tuple[Windows, Windows | None]:
+    """Training and validation windows. The split never depends on the seed."""
+    cut = len(train) if val is not None else int(len(train) * (1 - fraction))
+    if train.answers is not None and train.starts is not None and cut < len(train):  # between two examples
+        before = train.starts[1:][train.starts[1:] <= cut]
+        cut = (
+            int(before[-1]) if len(before) else int(train.starts[1]) if len(train.starts) > 1 else len(train)
+        )
+    training = Windows(train, 0, cut, length, overlap)
+    if training.whole < 1:
+        raise UserError(
+            f"{train.source} is too short: it leaves {cut:,} tokens to train on, and one window needs "
+            f"{length + overlap}. Give more text, or a smaller --model.max-len."
+        )
+    if val is None and cut == len(train):
+        return training, None
+    validation = (
+        Windows(train, cut, len(train), length, overlap)
+        if val is None
+        else Windows(val, 0, len(val), length, overlap)
+    )
+    if validation.count < 1:
+        raise UserError("The validation set is too short to score. Give more text, or raise --val-fraction.")
+    return training, validation

@@ -1,0 +1,130 @@
+"""Recipes as people type them, in TOML or as flags, and back to TOML."""
+
+import contextlib
+import dataclasses
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from train.data.files import open_text
+from train.recipe import SECTIONS, Recipe
+from transformer.errors import UserError, suggest
+from transformer.settings import choices, kinds, settings_of
+from transformer.trees import flatten, unflatten
+
+MAX_RECIPE_CHARS = 2**20
+BOOLEANS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+FIELDS: dict[str, dataclasses.Field[Any]] = settings_of(Recipe) | {
+    f"{section}.{name}": field
+    for section, cls in SECTIONS.items()
+    for name, field in settings_of(cls).items()
+}
+
+
+def built_in() -> dict[str, Path]:
+    """The recipes in the wheel, or in the checkout when it is installed in place."""
+    here = Path(__file__).parent
+    folder = here / "configs" if (here / "configs").is_dir() else here.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def _word(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
+
+
+def _value(typed: Any, field: dataclasses.Field[Any]) -> Any:
+    """What a typed value means for this field. One that means nothing is left for the field's own check."""
+    kind = kinds(field)[0]
+    if isinstance(typed, str):
+        if type(None) in kinds(field) and _word(typed) in ("none", "null") + ("auto",) * (kind is not str):
+            return None
+        if choices(field):
+            return _word(typed) if field.name != "remat" else BOOLEANS.get(_word(typed), _word(typed))
+        if field.name == "tokenizer" and _word(typed) in ("char", "byte", "bpe"):
+            return _word(typed)
+        if kind is bool:
+            return BOOLEANS.get(_word(typed), typed)
+        if kind in (int, float):
+            with contextlib.suppress(ValueError):
+                typed = float(typed)
+    return int(typed) if kind is int and isinstance(typed, float) and typed.is_integer() else typed
+
+
+def parse(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys and typed values, as arguments for `Recipe.replace`."""
+    values = {}
+    for spelling, value in typed.items():
+        key = _word(spelling)
+        if key in SECTIONS:
+            raise UserError(
+                f"{key} is a section. Write [{key}] above its keys, as in {key}.{next(iter(settings_of(SECTIONS[key])))}."
+            )
+        if key not in FIELDS:
+            misplaced = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
+            advice = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(key, FIELDS)
+            raise UserError(f"Unknown recipe key {spelling!r}. {advice}")
+        if key in values:
+            raise UserError(f"The recipe sets {key} twice.")
+        values[key] = _value(value, FIELDS[key])
+    return unflatten(values, ".")
+
+
+def find_recipe(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    named = built_in().get(str(source).lower().replace("_", "-"))
+    for candidate in (path, named, path / "recipe.toml"):
+        if candidate is not None and candidate.is_file():
+            return candidate
+    raise UserError(f"{source} is neither a file nor a built-in recipe. {suggest(str(source), built_in())}")
+
+
+def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None = None) -> Recipe:
+    """A recipe file with `flags` on top. They are checked together, so a flag can mend the file."""
+    path = find_recipe(source)
+    with open_text(path, advice="Save the recipe as UTF-8.") as file:
+        text = file.read(MAX_RECIPE_CHARS + 1)
+    if len(text) > MAX_RECIPE_CHARS:
+        raise UserError(
+            f"{path} is over {MAX_RECIPE_CHARS:,} characters, too long for a recipe. Corpora go in --data."
+        )
+    try:
+        values = parse(flatten(tomllib.loads(text), separator="."))
+    except (ValueError, RecursionError) as error:
+        kind = "" if isinstance(error, UserError) else " is not valid TOML"
+        raise UserError(f"{path}{kind}: {error}") from None
+    changes = parse(flags or {})
+    if "dtype" in changes.get("model", {}):
+        values.pop("dtype", None)
+    return Recipe().replace(**unflatten(flatten(values) | flatten(changes)))
+
+
+def to_flat(recipe: Recipe) -> dict[str, Any]:
+    """Each setting under its dotted key."""
+    return {
+        key: getattr(getattr(recipe, key.split(".")[0]) if "." in key else recipe, field.name)
+        for key, field in FIELDS.items()
+    }
+
+
+def to_toml(recipe: Recipe) -> str:
+    """Every setting that has a value, but for `out`: a run folder may be moved."""
+    values = {key: value for key, value in to_flat(recipe).items() if value is not None and key != "out"}
+    for key in ("data", "val_data"):
+        values[key] = [os.path.abspath(os.path.expanduser(path)) for path in values[key]]
+    for key in ("init", "tokenizer"):
+        if values.get(key, "char") not in ("char", "byte", "bpe") and os.path.exists(values[key]):
+            values[key] = os.path.abspath(values[key])
+    return tomli_w.dumps(unflatten(values, "."))

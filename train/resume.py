@@ -1,0 +1,229 @@
+"""A run's folder while it trains: claiming it, resuming from it, and saving to it in the background."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from train import hosts
+from train.events import Events
+from train.job import Start
+from train.recipe import Recipe
+from train.recipe_file import to_flat, to_toml
+from train.step import Program, State
+from train.terminal import say
+from transformer.config import EXECUTION, to_record
+from transformer.errors import UserError
+from transformer.formats import checkpoint
+from transformer.formats.run_folder import RunFolder
+from transformer.formats.tokenizer import Tokenizer, read_tokenizer
+from transformer.params import count_params
+from transformer.parts import Params
+
+# With the model, the optimiser and the data, these make a run what it is. Other settings may change.
+IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lora_alpha")
+
+
+def identity_of(recipe: Recipe, start: Start, data: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        key: value
+        for key, value in to_flat(recipe).items()
+        if key in IDENTITY or key.startswith("optimizer.")
+    }
+    model = {f"model.{name}": value for name, value in to_record(start.config).items()}
+    return data | settings | model | {"window": start.length, "fine-tuning": recipe.init is not None}
+
+
+def known_tokenizer(folder: RunFolder, recipe: Recipe) -> Tokenizer | None:
+    """A run's own tokenizer, where making it again would need the network or a BPE trainer."""
+    if (
+        not folder.exists
+        or recipe.tokenizer in (None, "char")
+        or not (folder.path / "tokenizer.json").exists()
+    ):
+        return None
+    record = folder.read()
+    if record["tokenizer_source"] != [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal]:
+        return None
+    return read_tokenizer(folder.path / "tokenizer.json", record["tokenizer"])
+
+
+class Keeper:
+    """Everything that a run writes. Only the leading process touches files other than Orbax's."""
+
+    def __init__(self, folder: RunFolder, recipe: Recipe, start: Start, program: Program) -> None:
+        self.folder, self.recipe, self.start, self.program = folder, recipe, start, program
+        self.pool = ThreadPoolExecutor(1, "checkpoint")
+        self.saving: Future[None] | None = None
+        self.events: Events | None = None
+
+    @contextlib.contextmanager
+    def claim(self, identity: dict[str, Any]) -> Iterator[int]:
+        """Lock the folder, and yield the step to resume from. On the way out, wait for the last save."""
+        with contextlib.ExitStack() as stack:
+            hosts.from_leader(lambda: stack.enter_context(self.folder.lock()))
+            stack.callback(self.pool.shutdown)
+            hosts.require_shared(self.folder.path)
+            yield hosts.from_leader(lambda: self._open(identity))
+            self.wait()
+
+    def _open(self, identity: dict[str, Any]) -> int:
+        folder, recipe, tokenizer = self.folder, self.recipe, self.start.tokenizer
+        before = folder.read() if folder.exists else None
+        if before is not None:
+            old = before["identity"]
+            changes = [
+                f"  {key}: was {old.get(key)}, now {identity.get(key)}"
+                for key in old | identity
+                if old.get(key) != identity.get(key)
+            ]
+            if before["init"] != recipe.init and not _same_path(before["init_path"], recipe.init):
+                changes.append(f"  init: was {before['init']}, now {recipe.init}")
+            if changes:
+                heading = (
+                    f"{folder.path} holds a different run. Choose another --out, or undo the difference:"
+                )
+                raise UserError("\n".join([heading, *changes]))
+        step = self._last_whole_step()
+        if step > recipe.steps:
+            raise UserError(
+                f"{folder.path} is already at step {step}. Raise --steps, or choose another --out."
+            )
+        if before is not None and before["steps"] != recipe.steps:
+            say(
+                f"The run now ends at step {recipe.steps}, not {before['steps']}. From step {step} on, the learning "
+                f"rate is that of a {recipe.steps}-step schedule, so it may jump."
+            )
+        record = {
+            "identity": identity,
+            "execution": {f"model.{name}": getattr(self.start.config, name) for name in EXECUTION}
+            | {
+                "mesh": "x".join(map(str, self.program.mesh.shape.values())),
+                "micro_batches": recipe.micro_batches,
+            },
+            "steps": recipe.steps,
+            "parameters": count_params(self.start.config),
+            "init": recipe.init,
+            "init_path": recipe.init and os.path.abspath(recipe.init),
+            "tokenizer": tokenizer and tokenizer.settings,
+            "tokenizer_source": [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal],
+        }
+        folder.write(record, to_toml(recipe), tokenizer and tokenizer.definition)  # type: ignore[arg-type]
+        folder.sweep()
+        kept = [row for row in folder.metrics() if row["step"] <= step]
+        folder.write_metrics(kept)
+        self.events = Events(folder.events, kept)
+        return step
+
+    def _last_whole_step(self) -> int:
+        for step in reversed(self.folder.steps()):
+            try:
+                checkpoint.verify(self.folder.checkpoint(step))
+                return step
+            except checkpoint.DamagedError as error:
+                aside = self.folder.set_aside(step)
+                say(
+                    f"The checkpoint of step {step} is damaged: {error.cause}. It is kept as {aside}; falling back to the one before."
+                )
+        return 0
+
+    def best_loss(self) -> float | None:
+        def read() -> float | None:
+            best = self.folder.best_step()
+            return (
+                None if best is None else checkpoint.read_manifest(self.folder.checkpoint(best))["val_loss"]
+            )
+
+        return hosts.from_leader(read)
+
+    def _trees(self, state: State, frozen: Any) -> dict[str, Any]:
+        """The model's weights are a tree of their own, so that `load` reads nothing else."""
+        weights = (
+            {"params": state["weights"]} if frozen is None else {"params": frozen, "lora": state["weights"]}
+        )
+        # By position: Optax may rename its state's classes and fields, and a run must still resume.
+        moments = {f"{i:04}": x for i, x in enumerate(jax.tree.leaves(state["optimizer"])) if x.size}
+        counters = {name: state[name] for name in ("step", "skipped", "streak")}
+        return weights | {"state": counters | moments}
+
+    def restore(self, step: int) -> tuple[State, Params | None]:
+        program = self.program
+        frozen = program.abstract_frozen
+        wanted = self._trees(program.abstract, frozen)
+        if checkpoint.read_manifest(self.folder.checkpoint(step))["optimizer"] != _shapes(wanted["state"]):
+            raise UserError(
+                f"{self.folder.path} was trained with another optimizer. Use that one, or another out."
+            )
+        trees = checkpoint.restore(self.folder.checkpoint(step), wanted)
+        leaves, structure = jax.tree.flatten(program.abstract["optimizer"])
+        moments = [
+            trees["state"].pop(f"{i:04}") if x.size else jax.numpy.zeros(x.shape, x.dtype, device=x.sharding)
+            for i, x in enumerate(leaves)
+        ]
+        state = trees["state"] | {
+            "weights": trees.get("lora", trees["params"]),
+            "optimizer": structure.unflatten(moments),
+        }
+        return state, trees["params"] if frozen else None
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self.events is not None:
+            self.folder.append_metrics(row)
+            self.events.write(row)
+        if self.saving is not None and self.saving.done():
+            self.wait()  # report a failed save now, not at the next one
+
+    def save(self, step: int, state: State, frozen: Params | None, val_loss: float | None) -> None:
+        self.wait()
+        hosts.from_leader(lambda: None)  # the leader has finished tidying up after the last save
+        trees = self._trees(state, frozen)
+        record = {
+            "config": to_record(self.start.config),
+            "details": self.start.details,
+            "step": step,
+            "val_loss": val_loss,
+            "optimizer": _shapes(trees["state"]),
+            "lora": frozen and {"rank": self.recipe.lora_rank, "scale": self.program.lora_scale},
+        }
+        with self._saving_errors():
+            finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, self.start.tokenizer)
+        self.saving = self.pool.submit(self._finish, finish)
+
+    def _finish(self, finish: Callable[[], None]) -> None:
+        finish()
+        if hosts.leads():
+            self.folder.prune(self.recipe.keep_checkpoints)
+
+    def wait(self) -> None:
+        saving, self.saving = self.saving, None
+        if saving is not None:
+            with self._saving_errors():
+                saving.result()
+
+    @contextlib.contextmanager
+    def _saving_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            self.folder.sweep()
+            code = next(
+                (c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)), None
+            )
+            cause = f"the disk is full ({os.strerror(code)})" if code else str(error)[:300]
+            raise OSError(
+                code or errno.EIO,
+                f"A checkpoint could not be saved in {self.folder.path}: {cause}. "
+                "The earlier ones are whole. Make room, then run the same command again.",
+            ) from error
+
+
+def _shapes(tree: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: [str(x.dtype), *x.shape] for name, x in tree.items()}
+
+
+def _same_path(known: str | None, given: str | None) -> bool:
+    return given is not None and known == os.path.abspath(given)

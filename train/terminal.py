@@ -1,0 +1,80 @@
+"""What the trainer says. Results go to standard output, everything else to standard error."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from transformer.tracing.text import printable
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A result. On a terminal, escape codes in it stay text."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    rows = [[printable(str(cell)) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column, name in enumerate(header):
+        numeric = all(re.fullmatch(r"(-?\d.*)?", row[column]) for row in rows)
+        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    if title:
+        show(title)
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(
+        table
+    )
+    show("")
+
+
+def size(count: float) -> str:
+    unit = min(3, max(0, (int(count).bit_length() - 1) // 10 - 1))
+    return f"{count / 1024 ** (unit + 1):,.1f} {('KiB', 'MiB', 'GiB', 'TiB')[unit]}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+@contextlib.contextmanager
+def progress(label: str, total: float, line_every: float = 10) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, note="")`: a bar on a terminal, and otherwise a plain line now and then."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        last = time.monotonic()
+
+        def line(done: float, note: str = "") -> None:
+            nonlocal last
+            if time.monotonic() - last >= line_every:
+                last = time.monotonic()
+                say(f"{label} {note or f'{min(1, done / total):.0%}'}")
+
+        yield line
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = (
+        TextColumn(label, markup=False),
+        BarColumn(None),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    with Progress(
+        *columns, console=Console(stderr=True), refresh_per_second=2, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label, total=total, note="")
+        yield lambda done, note="": bar.update(task, completed=done, note=note)

@@ -1,0 +1,143 @@
+"""Trainer: a recipe made ready to step. It knows nothing of run folders, logs or signals."""
+
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from train import cost
+from train.job import Corpus, open_corpus, open_start, own_batch
+from train.layout import make_layout
+from train.recipe import Recipe
+from train.step import Loss, Program, State
+from transformer.errors import UserError
+from transformer.formats.tokenizer import Tokenizer
+from transformer.functional.losses import language_model_loss
+from transformer.model import Model
+from transformer.params import count_params
+from transformer.parts import Params
+from transformer.profiling import program_bytes
+
+
+class Trainer:
+    def __init__(
+        self,
+        recipe: Recipe,
+        loss: Loss | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        batches: Callable[[int], Any] | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        """Reads the data and checks the settings. It allocates no weights and compiles nothing."""
+        self.recipe, self.batches = recipe, batches
+        platform = jax.default_backend()
+        self.start = open_start(recipe, platform)
+        self.backend = cost.training_backend(self.start.config, self.start.length, platform)
+        self.corpus: Corpus | None = None
+        self.batch_size, self.length = recipe.batch_size, self.start.length
+        if batches is not None:
+            first = own_batch(batches, 0, self.start.config)
+            shape = (
+                first["tokens"]
+                if isinstance(first, dict) and "tokens" in first
+                else jax.tree.leaves(first)[0]
+            ).shape
+            self.batch_size, self.length = shape[0], math.prod(shape[1:2])
+        self._make_layout(
+            may_fill=loss is None and batches is None
+        )  # a wrong mesh need not wait for tokenising
+        if batches is None or recipe.data:
+            self.corpus, self.start = open_corpus(recipe, self.start, tokenizer)
+        elif recipe.val_data or recipe.tokenizer not in (None, "char"):
+            raise UserError("With your own batches, val_data and tokenizer also need recipe.data.")
+        self.config = self.start.config
+        self._make_layout(may_fill=loss is None and batches is None)
+        self.program = Program(recipe, self.config, self.mesh, loss, optimizer)
+        cost.require_fit(
+            "the model with its optimiser's state", cost.bytes_per_device(self.program.abstract), self.mesh
+        )
+        self.state: State = {}
+        self.frozen: Params | None = None
+
+    def _make_layout(self, may_fill: bool) -> None:
+        recipe, parameters = self.recipe, count_params(self.start.config)
+        self.layout = make_layout(
+            recipe.mesh, self.batch_size, recipe.micro_batches, parameters, jax.devices(), may_fill
+        )
+        self.mesh = self.layout.mesh
+
+    @property
+    def validates(self) -> bool:
+        return self.corpus is not None and self.corpus.val is not None
+
+    def batch(self, step: int) -> Any:
+        """The batch of step number `step`, counted from 0, on its devices."""
+        if self.batches is not None:
+            whole = own_batch(self.batches, step, self.config, self.batch_size)
+            return self.layout.place(lambda rows: jax.tree.map(lambda x: x[rows], whole))
+        corpus = self.corpus
+        assert corpus is not None
+        return self.layout.place(lambda rows: corpus.rows(self.recipe.seed, self.batch_size, step, rows))
+
+    def new_state(self) -> tuple[State, Params | None]:
+        pretrained = None if self.start.read is None else self.start.read("float32", self.mesh)
+        return (
+            (self.program.init(None), pretrained)
+            if self.recipe.lora_rank
+            else (self.program.init(pretrained), None)
+        )
+
+    def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
+        """Compile the step on a thread of its own while the state is made or read."""
+        program = self.program
+        lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, program.seed)
+        with ThreadPoolExecutor(1) as pool:
+            compiling = pool.submit(lowered.compile)
+            self.state, self.frozen = make_state()
+            if self.validates:
+                self.validate(1)  # so that its compilation, too, shares the wait
+            self.compiled = compiling.result()
+        cost.require_fit("a training step", program_bytes(self.compiled), self.mesh)
+
+    def step(self, batch: Any) -> dict[str, jax.Array]:
+        """Start one step, and return without waiting for it."""
+        self.state, measured = self.compiled(self.state, self.frozen, batch, self.program.seed)
+        return measured
+
+    def _mean(self, batches: Iterable[Any], loss: Loss) -> float | None:
+        total, waiting = np.zeros(2), []
+        for batch in batches:
+            waiting.append(self.program.score(self.state["weights"], self.frozen, batch, loss))
+            if len(waiting) > 4:  # keep the devices busy, but the queue short
+                total += np.asarray(waiting.pop(0))
+        total += sum(map(np.asarray, waiting))
+        return float(total[0] / total[1]) if total[1] else None
+
+    def validate(self, windows: int | None = None) -> float | None:
+        """The loss per counted token on the validation split, or on that many windows of it."""
+        return (
+            None
+            if self.corpus is None
+            else self._mean(self.corpus.validation(self.layout, windows), language_model_loss)
+        )
+
+    def is_sound(self, batch: Any) -> bool:
+        """Whether the weights still give a finite loss. A step can leave them finite and yet useless."""
+        loss = (
+            self.validate(self.layout.rows.shape[1])
+            if self.validates
+            else self._mean([batch], self.program.loss)
+        )
+        return loss is None or math.isfinite(loss)
+
+    def model(self) -> Model:
+        params = self.program.params(self.state, self.frozen)
+        if jax.process_count() == 1 and all(x.is_fully_replicated for x in jax.tree.leaves(params)):
+            params = jax.device_put(
+                params, jax.local_devices()[0]
+            )  # so that it mixes with the caller's arrays
+        return Model(params, self.config, self.start.tokenizer, details=self.start.details)
