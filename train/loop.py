@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -126,9 +127,13 @@ class _Loop:
                 else contextlib.nullcontext(lambda *_: None)
             )
             with hosts.stop_requests() as requested, bar as self.show:
+                first, began = self.step, time.perf_counter()
                 stopped = self._train(requested)
                 if keeper:
                     keeper.wait()
+            count, seconds = self.step - first, time.perf_counter() - began
+            speed = count * self.meter.tokens_per_step / seconds
+            self.say(f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation and checkpoints")
         return Run(trainer.model(), self.metrics, self.step, keeper and keeper.folder.path, stopped)
 
     def _train(self, requested: Callable[[int], int | None]) -> signal.Signals | None:

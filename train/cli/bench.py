@@ -1,9 +1,71 @@
-"""Time."""
+"""Time compiling, training, decoding or encoding, alone or beside the installed peers."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from train.bench.shapes import SHAPES
+from train.cli import options
+from train.plots import check_plot
+from train.terminal import show
 
 
-def arguments(parser):
-    pass
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
-def run(args):
-    pass
+def arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_subparsers(dest="suite", metavar="SUITE", required=True)
+    compiling = group.add_parser("compile", help="each stage of compiling, and what it gains")
+    compiling.add_argument("source", nargs="?", default="shakespeare-baseline", metavar="RECIPE|MODEL")
+    compiling.add_argument("--depths", nargs="*", type=_count, default=[4, 12, 48], metavar="N", help="as a loop and as a scan")
+    compiling.add_argument("--lengths", nargs="*", type=_count, default=[128, 256], metavar="N", help="either flag alone skips its sweep")
+    training = group.add_parser("train", help="the training step")
+    training.add_argument("--shape", nargs="+", choices=SHAPES, default=["small"])
+    training.add_argument("--whole", metavar="RECIPE", help="time the whole command instead, once per round")
+    decoding = group.add_parser("decode", help="greedy generation")
+    decoding.add_argument("source", nargs="?", default="openai-community/gpt2", metavar="MODEL")
+    decoding.add_argument("--batch-size", nargs="+", type=_count, default=[1, 8], metavar="N")
+    encoding = group.add_parser("encode", help="sentence vectors")
+    encoding.add_argument("source", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL")
+    for suite in (compiling, training):
+        suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
+    for suite in (training, decoding, encoding):
+        suite.add_argument("--rounds", type=_count, metavar="N", help="turns for each contender; default: 9, or 3 with --whole")
+    for suite in (compiling, training, decoding, encoding):
+        suite.add_argument("--peers", action="store_true", help="add the installed peers; compile has none")
+        suite.add_argument("--plot", type=Path, metavar="FILE", help="also draw a picture")
+        options.add_json(suite)
+
+
+def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
+    from train.bench import compiling, races
+
+    if args.suite == "compile":
+        return compiling.sweep(args.source, args.data, args.depths, args.lengths)
+    if args.suite == "train" and args.whole:
+        return races.whole(args.whole, args.data, args.peers, args.rounds or 3)
+    rounds = args.rounds or 9
+    if args.suite == "train":
+        return [row for shape in args.shape for row in races.train(shape, args.peers, rounds)]
+    if args.suite == "decode":
+        return [row for batch in args.batch_size for row in races.decode(args.source, batch, args.peers, rounds)]
+    return races.encode(args.source, args.peers, rounds)
+
+
+def run(args: argparse.Namespace) -> None:
+    from train.bench.harness import machine
+    from train.bench.report import plot_rows, print_rows
+
+    if args.plot:
+        check_plot(args.plot)
+    rows = _measure(args)
+    if args.json:
+        show(json.dumps(machine() | {"results": rows}))
+    else:
+        print_rows(rows, machine())
+    if args.plot:
+        plot_rows(rows, args.plot)

@@ -137,8 +137,10 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
 def check_capture(capture: Capture, config: Config) -> Captures:
     names = [capture] if isinstance(capture, str) else capture
     wanted = names if isinstance(names, Mapping) else dict.fromkeys(names)
-    for site in wanted:
+    for site, layers in wanted.items():
         _check_site(site)
+        if layers is not None and not _indices(layers).size:
+            raise UserError(f"The capture of {site!r} names no layer. Give some, or None for all.")
     return tuple(
         (site, None if layers is None else tuple(_layers(_indices(layers), config).tolist()))
         for site, layers in wanted.items()

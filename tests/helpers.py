@@ -1,0 +1,84 @@
+"""Small models, small corpora and comparisons that many tests share."""
+
+import json
+import random
+import subprocess
+import sys
+
+import jax
+import numpy as np
+
+import transformer as tj
+from train import Recipe
+from train.data.vocabulary import byte_tokenizer
+from transformer.params import model_spec
+from transformer.trees import flatten, unflatten
+
+SMALL = tj.Config(vocab_size=19, max_len=32, d_model=16, num_layers=2, num_heads=4)
+MODERN = SMALL.replace(norm="rms", positions="rotary", gated=True, activation="silu", num_kv_heads=2, qk_norm=True, bias=False)
+SHAPE = dict(max_len=16, d_model=16, num_layers=1, num_heads=2)
+FLAGS = [word for key, value in SHAPE.items() for word in (f"--model.{key}", value)] + ["--batch-size", 2]
+
+
+def random_params(config, seed=0):
+    """Large weights, and biases and scales that are not 0 and 1, so that a mistake in any of them shows."""
+    rng = np.random.default_rng(seed)
+    flat = {}
+    for path, weight in flatten(model_spec(config)).items():
+        spread = weight.shape[-2] ** -0.5 if path.endswith("kernel") else 0.3
+        flat[path] = (rng.normal(path.endswith("scale"), spread, weight.shape)).astype(np.float32)
+    return jax.device_put(unflatten(flat))
+
+
+def random_tokens(shape, vocab=19, seed=0):
+    return np.random.default_rng(seed).integers(vocab, size=shape, dtype=np.int32)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def byte_model(**changes):
+    config = SMALL.replace(**{"vocab_size": 257, "max_len": 64} | changes)
+    return tj.Model(random_params(config), config, byte_tokenizer(masked=not config.causal))
+
+
+def close(actual, expected, tolerance=2e-5):
+    """Within `tolerance` of the largest expected value, or of 1, and finite."""
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * max(1, np.abs(b).max()), equal_nan=False)
+
+
+def same_bits(a, b):
+    return all(np.array_equal(x, y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
+
+
+def prose(sentences, seed=0):
+    rng = random.Random(seed)
+    parts = [["The cat", "A dog", "My aunt"], ["sat on", "ran past", "saw"], ["the mat.", "a river bank.", "us!"]]
+    return "".join(" ".join(map(rng.choice, parts)) + rng.choice(" \n") for _ in range(sentences))
+
+
+def recipe(data=(), **changes):
+    base = Recipe(data=data, model=SHAPE, steps=6, batch_size=2, log_every=1, eval_batches=2)
+    return base.replace(optimizer=dict(learning_rate=1e-2, warmup_steps=2)).replace(**changes)
+
+
+def losses(rows):
+    return [(row["step"], row["loss"], row.get("val_loss")) for row in rows]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def command(*words):
+    return [sys.executable, "-P", "-m", "train.cli", *map(str, words)]
+
+
+def python(code, **options):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

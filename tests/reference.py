@@ -1,0 +1,97 @@
+"""The model in float64 NumPy, one sequence and one head at a time. It shares no code with the library."""
+
+import math
+
+import jax
+import numpy as np
+
+ACTIVATIONS = {
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def dense(p, x):
+    return x @ p["kernel"] + p.get("bias", 0)
+
+
+def norm(p, x, c, kind=None):
+    if (kind or c.norm) == "layer":
+        x = x - x.mean(-1, keepdims=True)
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + c.norm_eps) * p["scale"] + p.get("bias", 0)
+
+
+def rotate(x, c):
+    half = x.shape[1] // 2
+    angles = np.outer(np.arange(len(x)) / c.rope_factor, c.rope_theta ** (-np.arange(half) / half))
+    turned = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * angles)
+    return np.hstack([turned.real, turned.imag])
+
+
+def attention(p, x, c, context=None):
+    source = x if context is None else context
+    qs = np.split(dense(p["q"], x), c.num_heads, 1)
+    ks, vs = (np.split(dense(p[name], source), c.kv_heads, 1) for name in "kv")
+    outputs = []
+    for head, q in enumerate(qs):
+        k, v = (x[head * c.kv_heads // c.num_heads] for x in (ks, vs))
+        if c.qk_norm:
+            q, k = norm(p["q_norm"], q, c, "rms"), norm(p["k_norm"], k, c, "rms")
+        if c.positions == "rotary" and context is None:
+            q, k = rotate(q, c), rotate(k, c)
+        scores = q @ k.T / math.sqrt(q.shape[1])
+        for t, s in np.ndindex(scores.shape):
+            if c.score_mod:
+                scores[t, s] = c.score_mod(scores[t, s], head, t, s)
+            if context is None and ((c.causal and s > t) or (c.window and abs(t - s) >= c.window)):
+                scores[t, s] = -np.inf
+        outputs.append(softmax(scores) @ v)
+    return dense(p["out"], np.hstack(outputs))
+
+
+def feed_forward(p, x, c):
+    act = ACTIVATIONS[c.activation]
+    return dense(p["down"], act(dense(p["gate"], x)) * dense(p["up"], x) if c.gated else act(dense(p["up"], x)))
+
+
+def wide(params):
+    return jax.tree.map(lambda x: np.asarray(x, np.float64), params)
+
+
+def logits(params, tokens, c):
+    p = wide(params)
+    x = p["embed"]["tokens"][tokens]
+    if c.positions == "learned":
+        x += p["embed"]["positions"][: len(x)]
+    if c.positions == "sinusoidal":
+        for t, d in np.ndindex(x.shape):
+            x[t, d] += (math.cos if d % 2 else math.sin)(t / 10_000 ** ((d - d % 2) / c.d_model))
+    if c.num_token_types:
+        x += p["embed"]["types"][0]
+    if c.embed_norm:
+        x = norm(p["embed"]["norm"], x, c)
+    for index in range(c.num_layers):
+        layer = jax.tree.map(lambda w, i=index: w[i], p["blocks"])
+        for name, part in (("attn", attention), ("mlp", feed_forward)):
+            if c.norm_position == "pre":
+                x = x + part(layer[name], norm(layer[f"{name}_norm"], x, c), c)
+            else:
+                x = norm(layer[f"{name}_norm"], x + part(layer[name], x, c), c)
+    if c.final_norm:
+        x = norm(p["final_norm"], x, c)
+    if c.head == "mlm":
+        x = norm(p["head"]["norm"], ACTIVATIONS[c.activation](dense(p["head"]["transform"], x)), c)
+    return x @ p["embed" if c.tie_embeddings else "head"]["tokens"].T + p.get("head", {}).get("bias", 0)
+
+
+def log_probs(params, tokens, c):
+    """log p(tokens[t + 1] | tokens[: t + 1]) for each t."""
+    return np.log(softmax(logits(params, np.array(tokens[:-1]), c)))[np.arange(len(tokens) - 1), tokens[1:]]

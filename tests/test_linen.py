@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+import pytest
+
+import transformer as tj
+from helpers import SMALL, close, normal, random_params, random_tokens, same_bits
+from transformer import linen
+
+PARAMS = random_params(SMALL)
+LAYER = jax.tree.map(lambda x: np.asarray(x)[0], PARAMS["blocks"])
+X, MASK = normal(2, 5, 16), np.arange(5) < np.array([[5], [3]])
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "params", "x", "inputs"),
+    [
+        (linen.MultiHeadAttention, tj.multi_head_attention, LAYER["attn"], X, {"context": normal(2, 7, 16)}),
+        (linen.FeedForward, tj.feed_forward, LAYER["mlp"], X, {}),
+        (linen.Block, tj.block, LAYER, X, {"mask": MASK}),
+        (linen.Stack, tj.apply_blocks, {name: PARAMS[name] for name in ("blocks", "final_norm")}, X, {"mask": MASK}),
+        (linen.Transformer, tj.forward, PARAMS, random_tokens((2, 5)), {"capture": ["q"], "edits": [tj.Edit.zero("v", heads=0)]}),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_a_module_is_its_function(module, function, params, x, inputs):
+    made = jax.eval_shape(lambda: module(SMALL).init(jax.random.key(0), x, **inputs))["params"]
+    assert jax.tree.map(np.shape, made) == jax.tree.map(np.shape, params)
+    close(module(SMALL).apply({"params": params}, x, **inputs), function(params, x, SMALL, **inputs))
+
+
+def test_dropout_follows_the_flag_and_the_rng():
+    module = linen.FeedForward(SMALL.replace(dropout=0.5))
+
+    def run(deterministic, seed):
+        return module.apply({"params": LAYER["mlp"]}, X, deterministic=deterministic, rngs={"dropout": jax.random.key(seed)})
+
+    assert same_bits(run(True, 0), run(True, 1)) and same_bits(run(False, 0), run(False, 0))
+    assert not same_bits(run(False, 0), run(False, 1))

@@ -1,0 +1,109 @@
+"""Starting contenders, checking that they agree, and timing them in turns."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from train.terminal import progress, say
+from transformer.errors import UserError
+
+OURS = "transformer-jax"
+TURN = 0.5  # seconds of work in a turn
+PACKAGES = (OURS, "jax", "flax", "optax", "torch", "transformers", "onnxruntime", "ctranslate2")
+Contender = tuple[str, dict[str, Any]]  # "module:function" in this package, and its arguments
+
+
+def installed(*modules: str) -> bool:
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    if missing:
+        say(f"Leaving out a peer: {missing[0]} is not installed (the peers extra).")
+    return not missing
+
+
+class Worker:
+    def __init__(self, name: str, contender: Contender, stack: contextlib.ExitStack, env: Mapping[str, str] = {}) -> None:
+        self.name, self.log = name, stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", "train.bench.worker", contender[0], json.dumps(contender[1])]
+        # All contenders share one GPU.
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        shared_gpu = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "CUDA_VISIBLE_DEVICES": first_gpu}
+        self.process: Any = stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, text=True, env=os.environ | shared_gpu | dict(env))
+        )
+        stack.callback(self.process.kill)
+        reply = self._read()
+        if "error" in reply:
+            raise UserError(reply["error"])
+        self.answer, self.facts = reply["answer"], reply["facts"]
+
+    def _read(self) -> Any:
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        self.log.seek(0)
+        raise UserError(f"{self.name} failed:\n{self.log.read()[-1500:]}")
+
+    def seconds(self, count: int) -> float:
+        time.sleep(0.15)  # the last contender's threads spin for a moment
+        print(count, file=self.process.stdin, flush=True)
+        return self._read()
+
+
+@contextlib.contextmanager
+def started(contenders: Mapping[str, Contender], tolerance: float) -> Iterator[dict[str, Worker]]:
+    """Workers that compute what the first one does."""
+    import numpy as np
+
+    with contextlib.ExitStack() as stack:
+        workers: dict[str, Worker] = {}
+        for name, contender in contenders.items():
+            say(f"Starting {name}")
+            worker = workers[name] = Worker(name, contender, stack)
+            ours, theirs = next(iter(workers.values())).answer, worker.answer
+            if theirs is not None and not (np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, 0, tolerance)):
+                raise UserError(f"{name} does not compute what {OURS} does: {str(theirs)[:200]} against {str(ours)[:200]}.")
+        yield workers
+
+
+def take_turns(workers: Mapping[str, Worker], rounds: int) -> dict[str, list[float]]:
+    """Seconds per call, once per round. The order turns round, so that nobody always follows the same one."""
+    counts = {}
+    for name, worker in workers.items():
+        worker.seconds(1)
+        counts[name] = max(1, round(TURN / worker.seconds(1)))
+    times: dict[str, list[float]] = {name: [] for name in workers}
+    with progress("Timing", rounds) as update:
+        for number in range(rounds):
+            for name in reversed(times) if number % 2 else times:
+                times[name].append(workers[name].seconds(counts[name]))
+            update(number + 1)
+    return times
+
+
+def summary(seconds: list[float]) -> dict[str, float]:
+    """The median, and the range of the middle half as a share of it."""
+    low, median, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else seconds * 3
+    return {"median_ms": 1e3 * median, "spread": (high - low) / median}
+
+
+def machine() -> dict[str, Any]:
+    from transformer.runtime import usable_cores
+
+    names = [platform.processor() or platform.machine()]
+    with contextlib.suppress(OSError):
+        names += [line.split(":")[1].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"hardware": {"cpu": names[-1], "cores": usable_cores(), "system": platform.system()}, "versions": versions}

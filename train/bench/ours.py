@@ -1,0 +1,93 @@
+"""The product's own code paths as contenders, and the machine's limits."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from train import cost
+from train.bench import shapes
+from train.bench.worker import Workload, repeated
+from train.recipe import Recipe
+from train.recipe_file import read_recipe
+from train.trainer import Trainer
+from transformer import count_params, load, use_all_cores
+from transformer.runtime import use_compilation_cache
+from transformer.trees import flatten
+
+
+def _start() -> dict[str, Any]:
+    use_all_cores()
+    use_compilation_cache()
+    return {"device": jax.devices()[0].device_kind}
+
+
+def _ready(recipe: Recipe, batch: Any = None) -> tuple[Trainer, Any]:
+    trainer = Trainer(recipe, batches=None if batch is None else lambda step: batch)
+    placed = trainer.batch(0)
+    trainer.prepare(trainer.new_state, placed)
+    return trainer, placed
+
+
+def _stepping(trainer: Trainer, batch: Any, answer: Any, facts: dict[str, Any]) -> Workload:
+    tokens = trainer.batch_size * trainer.length
+    facts |= {"tokens": tokens, "flops": tokens * cost.flops_per_token(trainer.config, trainer.length)}
+    facts["peak_flops"] = cost.peak_flops(facts["device"]) if trainer.config.dtype == "bfloat16" else None
+    return Workload(repeated(lambda: trainer.step(batch), jax.block_until_ready), answer, facts)
+
+
+def train(shape: str, folder: str) -> Workload:
+    """The step that `fit` runs. Its weights and batch are left in `folder` for the peers."""
+    facts, recipe = _start(), shapes.shape_recipe(shape)
+    ids = np.random.default_rng(0).integers(recipe.model.vocab_size or 0, size=(recipe.batch_size, recipe.model.max_len + 1))
+    batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
+    trainer, placed = _ready(recipe.replace(model={"dropout": 0.0}), batch)
+    np.savez(Path(folder, "start.npz"), **flatten(jax.device_get(trainer.state["weights"])), **batch)
+    losses = [float(trainer.step(placed)["loss"]) for _ in range(shapes.CHECKED_STEPS)]
+    return _stepping(*(_ready(recipe, batch) if recipe.model.dropout else (trainer, placed)), losses, facts)
+
+
+def bare_step(recipe: str, flags: dict[str, Any]) -> Workload:
+    """A recipe's step on one batch, with nothing around it."""
+    facts = _start()
+    return _stepping(*_ready(read_recipe(recipe, flags)), None, facts)
+
+
+def decode(name: str, batch: int, folder: str) -> Workload:
+    facts, model = _start(), load(name)
+    assert model.tokenizer is not None
+    prompts = [model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS] for text in shapes.texts(batch, shapes.PROMPT_TOKENS)]
+    Path(folder, "prompts.json").write_text(json.dumps(prompts))
+
+    def generate() -> list[list[int]]:
+        replies = model.generate(prompts, max_new_tokens=shapes.NEW_TOKENS, temperature=0, stop_at_eos=False)
+        return [reply.tokens for reply in replies]
+
+    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": 4 * count_params(model.config) * shapes.NEW_TOKENS}
+    return Workload(repeated(generate), generate(), facts)
+
+
+def encode(name: str) -> Workload:
+    facts, model, texts = _start(), load(name), shapes.texts(shapes.TEXTS, shapes.TEXT_WORDS)
+    assert model.tokenizer is not None
+    model.details["pooling"] = {"mode": "mean", "normalize": True}  # what the peers do
+    length = len(model.tokenizer.encode(texts[0], add_special=True))
+    flops = cost.flops_per_token(model.config.replace(head="none"), length) // 3
+    facts |= {"tokens": len(texts) * length, "flops": len(texts) * length * flops}
+    return Workload(repeated(lambda: model.embed(texts)), model.embed(texts).tolist(), facts)
+
+
+def limit(unit: str, dtype: str = "float32") -> Workload:
+    """A large matrix product ("flops"), or a pass over a matrix far larger than any cache ("bytes")."""
+    on_cpu = jax.default_backend() == "cpu"
+    side = 2048 if on_cpu else 8192
+    shape, other = ((side, side), (side, side)) if unit == "flops" else ((2**17 * side // 2048, 1024), (1024,))
+    a, b = (np.full(size, 0.5, np.float32) for size in (shape, other))
+    facts = {unit: 2 * side**3 if unit == "flops" else a.nbytes}
+    if on_cpu:
+        return Workload(repeated(lambda: (a @ b).shape), facts=facts)
+    x, y = jax.numpy.asarray(a, dtype), jax.numpy.asarray(b, dtype)
+    product = jax.jit(lambda x, y: jax.numpy.matmul(x, y, precision="highest" if dtype == "float32" else None).sum())
+    return Workload(repeated(lambda: product(x, y), jax.block_until_ready), facts=facts)

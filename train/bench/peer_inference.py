@@ -1,0 +1,87 @@
+"""Inference peers: transformers, CTranslate2 and ONNX Runtime, in float32 on all cores."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from train.bench import shapes
+from train.bench.worker import Workload, repeated
+from train.data.vocabulary import fetch_tokenizer
+from transformer.runtime import usable_cores
+
+
+def _torch_model(kind: str, name: str) -> Any:
+    import torch
+    import transformers
+
+    torch.set_num_threads(usable_cores())
+    torch.inference_mode().__enter__()
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa", use_safetensors=True)
+    return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def decode_transformers(name: str, batch: int, folder: str) -> Workload:
+    import torch
+
+    model = _torch_model("AutoModelForCausalLM", name)
+    model.generation_config.eos_token_id = None
+    ids = torch.tensor(json.loads(Path(folder, "prompts.json").read_text()), device=model.device)
+
+    def generate() -> list[list[int]]:
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=shapes.NEW_TOKENS, do_sample=False)
+        return out[:, ids.shape[1] :].tolist()
+
+    return Workload(repeated(generate), generate())
+
+
+def decode_ctranslate2(name: str, batch: int, folder: str) -> Workload:
+    import ctranslate2
+
+    converted = ctranslate2.converters.TransformersConverter(name).convert(str(Path(folder, "converted")))
+    generator = ctranslate2.Generator(converted, "auto", compute_type="float32", intra_threads=usable_cores())
+    backend = fetch_tokenizer(name).backend
+    prompts = [[*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())]
+
+    def generate() -> list[list[int]]:
+        results = generator.generate_batch(prompts, max_length=shapes.NEW_TOKENS, include_prompt_in_result=False, end_token=[])
+        return [result.sequences_ids[0] for result in results]
+
+    return Workload(repeated(generate), generate())
+
+
+def _encoding(name: str, hidden_states: Callable[[np.ndarray], np.ndarray], rows: int) -> Workload:
+    backend, texts = fetch_tokenizer(name).backend, shapes.texts(shapes.TEXTS, shapes.TEXT_WORDS)
+
+    def embed() -> np.ndarray:
+        ids = np.array([encoding.ids for encoding in backend.encode_batch_fast(texts)], np.int64)
+        vectors = np.concatenate([hidden_states(ids[i : i + rows]).mean(1) for i in range(0, len(ids), rows)])
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    return Workload(repeated(embed), embed().tolist())
+
+
+def encode_transformers(name: str, rows: int) -> Workload:
+    import torch
+
+    model = _torch_model("AutoModel", name)
+    return _encoding(name, lambda ids: model(torch.tensor(ids, device=model.device))[0].cpu().numpy(), rows)
+
+
+def encode_onnx(name: str, rows: int, export: str) -> Workload:
+    import onnxruntime
+
+    from transformer.formats.hf.hub import download
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(download(export, ["onnx/model.onnx"]) / "onnx/model.onnx", options)
+
+    def hidden_states(ids: np.ndarray) -> np.ndarray:
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return session.run(None, inputs)[0]
+
+    return _encoding(name, hidden_states, rows)

@@ -1,0 +1,91 @@
+"""PyTorch training peers, from our weights: a GPT with SDPA, and nn.TransformerEncoder. Both use fused AdamW."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from train.bench import shapes
+from train.bench.worker import Workload, repeated
+from transformer.config import Config
+from transformer.formats.pytorch import MODULES
+from transformer.runtime import usable_cores
+
+
+class _SdpaLayer(nn.TransformerEncoderLayer):
+    """The same weights, computed as GPT code does: batch first, with no copies or mask checks on the way."""
+
+    def forward(self, x: Any, *masks: Any, **more: Any) -> Any:
+        attention = self.self_attn
+        fused = functional.linear(self.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+        q, k, v = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in fused.chunk(3, 2))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+        return x + self.linear2(self.activation(self.linear1(self.norm2(x))))
+
+
+class _LanguageModel(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        activation = nn.GELU("tanh" if config.activation == "gelu_tanh" else "none")
+        layer = (nn.TransformerEncoderLayer if config.dropout else _SdpaLayer)(
+            config.d_model, config.num_heads, config.ff_size, config.dropout, activation,
+            batch_first=True, norm_first=True, bias=config.bias,
+        )  # fmt: skip
+        norm = nn.LayerNorm(config.d_model, bias=config.bias)
+        self.encoder = nn.TransformerEncoder(layer, config.num_layers, norm, enable_nested_tensor=False)
+        self.tokens = nn.Embedding(config.vocab_size, config.d_model)
+        self.positions = nn.Embedding(config.max_len, config.d_model)
+        self.dropout = nn.Dropout(config.dropout)
+        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False)
+
+    def forward(self, tokens: Any, targets: Any) -> Any:
+        x = self.encoder(self.dropout(self.tokens(tokens) + self.positions.weight), self.future, is_causal=True)
+        return functional.cross_entropy(functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten())
+
+
+def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
+    state = {"tokens.weight": ours["embed/tokens"], "positions.weight": ours["embed/positions"]}
+    for theirs, kinds in (("weight", ("kernel", "scale")), ("bias", ("bias",))):
+        for kind in kinds:
+            if f"final_norm/{kind}" in ours:
+                state[f"encoder.norm.{theirs}"] = ours[f"final_norm/{kind}"]
+            stacked = {f"{name}.{theirs}": ours.get(f"blocks/{path}/{kind}") for path, name in MODULES.items()}
+            if f"blocks/attn/q/{kind}" in ours:
+                stacked[f"self_attn.in_proj_{theirs}"] = np.concatenate([ours[f"blocks/attn/{n}/{kind}"] for n in "qkv"], -1)
+            state |= {f"encoder.layers.{i}.{name}": x[i].T for name, x in stacked.items() if x is not None for i in range(depth)}
+    return {name: torch.tensor(x) for name, x in state.items()}
+
+
+def train(shape: str, folder: str, compiled: bool) -> Workload:
+    torch.set_num_threads(usable_cores())
+    recipe, start = shapes.shape_recipe(shape), dict(np.load(Path(folder, "start.npz")))
+    config, settings = recipe.model, recipe.optimizer
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = _LanguageModel(config).to(device)
+    model.load_state_dict(_state(start, config.num_layers))
+    tokens, targets = (torch.tensor(start[name], device=device) for name in ("tokens", "targets"))
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim >= 2) == decays], "weight_decay": settings.weight_decay * decays}
+        for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
+    timed = torch.compile(model) if compiled else model
+
+    def step(module: Any = timed) -> Any:
+        with torch.autocast(device, torch.bfloat16, enabled=config.dtype == "bfloat16"):
+            loss = module(tokens, targets)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), settings.clip, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=True)
+        return loss.detach()
+
+    model.train(not config.dropout)  # the losses are compared without dropout
+    losses = [float(step(model if config.dropout else timed)) for _ in range(shapes.CHECKED_STEPS)]
+    model.train()
+    float(step())
+    return Workload(repeated(step, float), losses)

@@ -1,0 +1,111 @@
+"""bench train, decode and encode: who takes part, and what their times come to."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from train.bench import shapes
+from train.bench.harness import OURS, Contender, installed, started, summary, take_turns
+from train.terminal import say
+from transformer.errors import UserError
+
+Row = dict[str, Any]
+LIMIT = "the machine's limit"
+ONNX_EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
+
+
+def _race(work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rounds: int) -> list[Row]:
+    with started({**contenders, LIMIT: ("ours:limit", limit)}, tolerance) as workers:
+        results = {name: summary(seconds) for name, seconds in take_turns(workers, rounds).items()}
+    facts, unit = workers[OURS].facts, limit["unit"]
+    per_ms = workers[LIMIT].facts[unit] / results.pop(LIMIT)["median_ms"]
+    rows = []
+    for name, result in results.items():
+        ms = result["median_ms"]
+        row = {"work": work, "name": name, **result, "tokens_per_second": 1e3 * facts["tokens"] / ms}
+        row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": facts[unit] / ms / per_ms}
+        row |= {f"limit_{unit}_per_second": 1e3 * per_ms, "device": facts["device"]}
+        rows.append(row | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {}))
+    return rows
+
+
+def _training(shape: str, folder: str, peers: bool, flax: bool = True) -> dict[str, Contender]:
+    model, given = shapes.shape_recipe(shape).model, {"shape": shape, "folder": folder}
+    contenders = {OURS: ("ours:train", given)}
+    if peers and installed("torch"):
+        kind = " nn.TransformerEncoder" if model.dropout else ""
+        for name, compiled in (("PyTorch eager", False), ("torch.compile", True)):
+            contenders[name + kind] = ("peer_torch:train", given | {"compiled": compiled})  # type: ignore[dict-item]
+    return contenders | ({"plain Flax": ("peer_flax:train", given)} if peers and flax and not model.bias else {})
+
+
+def train(shape: str, peers: bool, rounds: int) -> list[Row]:
+    dtype = shapes.shape_recipe(shape).model.dtype
+    with tempfile.TemporaryDirectory() as folder:
+        limit, tolerance = {"unit": "flops", "dtype": dtype}, 2e-4 if dtype == "float32" else 0.1
+        return _race(f"train {shape}", _training(shape, folder, peers), limit, tolerance, rounds)
+
+
+def decode(name: str, batch: int, peers: bool, rounds: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        given = {"name": name, "batch": batch, "folder": folder}
+        contenders = {OURS: ("ours:decode", given)}
+        if peers and installed("torch", "transformers"):
+            contenders["transformers"] = ("peer_inference:decode_transformers", given)
+            if installed("ctranslate2"):
+                contenders["CTranslate2"] = ("peer_inference:decode_ctranslate2", given)
+        return _race(f"decode batch {batch}", contenders, {"unit": "bytes"}, 0, rounds)
+
+
+def encode(name: str, peers: bool, rounds: int) -> list[Row]:
+    """We cut a batch into pieces that fit the cache, so the peers are timed that way too."""
+    contenders: dict[str, Contender] = {OURS: ("ours:encode", {"name": name})}
+    with_torch, with_onnx = peers and installed("torch", "transformers"), peers and name in ONNX_EXPORTS and installed("onnxruntime")
+    for rows in (shapes.TEXTS, 4):
+        given = {"name": name, "rows": rows}
+        if with_torch:
+            contenders[f"transformers, {rows} at a time"] = ("peer_inference:encode_transformers", given)
+        if with_onnx:
+            contenders[f"ONNX Runtime, {rows} at a time"] = ("peer_inference:encode_onnx", given | {"export": ONNX_EXPORTS[name]})
+    return _race(f"encode {shapes.TEXTS} texts", contenders, {"unit": "flops"}, 1e-4, rounds)
+
+
+def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
+    """The whole command from cold caches, once per seed, between timings of bare steps."""
+    bare: Contender = ("ours:bare_step", {"recipe": recipe, "flags": {"data": data}})
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, started(_training("small", folder, peers, False) | {"bare": bare}, 2e-4) as workers:
+        del workers[OURS]  # it only vouches for the peers
+        before = take_turns(workers, 3)
+        for seed in range(rounds):
+            say(f"Running {recipe} with seed {seed}")
+            seconds, speed, loss = _command(recipe, data, seed)
+            after = take_turns(workers, 3)
+            step = {name: statistics.median(before[name] + after[name]) for name in workers}
+            row = {"work": recipe, "seed": seed, "val_loss": loss, "process_seconds": seconds, "tokens_per_second": speed}
+            row["share_of_bare_step"] = speed * step.pop("bare") / workers["bare"].facts["tokens"]
+            if step:
+                row |= {"pytorch_2000_steps_seconds": 2000 * min(step.values()), "our_speedup": 2000 * min(step.values()) / seconds}
+            rows.append(row)
+            before = after
+    return rows
+
+
+def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, float | None]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-P", "-m", "train.cli", "train", recipe, "--seed", str(seed), "--out", f"{folder}/run"]
+        cold = {"TRANSFORMER_CACHE_DIR": f"{folder}/cache", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+        start = time.perf_counter()
+        done = subprocess.run(command + (["--data", *data] if data else []), env=os.environ | cold, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+    speed = re.search(r"([\d,]+) tokens/s with validation", done.stderr)
+    if done.returncode or speed is None:
+        raise UserError(f"The run failed:\n{done.stderr[-1500:]}")
+    loss = re.search(r"whole split: ([\d.]+)", done.stdout)
+    return seconds, float(speed[1].replace(",", "")), float(loss[1]) if loss else None

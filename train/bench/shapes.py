@@ -1,0 +1,32 @@
+"""The work that is timed."""
+
+from train.recipe import Recipe
+
+_SMALL = dict(vocab_size=65, max_len=64, bias=False)
+_MEDIUM = dict(vocab_size=65, max_len=256, d_model=384, num_layers=6, num_heads=6, bias=False)
+_DROPOUT = dict(bias=True, dropout=0.1)
+_GPT2 = dict(vocab_size=50257, max_len=1024, d_model=768, num_layers=12, num_heads=12, scan=False)
+SHAPES: dict[str, tuple[int, dict[str, object]]] = {  # the batch size, and the model
+    "small": (12, {**_SMALL}),
+    "medium": (8, {**_MEDIUM}),
+    "small-dropout": (12, {**_SMALL, **_DROPOUT}),
+    "medium-dropout": (8, {**_MEDIUM, **_DROPOUT}),
+    "gpt2": (16, {**_GPT2, "activation": "gelu_tanh", "dtype": "bfloat16"}),
+}
+CHECKED_STEPS = 3
+PROMPT_TOKENS, NEW_TOKENS = 8, 64
+TEXTS, TEXT_WORDS = 32, 126
+_WORDS = "the river bank was high after rain and we sat on a stone to watch boats go down past our old town".split()  # noqa: SIM905
+
+
+def shape_recipe(shape: str) -> Recipe:
+    """AdamW with clipping at a constant rate, which each peer copies."""
+    batch_size, model = SHAPES[shape]
+    return Recipe().replace(
+        batch_size=batch_size, model={"dtype": "float32"} | model, optimizer={"warmup_steps": 0, "final_fraction": 1.0}
+    )
+
+
+def texts(count: int, words: int) -> list[str]:
+    """Different texts of common words, each of which is one token."""
+    return [" ".join(_WORDS[(row + i * (1 + row // len(_WORDS))) % len(_WORDS)] for i in range(words)) for row in range(count)]

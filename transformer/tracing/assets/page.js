@@ -1,0 +1,158 @@
+"use strict";
+// Text from the model or the user reaches the page through textContent alone.
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const view = data.view;
+const range = (count) => [...Array(count).keys()];
+
+function unpack({ shape, type, data: encoded }) {
+  const bytes = Uint8Array.from(atob(encoded), (c) => c.charCodeAt(0));
+  const values = new { "<f4": Float32Array, "<i4": Int32Array, "<u2": Uint16Array }[type](bytes.buffer);
+  const row = (...index) => {
+    const start = index.reduce((offset, i, axis) => (offset + i) * shape[axis + 1], 0);
+    return values.subarray(start, start + shape.at(-1));
+  };
+  return Object.assign(row, { shape });
+}
+
+const at = Object.fromEntries(Object.entries(data.arrays).map(([name, packed]) => [name, unpack(packed)]));
+const [depth, length, heads] = at.q.shape;
+
+function weight(layer, head, query, key) {
+  const slot = at.slots(query)[key];
+  return slot < 0 ? 0 : at.weights(layer, head)[slot] / 65535;
+}
+
+function make(tag, content = [], className = "", share = null) {
+  const element = document.createElement(tag);
+  element.append(...[content].flat());
+  if (className) element.className = className;
+  if (share !== null) element.style.setProperty("--share", share);
+  return element;
+}
+
+const isolated = (text) => make("bdi", text);
+const cell = (content, className, share) => make("td", content, className, share);
+const fixed = (value, digits, width) => value.toFixed(digits).padStart(width);
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+function vector(values, size, shown = values.length) {
+  const numbers = [...values].slice(0, shown).map((value) => fixed(value, 2, 6));
+  return cell(numbers.join(" ") + (size > numbers.length ? " …" : ""));
+}
+
+function fill(id, header, rows) {
+  const top = header.length ? [make("thead", make("tr", header.map((title) => make("th", title))))] : [];
+  byId(id).replaceChildren(...top, make("tbody", rows.map((cells) => make("tr", cells))));
+}
+
+function showSteps({ layer, head, token }) {
+  const group = Math.floor((head * at.k.shape[2]) / heads);
+  const size = data.headSize;
+  const labelled = (label, values, count) => [make("th", label), vector(values, count)];
+  byId("chosen").textContent = data.pieces[token];
+  fill("embedding", [], [
+    labelled(`row ${data.ids[token]}`, at.rows(token), data.width),
+    ...(at.added ? [labelled(`+ position ${token}`, at.added(token), data.width)] : []),
+    labelled("input to layer 0", at.embed(token), data.width),
+  ]);
+  fill("query", [], [labelled(`query in layer ${layer}, head ${head}`, at.q(layer, token, head), size)]);
+  const scaling = at.raw ? `÷ √${size}, modified` : `÷ √${size}`;
+  fill("keys", ["token", "key", "query · key", scaling, "softmax", "value"],
+    range(length).filter((key) => at.slots(token)[key] >= 0).map((key) => {
+      const slot = at.slots(token)[key];
+      const score = at.scores(layer, head)[slot];
+      const raw = at.raw ? at.raw(layer, head)[slot] : score * Math.sqrt(size);
+      const share = weight(layer, head, token, key);
+      return [
+        cell(isolated(data.pieces[key]), key === token ? "current" : ""),
+        vector(at.k(layer, key, group), size, 3),
+        cell(fixed(raw, 2, 8)),
+        cell(fixed(score, 3, 7)),
+        cell(share.toFixed(3), "bar", share),
+        vector(at.v(layer, key, group), size, 3),
+      ];
+    }));
+  fill("mixed", [], [labelled("Σ weight × value", at.head_out(layer, token, head), size)]);
+}
+
+function showLayers({ layer, token }) {
+  const sites = ["attn_out", "mlp_out", "resid"];
+  const longest = sites.map((site) => Math.max(1e-9, ...range(depth).map((i) => at[site](i)[token])));
+  const ranks = data.lens.length ? data.lens[0][0].map((_, rank) => (rank ? "" : "top predictions")) : [];
+  fill("layers", ["layer", "attention", "feed-forward", "stream", ...ranks], range(depth).map((i) => [
+    cell(String(i), i === layer ? "current" : ""),
+    ...sites.map((site, n) => cell(fixed(at[site](i)[token], 2, 7), "bar", at[site](i)[token] / longest[n])),
+    ...(data.lens[i]?.[token] ?? []).map(([piece, chance]) => cell([isolated(piece), ` ${percent(chance)}`], "bar", chance)),
+  ]));
+}
+
+function choose(change) {
+  const { layer, head, token } = Object.assign(view, change);
+  byId("layer").value = layer;
+  byId("head").value = head;
+  tokenButtons.forEach((button, key) => {
+    button.style.setProperty("--share", Math.sqrt(weight(layer, head, token, key)));
+    button.classList.toggle("hidden", at.slots(token)[key] < 0);
+    button.setAttribute("aria-pressed", key === token);
+  });
+  headButtons.flat().forEach((button, i) => {
+    button.setAttribute("aria-pressed", i === layer * heads + head);
+    button.tabIndex = i === layer * heads + head ? 0 : -1;
+  });
+  showSteps(view);
+  showLayers(view);
+}
+
+function headButton(layer, head) {
+  const canvas = Object.assign(make("canvas", [], length <= 32 ? "coarse" : ""), { width: length, height: length });
+  const image = new ImageData(length, length);
+  for (let i = 0; i < length * length; i++) {
+    image.data.set([64, 128, 246, 255 * Math.sqrt(weight(layer, head, Math.floor(i / length), i % length))], 4 * i);
+  }
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  const button = Object.assign(make("button", canvas), { title: `Layer ${layer}, head ${head}` });
+  button.onclick = () => choose({ layer, head });
+  button.onkeydown = (event) => {
+    const [down, across] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
+    const next = headButtons[layer + down]?.[head + across];
+    if (!next) return;
+    event.preventDefault();
+    next.click();
+    next.focus();
+  };
+  return button;
+}
+
+const tokenButtons = data.pieces.map((piece, token) => {
+  const button = Object.assign(make("button", isolated(piece)), { title: `Token ${token}, id ${data.ids[token]}` });
+  button.onmouseenter = button.onfocus = button.onclick = () => choose({ token });
+  return button;
+});
+byId("tokens").append(...tokenButtons);
+
+const headButtons = range(depth).map((layer) => range(heads).map((head) => headButton(layer, head)));
+byId("grid").style.gridTemplateColumns = `16px repeat(${heads}, minmax(20px, 96px))`;
+byId("grid").append(
+  ...["", ...range(heads)].map((head) => make("span", String(head))),
+  ...headButtons.flatMap((buttons, layer) => [make("span", String(layer)), ...buttons]),
+);
+
+for (const [name, count] of [["layer", depth], ["head", heads]]) {
+  byId(name).append(...range(count).map((i) => new Option(i, i)));
+  byId(name).onchange = (event) => choose({ [name]: Number(event.target.value) });
+}
+
+if (data.lens.length) {
+  fill("lens", ["layer", ...data.pieces.map(isolated)], data.lens.map((tokens, layer) => [
+    make("th", String(layer)),
+    ...tokens.map(([[piece, chance]]) => Object.assign(cell(isolated(piece), "shaded", chance), { title: percent(chance) })),
+  ]));
+}
+if (data.similarity.length) {
+  fill("similarity", ["word", "table", ...range(depth).map(String)], data.similarity.map(([word, cosines]) => [
+    cell(isolated(word)),
+    ...cosines.map((cosine) => cell(cosine.toFixed(3), "shaded", Math.max(0, cosine))),
+  ]));
+}
+choose({});
