@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,9 +14,9 @@ if not os.environ.get("TRANSFORMER_TEST_GPU"):
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
+from helpers import prose  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from helpers import prose  # noqa: E402
 from train.cli import main  # noqa: E402
 from transformer.runtime import use_compilation_cache  # noqa: E402
 
@@ -28,10 +29,13 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="how many times the slow tests kill a trainer")
 
 
+def pytest_configure(config):
+    # The quick tests' programs are tiny, so compiling is nearly all of their time. The others are optimised.
+    jax.config.update("jax_disable_most_optimizations", config.option.markexpr.startswith("not "))
+
+
 def pytest_unconfigure(config):
     if not hasattr(config, "workerinput") and Path(_CACHE).name.startswith("transformer-tests-"):
-        import shutil
-
         shutil.rmtree(_CACHE, ignore_errors=True)
 
 

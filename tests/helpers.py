@@ -15,7 +15,9 @@ from transformer.params import model_spec
 from transformer.trees import flatten, unflatten
 
 SMALL = tj.Config(vocab_size=19, max_len=32, d_model=16, num_layers=2, num_heads=4)
-MODERN = SMALL.replace(norm="rms", positions="rotary", gated=True, activation="silu", num_kv_heads=2, qk_norm=True, bias=False)
+MODERN = SMALL.replace(
+    norm="rms", positions="rotary", gated=True, activation="silu", num_kv_heads=2, qk_norm=True, bias=False
+)
 SHAPE = dict(max_len=16, d_model=16, num_layers=1, num_heads=2)
 FLAGS = [word for key, value in SHAPE.items() for word in (f"--model.{key}", value)] + ["--batch-size", 2]
 
@@ -57,7 +59,11 @@ def same_bits(a, b):
 
 def prose(sentences, seed=0):
     rng = random.Random(seed)
-    parts = [["The cat", "A dog", "My aunt"], ["sat on", "ran past", "saw"], ["the mat.", "a river bank.", "us!"]]
+    parts = [
+        ["The cat", "A dog", "My aunt"],
+        ["sat on", "ran past", "saw"],
+        ["the mat.", "a river bank.", "us!"],
+    ]
     return "".join(" ".join(map(rng.choice, parts)) + rng.choice(" \n") for _ in range(sentences))
 
 
@@ -79,6 +85,8 @@ def command(*words):
 
 
 def python(code, **options):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -4,21 +4,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 import reference
-import transformer as tj
 from helpers import MODERN, SMALL, close, normal, random_params, random_tokens
+
+import transformer as tj
 from transformer.functional import kernels
 from transformer.functional.kernels import Needs, choose_backend
 
 
 def test_the_river_bank_flooded():
     keys = np.float32([0.3, 4.2, 1.0, 2.1]).reshape(1, 4, 1, 1)
-    close(tj.attention_weights(np.ones((1, 1, 1, 1), np.float32), keys)[0, 0, 0], np.array([0.0171, 0.8450, 0.0344, 0.1035]), 1e-4)
+    close(
+        tj.attention_weights(np.ones((1, 1, 1, 1), np.float32), keys)[0, 0, 0],
+        np.array([0.0171, 0.8450, 0.0344, 0.1035]),
+        1e-4,
+    )
 
 
 def test_the_cat_sat():
-    tables = {"tokens": np.float32([[1, 0], [0, 1], [1, 1]]), "positions": np.float32([[0.1] * 2, [0.2] * 2, [0.3] * 2])}
+    tables = {
+        "tokens": np.float32([[1, 0], [0, 1], [1, 1]]),
+        "positions": np.float32([[0.1] * 2, [0.2] * 2, [0.3] * 2]),
+    }
     x = tj.embed({"embed": tables}, [[0, 1, 2]], tj.Config(vocab_size=3, max_len=3, d_model=2, num_heads=1))
     close(x[0], np.array([[1.1, 0.1], [0.2, 1.2], [1.3, 1.3]]))
     x = x[:, :, None]
@@ -29,10 +36,18 @@ def test_the_cat_sat():
 
 
 def test_grouped_heads_bias_and_bottom_right_causality():
-    q, k, v, bias = normal(2, 3, 4, 8), normal(2, 5, 2, 8, seed=1), normal(2, 5, 2, 8, seed=2), normal(1, 4, 3, 5)
+    q, k, v, bias = (
+        normal(2, 3, 4, 8),
+        normal(2, 5, 2, 8, seed=1),
+        normal(2, 5, 2, 8, seed=2),
+        normal(1, 4, 3, 5),
+    )
     scores = np.einsum("bthk,bshk->bhts", q, k.repeat(2, 2)) / 8**0.5 + bias
     weights = reference.softmax(np.where(np.tri(3, 5, 2), scores, -np.inf))
-    close(tj.dot_product_attention(q, k, v, bias=bias, causal=True), np.einsum("bhts,bshk->bthk", weights, v.repeat(2, 2)))
+    close(
+        tj.dot_product_attention(q, k, v, bias=bias, causal=True),
+        np.einsum("bhts,bshk->bthk", weights, v.repeat(2, 2)),
+    )
 
 
 def test_a_fully_masked_row_is_zero_with_finite_gradients():
@@ -49,10 +64,14 @@ def test_a_masked_key_may_hold_anything():
     dirty = k.copy()
     dirty[0, 3] = np.nan
     mask = np.array([True, True, True, False]).reshape(1, 1, 1, 4)
-    close(tj.dot_product_attention(q, dirty, dirty, mask=mask), tj.dot_product_attention(q, k[:, :3], k[:, :3]))
+    close(
+        tj.dot_product_attention(q, dirty, dirty, mask=mask), tj.dot_product_attention(q, k[:, :3], k[:, :3])
+    )
 
 
-@pytest.mark.parametrize(("mask", "message"), [(np.ones((1, 1, 3, 3), np.float32), "boolean"), (np.ones((3, 3), bool), "rank 4")])
+@pytest.mark.parametrize(
+    ("mask", "message"), [(np.ones((1, 1, 3, 3), np.float32), "boolean"), (np.ones((3, 3), bool), "rank 4")]
+)
 def test_an_ambiguous_mask_is_refused(mask, message):
     with pytest.raises(tj.UserError, match=message):
         tj.attention_weights(normal(1, 3, 1, 4), normal(1, 3, 1, 4), mask=mask)
@@ -75,14 +94,18 @@ def _cases(length):
         "window": ({"window": 20}, {}),
         "padding": ({"causal": False}, {"mask": gaps}),
         "segments": ({}, {"segment_ids": segments}),
-        "all at once": ({"causal": False, "window": 20, "num_kv_heads": 1}, {"mask": gaps, "segment_ids": segments}),
+        "all at once": (
+            {"causal": False, "window": 20, "num_kv_heads": 1},
+            {"mask": gaps, "segment_ids": segments},
+        ),
     }
 
 
 @pytest.mark.parametrize("case", _cases(128))
-@pytest.mark.parametrize("backend", ["blockwise", "splash", "cudnn"])
+@pytest.mark.parametrize("backend", ["auto", "blockwise", "splash", "cudnn"])
 def test_back_ends_match_plain_attention(backend, case, monkeypatch):
     monkeypatch.setattr(kernels, "QUERY_BLOCK", 48)
+    monkeypatch.setattr(kernels, "STAIRCASE_FROM", 128)
     if backend == "cudnn":  # what we ask of cuDNN, answered by XLA's version of the same call
         monkeypatch.setitem(kernels.KERNELS, "cudnn", functools.partial(kernels.cudnn, implementation="xla"))
         monkeypatch.setattr(kernels, "_obstacle", lambda *_: None)
@@ -105,7 +128,8 @@ def test_blockwise_drops_the_same_weights_and_serves_score_mod(monkeypatch):
     config = SMALL.replace(dropout=0.3, num_layers=1, score_mod=lambda s, h, q, k: s - 0.1 * h * (q - k))
     params, tokens = random_params(config), random_tokens((2, 17))
     plain, blockwise = (
-        tj.forward(params, tokens, config.replace(attention=name), dropout_key=jax.random.key(1)) for name in ("plain", "blockwise")
+        tj.forward(params, tokens, config.replace(attention=name), dropout_key=jax.random.key(1))
+        for name in ("plain", "blockwise")
     )
     close(blockwise.logits, plain.logits)
 
@@ -115,7 +139,9 @@ def test_blockwise_memory_is_linear_in_length():
 
     def temporaries(length):
         batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((1, length), jnp.int32))
-        step = jax.jit(jax.grad(tj.language_model_loss), static_argnums=2).lower(random_params(config), batch, config)
+        step = jax.jit(jax.grad(tj.language_model_loss), static_argnums=2).lower(
+            random_params(config), batch, config
+        )
         return step.compile().memory_analysis().temp_size_in_bytes
 
     assert temporaries(16_384) <= 2.5 * temporaries(8_192)
@@ -131,7 +157,11 @@ def test_splash_on_a_mesh():
 
 def test_auto_falls_back_and_an_explicit_choice_says_why():
     config = tj.Config(dtype="bfloat16")
-    assert [choose_backend(config, Needs(p, 1024))[0] for p in ("cpu", "gpu", "tpu")] == ["plain", "cudnn", "splash"]
+    assert [choose_backend(config, Needs(p, 1024))[0] for p in ("cpu", "gpu", "tpu")] == [
+        "plain",
+        "cudnn",
+        "splash",
+    ]
     own = config.replace(score_mod=lambda s, h, q, k: s)
     for platform, name in (("gpu", "cudnn"), ("tpu", "splash")):
         assert choose_backend(own, Needs(platform, 4096))[0] == "blockwise"

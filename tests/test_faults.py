@@ -10,9 +10,9 @@ import sys
 import time
 
 import pytest
+from helpers import FLAGS, close, command, losses, metrics, same_bits
 
 import transformer as tj
-from helpers import FLAGS, close, command, losses, metrics, same_bits
 
 pytestmark = pytest.mark.slow
 STEPS = 400
@@ -21,12 +21,33 @@ STEPS = 400
 class Job:
     def __init__(self, corpus, out, *more):
         self.out, self.processes = out, []
-        self.words = ["train", "--data", corpus, "--out", out, *FLAGS, "--model.dropout", 0.1, "--steps", STEPS, "--cpu-devices", 2]
+        self.words = [
+            "train",
+            "--data",
+            corpus,
+            "--out",
+            out,
+            *FLAGS,
+            "--model.dropout",
+            0.1,
+            "--steps",
+            STEPS,
+            "--cpu-devices",
+            2,
+        ]
         self.words += ["--log-every", 5, "--eval-every", 100, "--checkpoint-every", 10, *more]
 
     def start(self, *more, prefix=(), env=None):
         words = [*prefix, *command(*self.words, *more)]
-        self.processes.append(subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})))
+        self.processes.append(
+            subprocess.Popen(
+                words,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                env=os.environ | (env or {}),
+            )
+        )
         return self.processes[-1]
 
     def finish(self, process=None, status=0):
@@ -51,7 +72,9 @@ class Job:
         return self.finish(process, 128 + signal.SIGTERM)
 
     def matches(self, other):
-        return same_bits(tj.load(self.out).params, tj.load(other.out).params) and losses(metrics(self.out)) == losses(metrics(other.out))
+        return same_bits(tj.load(self.out).params, tj.load(other.out).params) and losses(
+            metrics(self.out)
+        ) == losses(metrics(other.out))
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +124,10 @@ def test_damaged_checkpoints_are_set_aside(job, unbroken):
     job.words += ["--keep-checkpoints", 9]
     job.stop_after(50)
     *_, sound, a, b, c = job.steps()
-    flipped, cut, deleted = (max((p for p in (job.out / "checkpoints" / str(n)).rglob("*") if p.is_file()), key=os.path.getsize) for n in (a, b, c))
+    flipped, cut, deleted = (
+        max((p for p in (job.out / "checkpoints" / str(n)).rglob("*") if p.is_file()), key=os.path.getsize)
+        for n in (a, b, c)
+    )
     data = flipped.read_bytes()
     flipped.write_bytes(data[:99] + bytes([data[99] ^ 4]) + data[100:])
     os.truncate(cut, 10)
@@ -125,7 +151,9 @@ def test_a_file_size_limit_gives_one_message_and_loses_nothing(job, unbroken):
 
 def test_a_full_disk_gives_one_message_and_loses_nothing(job, unbroken):
     job.out.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", job.out], capture_output=True).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", job.out], capture_output=True
+    ).returncode:
         pytest.skip("mounting a small disk needs root")
     try:
         job.stop_after(20)

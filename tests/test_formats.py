@@ -6,18 +6,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import byte_model, close, python, random_tokens, same_bits
 from safetensors.numpy import load_file, save_file
 
 import transformer as tj
-from helpers import byte_model, close, python, random_tokens, same_bits
 from transformer.formats import checkpoint
 from transformer.formats.hf import weights
 
 ROTARY = dict(norm="rms", positions="rotary", gated=True, activation="silu", bias=False, num_kv_heads=2)
-ENCODER = dict(causal=False, norm_position="post", final_norm=False, embed_norm=True, head="mlm", vocab_size=258, norm_eps=1e-12)
+ENCODER = dict(
+    causal=False,
+    norm_position="post",
+    final_norm=False,
+    embed_norm=True,
+    head="mlm",
+    vocab_size=258,
+    norm_eps=1e-12,
+)
 FITS = {
     "gpt2": {},
-    "llama": ROTARY | dict(rope_scaling="llama3", rope_factor=4.0, rope_original_len=16, tie_embeddings=False),
+    "llama": ROTARY
+    | dict(rope_scaling="llama3", rope_factor=4.0, rope_original_len=16, tie_embeddings=False),
     "mistral": ROTARY | dict(window=3),
     "qwen2": ROTARY | dict(qkv_bias=True),
     "qwen3": ROTARY | dict(qk_norm=True, head_dim=8),
@@ -38,7 +47,10 @@ def folder(tmp_path):
 def test_export_then_import_returns_the_same_bits(family, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "SHARD_BYTES", 20_000)
     model = byte_model(**FITS[family])
-    model.details |= {"family": family, "pooling": {"mode": "cls", "normalize": True, "max_len": 9, "lower": False}}
+    model.details |= {
+        "family": family,
+        "pooling": {"mode": "cls", "normalize": True, "max_len": 9, "lower": False},
+    }
     model.save(tmp_path, format="hf")
     back = tj.load(tmp_path)
     assert (tmp_path / weights.INDEX).exists() and back.details == model.details
@@ -53,7 +65,10 @@ def test_a_model_without_biases_exports_with_zero_ones(tmp_path):
     close(*(tj.forward(m.params, tokens, m.config).logits for m in (tj.load(tmp_path), model)))
 
 
-@pytest.mark.parametrize(("changes", "message"), [(dict(positions="sinusoidal"), "positions='sinusoidal'"), (ROTARY | dict(gated=False), "gated=False")])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [(dict(positions="sinusoidal"), "positions='sinusoidal'"), (ROTARY | dict(gated=False), "gated=False")],
+)
 def test_an_export_that_does_not_fit_names_the_setting(changes, message, tmp_path):
     with pytest.raises(tj.UserError, match=message):
         byte_model(**changes).save(tmp_path / "out", format="hf")
@@ -66,9 +81,14 @@ def test_narrow_weights_dtypes_and_meshes(folder, stored):
     save_file({name: x.astype(stored) for name, x in load_file(file).items()}, file)
     expected = jax.tree.map(lambda x: np.asarray(x).astype(stored).astype(np.float32), byte_model().params)
     sharded = tj.load(folder, mesh=tj.make_mesh(fsdp=8))
-    assert same_bits(sharded.params, expected) and sharded.params["embed"]["tokens"].addressable_shards[0].data.shape == (257, 2)
+    assert same_bits(sharded.params, expected) and sharded.params["embed"]["tokens"].addressable_shards[
+        0
+    ].data.shape == (257, 2)
     narrow = tj.load(folder, dtype="bfloat16")
-    assert narrow.params["embed"]["tokens"].dtype == narrow.config.dtype == "bfloat16" and narrow.generate("a", max_new_tokens=2)[0].tokens
+    assert (
+        narrow.params["embed"]["tokens"].dtype == narrow.config.dtype == "bfloat16"
+        and narrow.generate("a", max_new_tokens=2)[0].tokens
+    )
 
 
 def edit_json(path, **changes):
@@ -77,7 +97,13 @@ def edit_json(path, **changes):
 
 def test_harmless_keys_are_ignored_and_the_two_gelus_differ(folder):
     for name, ours in (("gelu", "gelu"), ("gelu_new", "gelu_tanh")):
-        edit_json(folder / "config.json", activation_function=name, _name_or_path="x", task_specific_params={}, use_cache=False)
+        edit_json(
+            folder / "config.json",
+            activation_function=name,
+            _name_or_path="x",
+            task_specific_params={},
+            use_cache=False,
+        )
         assert tj.load(folder).config.activation == ours
 
 
@@ -142,7 +168,12 @@ def test_a_mistyped_name_no_network_and_a_downloaded_model(folder, tmp_path):
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text("a" * 40)
     mistyped, absent, downloaded, torch = python(f"CACHE = {str(repo.parent)!r}" + HUB).splitlines()
-    assert "no such model" in mistyped and "cannot be reached" in absent and downloaded.startswith("Model(") and torch == "False"
+    assert (
+        "no such model" in mistyped
+        and "cannot be reached" in absent
+        and downloaded.startswith("Model(")
+        and torch == "False"
+    )
 
 
 def test_a_saved_model_round_trips_and_is_never_overwritten(tmp_path):
@@ -163,7 +194,11 @@ def test_damage_to_any_file_is_found(tmp_path):
     for file in [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]:
         whole = file.read_bytes()
         middle = whole.index(b"d_model") if file.name == checkpoint.MANIFEST else len(whole) // 2
-        for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle], None):
+        for damaged in (
+            whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :],
+            whole[:middle],
+            None,
+        ):
             file.unlink() if damaged is None else file.write_bytes(damaged)
             with pytest.raises(tj.UserError, match="damaged"):
                 tj.load(tmp_path)

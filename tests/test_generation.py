@@ -1,12 +1,12 @@
 import jax
 import numpy as np
 import pytest
+import reference
+from helpers import byte_model, close, normal
 from hypothesis import given
 from hypothesis import strategies as st
 
-import reference
 import transformer as tj
-from helpers import byte_model, close, normal
 from transformer.decoding.sampling import _keep_top
 from transformer.profiling import on_compile
 
@@ -25,7 +25,10 @@ def scripted(text):
     """A model that writes `text` and then the end token after a one-byte prompt, whatever that is."""
     model = byte_model(d_model=64, tie_embeddings=False, num_layers=1, norm="rms")
     params = jax.tree.map(np.zeros_like, model.params)
-    params["embed"]["positions"], params["final_norm"]["scale"] = np.eye(64, dtype=np.float32), np.ones(64, np.float32)
+    params["embed"]["positions"], params["final_norm"]["scale"] = (
+        np.eye(64, dtype=np.float32),
+        np.ones(64, np.float32),
+    )
     for position, token in enumerate([*text.encode(), 256]):
         params["head"]["tokens"][token, position] = 10
     return tj.Model(params, model.config, model.tokenizer)
@@ -41,7 +44,11 @@ def test_prompts_of_1_5_and_17_tokens_give_the_same_tokens_together_and_alone():
 def test_seeds_repeat_and_new_settings_compile_nothing():
     first = MODEL.generate("ab", max_new_tokens=12, seed=1)
     with tj.no_recompile():
-        assert MODEL.generate("ab", max_new_tokens=12, seed=1) == first != MODEL.generate("ab", max_new_tokens=12, seed=2)
+        assert (
+            MODEL.generate("ab", max_new_tokens=12, seed=1)
+            == first
+            != MODEL.generate("ab", max_new_tokens=12, seed=2)
+        )
         assert MODEL.generate("ab", max_new_tokens=12, seed=1, top_k=10_000) == first
         expected = MODEL.generate("abc", max_new_tokens=9, temperature=0)
         assert MODEL.generate("abc", max_new_tokens=9, temperature=3, top_k=1) == expected
@@ -60,7 +67,11 @@ def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
     from transformer.decoding import text
 
     sizes, real = [], text.initial_state
-    monkeypatch.setattr(text, "initial_state", lambda config, rows, size, mesh: sizes.append(size) or real(config, rows, size, mesh))
+    monkeypatch.setattr(
+        text,
+        "initial_state",
+        lambda config, rows, size, mesh: sizes.append(size) or real(config, rows, size, mesh),
+    )
     byte_model(max_len=1024, num_layers=1, d_model=8, num_heads=1).generate("hi", max_new_tokens=20)
     assert sizes == [32]
 
@@ -75,8 +86,15 @@ def test_an_exact_fit_works_and_one_more_raises_unless_it_slides():
 
 def test_stop_reasons_and_streaming():
     model = scripted("né 😀 END more")
-    replies = [model.generate(">", temperature=0, **more)[0] for more in ({}, {"stop": ["zz", "END"]}, {"max_new_tokens": 3})]
-    assert [(r.text, r.stop_reason) for r in replies] == [("né 😀 END more", "eos"), ("né 😀 ", "stop"), ("né", "length")]
+    replies = [
+        model.generate(">", temperature=0, **more)[0]
+        for more in ({}, {"stop": ["zz", "END"]}, {"max_new_tokens": 3})
+    ]
+    assert [(r.text, r.stop_reason) for r in replies] == [
+        ("né 😀 END more", "eos"),
+        ("né 😀 ", "stop"),
+        ("né", "length"),
+    ]
     assert replies[0].tokens[-1] == 256 and bytes(replies[1].tokens).endswith(b"END")
     assert list(model.stream(">", temperature=0, stop="END")) == ["n", "é", " ", "😀", " "]
     assert "".join(model.stream(">", temperature=0, stop="ENDS")) == "né 😀 END more"
@@ -98,12 +116,25 @@ def test_changed_weights_are_used_and_nan_is_reported():
 def test_on_a_mesh():
     sharded = jax.device_put(MODEL.params, tj.param_shardings(MODEL.config, tj.make_mesh(2, 2, 2)))
     model = tj.Model(sharded, MODEL.config, MODEL.tokenizer)
-    assert [r.tokens for r in model.generate(["a", "hello"], max_new_tokens=5, **GREEDY)] == [greedy(MODEL, p, 5) for p in (b"a", b"hello")]
-    close(model.score("ab", "cd")[0].logprob, reference.log_probs(MODEL.params, list(b"abcd"), MODEL.config)[1:].sum())
+    assert [r.tokens for r in model.generate(["a", "hello"], max_new_tokens=5, **GREEDY)] == [
+        greedy(MODEL, p, 5) for p in (b"a", b"hello")
+    ]
+    close(
+        model.score("ab", "cd")[0].logprob,
+        reference.log_probs(MODEL.params, list(b"abcd"), MODEL.config)[1:].sum(),
+    )
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"), [({}, 5), ({"temperature": 0.5}, 5), ({"top_k": 3}, 3), ({"top_p": 0.65}, 2), ({"top_k": 2, "top_p": 0.55}, 1)], ids=str
+    ("settings", "kept"),
+    [
+        ({}, 5),
+        ({"temperature": 0.5}, 5),
+        ({"top_k": 3}, 3),
+        ({"top_p": 0.65}, 2),
+        ({"top_k": 2, "top_p": 0.55}, 1),
+    ],
+    ids=str,
 )
 def test_the_sampler_draws_from_the_right_distribution(settings, kept):
     chances = np.array([0.4, 0.3, 0.15, 0.1, 0.05])
@@ -133,7 +164,10 @@ def test_scores_match_float64():
 
 @pytest.mark.parametrize("mode", ["mean", "cls", "max", "last"])
 def test_embeddings_keep_the_inputs_order(mode):
-    model, texts = byte_model(causal=False, vocab_size=258, num_layers=1), ["a longer text here", "b", "mid size"]
+    model, texts = (
+        byte_model(causal=False, vocab_size=258, num_layers=1),
+        ["a longer text here", "b", "mid size"],
+    )
     model.details["pooling"] = {"mode": mode, "normalize": mode == "mean"}
     for text, vector in zip(texts, model.embed(texts), strict=True):
         hidden = np.asarray(tj.forward(model.params, [list(text.encode())], model.config).hidden[0])
@@ -146,9 +180,15 @@ def test_embeddings_keep_the_inputs_order(mode):
 
 def test_chat_templates_run_in_a_sandbox_and_typed_special_tokens_stay_text():
     tokenizer = byte_model().tokenizer
-    tokenizer.settings["chat_template"] = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}>"
+    tokenizer.settings["chat_template"] = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}>"
+    )
     for content in ("hi", "a <|endoftext|> b"):
-        assert tokenizer.encode_chat([{"role": "user", "content": content}]) == [*f"user:{content}".encode(), 256, *b">"]
+        assert tokenizer.encode_chat([{"role": "user", "content": content}]) == [
+            *f"user:{content}".encode(),
+            256,
+            *b">",
+        ]
     tokenizer.settings["chat_template"] = "{{ messages.__class__.__mro__ }}"
     with pytest.raises(tj.UserError, match="unsafe"):
         tokenizer.encode_chat([{"role": "user", "content": "hi"}])
@@ -156,7 +196,13 @@ def test_chat_templates_run_in_a_sandbox_and_typed_special_tokens_stay_text():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"temperature": -1}, "temperature"), ({"top_p": 0}, "top_p"), ({"top_k": -2}, "top_k"), ({"stop": ""}, "stop"), ({"chat": True}, "no chat template")],
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"top_k": -2}, "top_k"),
+        ({"stop": ""}, "stop"),
+        ({"chat": True}, "no chat template"),
+    ],
 )
 def test_bad_settings_are_named(options, message):
     with pytest.raises(tj.UserError, match=message):

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 import reference
-import transformer as tj
 from helpers import MODERN, SMALL, byte_model, close, normal, random_params, random_tokens
+
+import transformer as tj
 from transformer import Edit
 from transformer.functional.call import Call
 from transformer.functional.hooks import SITES
@@ -27,7 +27,10 @@ def test_each_stage_recomputes_from_the_one_before():
     for index in range(3):
         p, at = reference.wide(tj.layer_params(PARAMS, index)), {site: x[index] for site, x in sites.items()}
         for name in "qkv":
-            close(at[name].reshape(2, 6, -1), reference.dense(p["attn"][name], reference.norm(p["attn_norm"], before, CONFIG)))
+            close(
+                at[name].reshape(2, 6, -1),
+                reference.dense(p["attn"][name], reference.norm(p["attn_norm"], before, CONFIG)),
+            )
         close(at["attn_scores"], np.einsum("bthk,bshk->bhts", at["q"], at["k"].repeat(2, 2)) / 2)
         close(at["attn_weights"], reference.softmax(np.where(np.tri(6), at["attn_scores"], -np.inf)))
         close(at["head_out"], np.einsum("bhts,bshk->bthk", at["attn_weights"], at["v"].repeat(2, 2)))
@@ -42,10 +45,17 @@ def test_each_stage_recomputes_from_the_one_before():
 
 
 def test_hooks_under_scan_remat_and_a_mesh():
-    edits = [Edit.scale("attn_weights", 0.5, layers=1, heads=[0, 3]), Edit.add("resid", normal(16), layers=-3, positions=2)]
+    edits = [
+        Edit.scale("attn_weights", 0.5, layers=1, heads=[0, 3]),
+        Edit.add("resid", normal(16), layers=-3, positions=2),
+    ]
     everything = captured(edits=edits)
-    sharded = jax.device_put(PARAMS, tj.param_shardings(CONFIG, tj.make_mesh(1, 2, 2, devices=jax.devices()[:4])))
-    chosen = captured(CONFIG.replace(scan=True, remat="full"), sharded, {"resid": [2, 0], "q": -1, "v": None}, edits=edits)
+    sharded = jax.device_put(
+        PARAMS, tj.param_shardings(CONFIG, tj.make_mesh(1, 2, 2, devices=jax.devices()[:4]))
+    )
+    chosen = captured(
+        CONFIG.replace(scan=True, remat="full"), sharded, {"resid": [2, 0], "q": -1, "v": None}, edits=edits
+    )
     close(chosen, {"resid": everything["resid"][[2, 0]], "q": everything["q"][-1:], "v": everything["v"]})
 
 
@@ -67,7 +77,9 @@ def test_an_edit_touches_only_what_it_selects():
 def test_grad_and_vmap_through_an_edit():
     def logit(factor, layer):
         edits = [Edit.scale("mlp_out", factor, layers=layer)]
-        return tj.forward(PARAMS, TOKENS, CONFIG.replace(scan=True, remat="full"), edits=edits).logits[0, -1, 3]
+        return tj.forward(PARAMS, TOKENS, CONFIG.replace(scan=True, remat="full"), edits=edits).logits[
+            0, -1, 3
+        ]
 
     def by_hand(factor, layer):
         params = reference.wide(PARAMS)
@@ -94,7 +106,11 @@ def test_capturing_one_layer_of_48_costs_about_one():
     config, tokens = SMALL.replace(num_layers=48, max_len=256), random_tokens((1, 256))
 
     def size(capture):
-        return program_bytes(jax.jit(lambda p: tj.forward(p, tokens, config, capture=capture)).lower(random_params(config)).compile())
+        return program_bytes(
+            jax.jit(lambda p: tj.forward(p, tokens, config, capture=capture))
+            .lower(random_params(config))
+            .compile()
+        )
 
     assert size({"attn_weights": 20}) - size(()) <= 2.1 * (4 * 256 * 256 * 4)
 
@@ -109,7 +125,9 @@ def test_a_patching_sweep_compiles_once_and_equals_single_edits():
     assert sweep.shape == (3, 6) and len(names) == 1
     for layer, position in [(0, 2), (1, 4)]:
         edit = Edit.replace("resid", captured()["resid"][layer], layers=layer, positions=position)
-        close(sweep[layer, position], metric(tj.forward(PARAMS, corrupted, CONFIG, edits=[edit]).logits[:, -1]))
+        close(
+            sweep[layer, position], metric(tj.forward(PARAMS, corrupted, CONFIG, edits=[edit]).logits[:, -1])
+        )
     close(sweep[2, 5], metric(tj.forward(PARAMS, TOKENS, CONFIG).logits[:, -1]))
 
 
@@ -118,7 +136,11 @@ def test_edits_apply_during_generation():
     edits = [Edit.add("resid", 9 * normal(16), layers=0, positions=[1, 5])]
     (steered,) = model.generate("abc", max_new_tokens=6, temperature=0, edits=edits)
     logits = tj.forward(model.params, [[*b"abc", *steered.tokens]], model.config, edits=edits).logits
-    assert steered.tokens == logits[0, 2:-1].argmax(-1).tolist() != model.generate("abc", max_new_tokens=6, temperature=0)[0].tokens
+    assert (
+        steered.tokens
+        == logits[0, 2:-1].argmax(-1).tolist()
+        != model.generate("abc", max_new_tokens=6, temperature=0)[0].tokens
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,7 +171,11 @@ def test_a_trace_holds_the_models_numbers_and_keeps_text_as_text():
     close(trace.activations["raw_scores"] / 2, trace.activations["attn_scores"])
     assert trace.similarity["cat"][0] == pytest.approx(1) and trace.similarity["cat"][-1] < 0.99
     shown = trace.render(layer=1, head=3, token=2)
-    assert f"{trace.activations['attn_weights'][1, 3, 2, 1]:.3f}" in shown and "\x1b" not in shown and "😀" in shown
+    assert (
+        f"{trace.activations['attn_weights'][1, 3, 2, 1]:.3f}" in shown
+        and "\x1b" not in shown
+        and "😀" in shown
+    )
     assert not re.search("<b>|\x1b|https?:", trace.html()) and "<script" not in trace._repr_html_()
     with pytest.raises(tj.UserError, match="1 to 64 tokens, and the text has 65"):
         model.trace("x" * 65)

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from helpers import SMALL, close, normal, random_params, random_tokens, same_bits
 
 import transformer as tj
-from helpers import SMALL, close, normal, random_params, random_tokens, same_bits
 from transformer import linen
 
 PARAMS = random_params(SMALL)
@@ -17,8 +17,20 @@ X, MASK = normal(2, 5, 16), np.arange(5) < np.array([[5], [3]])
         (linen.MultiHeadAttention, tj.multi_head_attention, LAYER["attn"], X, {"context": normal(2, 7, 16)}),
         (linen.FeedForward, tj.feed_forward, LAYER["mlp"], X, {}),
         (linen.Block, tj.block, LAYER, X, {"mask": MASK}),
-        (linen.Stack, tj.apply_blocks, {name: PARAMS[name] for name in ("blocks", "final_norm")}, X, {"mask": MASK}),
-        (linen.Transformer, tj.forward, PARAMS, random_tokens((2, 5)), {"capture": ["q"], "edits": [tj.Edit.zero("v", heads=0)]}),
+        (
+            linen.Stack,
+            tj.apply_blocks,
+            {name: PARAMS[name] for name in ("blocks", "final_norm")},
+            X,
+            {"mask": MASK},
+        ),
+        (
+            linen.Transformer,
+            tj.forward,
+            PARAMS,
+            random_tokens((2, 5)),
+            {"capture": ["q"], "edits": [tj.Edit.zero("v", heads=0)]},
+        ),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -32,7 +44,9 @@ def test_dropout_follows_the_flag_and_the_rng():
     module = linen.FeedForward(SMALL.replace(dropout=0.5))
 
     def run(deterministic, seed):
-        return module.apply({"params": LAYER["mlp"]}, X, deterministic=deterministic, rngs={"dropout": jax.random.key(seed)})
+        return module.apply(
+            {"params": LAYER["mlp"]}, X, deterministic=deterministic, rngs={"dropout": jax.random.key(seed)}
+        )
 
     assert same_bits(run(True, 0), run(True, 1)) and same_bits(run(False, 0), run(False, 0))
     assert not same_bits(run(False, 0), run(False, 1))

@@ -62,7 +62,16 @@ def test_every_form_gives_the_same_texts(tmp_path, name, content, saved):
     assert read(path) == TEXTS
 
 
-@pytest.mark.parametrize("text", ["Hello, world\n" * 30, "First Citizen:\nSpeak, speak.\n", "[Enter Hamlet]\n", "{\nint x;\n}\n", "a,b\n" * 9])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello, world\n" * 30,
+        "First Citizen:\nSpeak, speak.\n",
+        "[Enter Hamlet]\n",
+        "{\nint x;\n}\n",
+        "a,b\n" * 9,
+    ],
+)
 def test_prose_is_not_taken_for_a_table(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert read(tmp_path / "a.txt") == [text]
@@ -70,7 +79,11 @@ def test_prose_is_not_taken_for_a_table(tmp_path, text):
 
 def test_parquet_fields_encodings_and_raw_tsv(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
-    assert read(tmp_path / "a.parquet") == TEXTS and read(tmp_path / "a.parquet", text_field="ID") == ["0", "1", "2"]
+    assert read(tmp_path / "a.parquet") == TEXTS and read(tmp_path / "a.parquet", text_field="ID") == [
+        "0",
+        "1",
+        "2",
+    ]
     (tmp_path / "a.txt").write_bytes("café €".encode("cp1252"))
     assert read(tmp_path / "a.txt", encoding="cp1252") == ["café €"]
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Go," he said\n')
@@ -79,7 +92,14 @@ def test_parquet_fields_encodings_and_raw_tsv(tmp_path):
 
 def test_folders_and_globs_skip_binary_files_with_a_notice(tmp_path):
     (tmp_path / "sub").mkdir()
-    for name, content in {"b.txt": b"two", "a.txt": b"one", "sub/c.md": b"three", ".hidden": b"no", "logo.png": b"\x89PNG\0", "empty.txt": b""}.items():
+    for name, content in {
+        "b.txt": b"two",
+        "a.txt": b"one",
+        "sub/c.md": b"three",
+        ".hidden": b"no",
+        "logo.png": b"\x89PNG\0",
+        "empty.txt": b"",
+    }.items():
         (tmp_path / name).write_bytes(content)
     with pytest.warns(UserWarning, match="logo.png"):
         assert read(tmp_path) == ["one", "two", "three"]
@@ -130,7 +150,9 @@ _TEXT = st.text(st.sampled_from('ab ,;\t|"\n\\é😀\u2028'), min_size=1, max_si
 def test_any_texts_survive_csv_and_jsonl(tmp_path_factory, texts, separator, saved):
     folder = tmp_path_factory.mktemp("texts")
     (folder / "a.csv").write_bytes(SAVED[saved](table(texts, separator)))
-    (folder / "a.jsonl").write_bytes(SAVED[saved]("\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in texts)))
+    (folder / "a.jsonl").write_bytes(
+        SAVED[saved]("\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in texts))
+    )
     assert read(folder / "a.csv") == read(folder / "a.jsonl") == texts
 
 
@@ -138,7 +160,13 @@ def test_any_texts_survive_csv_and_jsonl(tmp_path_factory, texts, separator, sav
 def test_a_recipe_as_people_type_it(tmp_path, saved):
     text = 'Steps = 10_000\nbatch-size = "8"\neval_every = 1e3\n[Model]\nnorm = "RMS"\nbias = "No"\n[optimizer]\nlearning-rate = 3e-4\n'
     (tmp_path / "r.toml").write_bytes(SAVED[saved](text))
-    expected = Recipe(steps=10_000, batch_size=8, eval_every=1000, model={"norm": "rms", "bias": False}, optimizer={"learning_rate": 3e-4})
+    expected = Recipe(
+        steps=10_000,
+        batch_size=8,
+        eval_every=1000,
+        model={"norm": "rms", "bias": False},
+        optimizer={"learning_rate": 3e-4},
+    )
     assert Recipe.load(tmp_path / "r.toml") == expected
 
 
@@ -167,14 +195,24 @@ def test_a_bad_recipe_is_named(tmp_path, text, message):
         Recipe.load(tmp_path / "r.toml")
 
 
-@given(st.sampled_from(list(built_in())), st.integers(1, 10**9), st.floats(0, 100), st.sampled_from(["relu2", "GELU-tanh"]))
+@given(
+    st.sampled_from(list(built_in())),
+    st.integers(1, 10**9),
+    st.floats(0, 100),
+    st.sampled_from(["relu2", "GELU-tanh"]),
+)
 def test_a_resolved_recipe_reads_back_the_same(tmp_path_factory, name, steps, rate, activation):
-    recipe = read_recipe(name, {"steps": f"{steps:_}", "optimizer.learning-rate": repr(rate), "model.activation": activation})
+    recipe = read_recipe(
+        name, {"steps": f"{steps:_}", "optimizer.learning-rate": repr(rate), "model.activation": activation}
+    )
     (path := tmp_path_factory.mktemp("recipe") / "r.toml").write_text(to_toml(recipe))
     assert Recipe.load(path) == recipe and (recipe.steps, recipe.optimizer.learning_rate) == (steps, rate)
 
 
-@given(st.sampled_from(["steps", "data", "model.scan", "model.norm", "optimizer.clip", "out"]), st.sampled_from(["[1]", "{a=1}", "inf", "-0.5", "''", "1979-05-27", "true", "'x'"]))
+@given(
+    st.sampled_from(["steps", "data", "model.scan", "model.norm", "optimizer.clip", "out"]),
+    st.sampled_from(["[1]", "{a=1}", "inf", "-0.5", "''", "1979-05-27", "true", "'x'"]),
+)
 def test_a_value_of_any_type_is_taken_or_named(tmp_path_factory, key, value):
     (path := tmp_path_factory.mktemp("recipe") / "r.toml").write_text(f"{key} = {value}")
     try:

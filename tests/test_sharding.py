@@ -4,16 +4,21 @@ import re
 import jax
 import numpy as np
 import pytest
+from helpers import FLAGS, MODERN, close, random_params, random_tokens, recipe, same_bits
 
 import transformer as tj
-from helpers import FLAGS, MODERN, close, random_params, random_tokens, recipe, same_bits
 from train import Recipe, fit
 from train.cost import bytes_per_device, flops_per_token
 from train.step import Program
 from train.trainer import Trainer
 from transformer.runtime import training_options
 
-MESHES = {"data": dict(data=8), "fsdp": dict(fsdp=8), "tensor": dict(tensor=8), "2x2x2": dict(data=2, fsdp=2, tensor=2)}
+MESHES = {
+    "data": dict(data=8),
+    "fsdp": dict(fsdp=8),
+    "tensor": dict(tensor=8),
+    "2x2x2": dict(data=2, fsdp=2, tensor=2),
+}
 
 
 def on_one_device(settings):
@@ -26,16 +31,22 @@ def curve(run):
     return np.array([row["loss"] for row in run.metrics] + [run.val_loss])
 
 
-def _case(optimizer, dropout):
-    return pytest.param(optimizer, dropout, marks=[] if (optimizer, dropout) == ("muon", 0.1) else pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("optimizer", "dropout"), [_case(name, rate) for name in ("adamw", "muon") for rate in (0.0, 0.1)])
-def test_every_mesh_gives_the_one_device_loss(corpus, optimizer, dropout):
+@pytest.mark.parametrize(
+    ("optimizer", "dropout", "meshes"),
+    [("muon", 0.1, ["2x2x2"])]
+    + [
+        pytest.param(name, rate, MESHES, marks=pytest.mark.slow)
+        for name in ("adamw", "muon")
+        for rate in (0.0, 0.1)
+    ],
+)
+def test_every_mesh_gives_the_one_device_loss(corpus, optimizer, dropout, meshes):
     model = dict(d_model=32, num_heads=8, num_layers=2, dropout=dropout, vocab_size=32, scan=True)
-    settings = recipe(corpus, steps=20, batch_size=8, model=model, optimizer={"name": optimizer, "learning_rate": 3e-3})
+    settings = recipe(
+        corpus, steps=20, batch_size=8, model=model, optimizer={"name": optimizer, "learning_rate": 3e-3}
+    )
     expected = curve(on_one_device(settings))
-    for sizes in MESHES.values():
+    for sizes in map(MESHES.get, meshes):
         np.testing.assert_allclose(curve(fit(settings.replace(mesh=sizes))), expected, rtol=0, atol=1e-4)
 
 
@@ -47,7 +58,9 @@ def test_filler_rows_count_for_nothing(corpus):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_under_fsdp_8_a_device_holds_at_most_a_seventh(optimizer):
-    state = Program(recipe(optimizer={"name": optimizer}), tj.Config(vocab_size=65), tj.make_mesh(fsdp=8)).init(None)
+    state = Program(
+        recipe(optimizer={"name": optimizer}), tj.Config(vocab_size=65), tj.make_mesh(fsdp=8)
+    ).init(None)
     assert bytes_per_device(state) <= sum(x.nbytes for x in jax.tree.leaves(state)) / 7
 
 
@@ -93,7 +106,9 @@ def test_forward_in_a_users_own_sharded_program():
 def test_what_cannot_run_is_refused_before_compiling(cli, corpus, tmp_path, words, message):
     training_options("cpu")
     with tj.no_recompile():
-        assert re.search(message, cli("train", "--data", corpus, "--out", tmp_path / "run", *FLAGS, *words, status=2).err)
+        assert re.search(
+            message, cli("train", "--data", corpus, "--out", tmp_path / "run", *FLAGS, *words, status=2).err
+        )
     assert not (tmp_path / "run").exists()
 
 

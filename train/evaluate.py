@@ -21,7 +21,6 @@ from transformer.batching import ACCELERATOR_TOKENS, CPU_TOKENS, bucket
 from transformer.errors import UserError
 from transformer.functional.losses import language_model_loss
 from transformer.model import Model
-from transformer.params import count_params
 from transformer.sharding import param_shardings
 
 
@@ -61,7 +60,7 @@ def evaluate(
     length = min(window, bucket(len(tokens)))
     budget = CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
     width = jax.device_count() * max(1, min(budget // length, count // jax.device_count()))
-    layout = make_layout(sizes or MeshSizes(), width, 1, count_params(config), jax.devices())
+    layout = make_layout(sizes or MeshSizes(), width, 1, config, jax.devices())
     params = jax.device_put(model.params, param_shardings(config, layout.mesh))
 
     def read(index: np.ndarray) -> dict[str, np.ndarray]:

@@ -11,7 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from train.recipe import MeshSizes
+from transformer.config import Config
 from transformer.errors import UserError
+from transformer.params import count_params
 from transformer.sharding import batch_sharding, make_mesh
 
 REPLICATE_UP_TO = 2**28  # parameters; above this an accelerator run shards its weights by default
@@ -54,7 +56,7 @@ def make_layout(
     sizes: MeshSizes,
     batch_size: int,
     micro_batches: int,
-    parameters: int,
+    config: Config,
     devices: Sequence[Any],
     may_fill: bool = True,
 ) -> Layout:
@@ -67,9 +69,11 @@ def make_layout(
         mesh = make_mesh(sizes.data, sizes.fsdp, sizes.tensor, devices=devices)
     elif devices[0].platform == "cpu" and jax.process_count() == 1:
         usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
-        mesh = make_mesh(devices=devices[: min(usable, key=lambda n: math.ceil(rows / n))])
+        count = min(usable, key=lambda n: math.ceil(rows / n))
+        # Cores share one memory bus, so each should update only its own part of the weights.
+        mesh = make_mesh(fsdp=math.gcd(count, config.d_model), devices=devices[:count])
     else:
-        mesh = make_mesh(fsdp=len(devices) if parameters > REPLICATE_UP_TO else 1, devices=devices)
+        mesh = make_mesh(fsdp=len(devices) if count_params(config) > REPLICATE_UP_TO else 1, devices=devices)
     ways = mesh.shape["data"] * mesh.shape["fsdp"]
     if rows % ways and (asked or not may_fill):
         raise UserError(

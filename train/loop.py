@@ -19,13 +19,12 @@ from train.recipe import Recipe
 from train.resume import Keeper, identity_of, known_tokenizer
 from train.step import MAX_STREAK, Loss
 from train.terminal import progress, say
-from train.trainer import Trainer
+from train.trainer import Trainer, set_up
 from transformer.errors import UserError
 from transformer.formats.files import local_path
 from transformer.formats.run_folder import RunFolder
 from transformer.model import Model
 from transformer.params import count_params, count_spec
-from transformer.runtime import set_cpu_devices, use_compilation_cache
 
 Row = dict[str, Any]
 PROFILED_STEPS = 3
@@ -65,11 +64,7 @@ def fit(
     axis, and should depend on `step` alone. An interrupt saves, and returns the run so far.
     """
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    if not set_cpu_devices(recipe.cpu_devices) and recipe.cpu_devices:
-        raise UserError(
-            "JAX has already started, so cpu_devices cannot change. Set JAX_NUM_CPU_DEVICES instead."
-        )
-    use_compilation_cache()
+    set_up(recipe)
     folder = None if recipe.out is None else RunFolder(local_path(recipe.out))
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
@@ -133,7 +128,9 @@ class _Loop:
                     keeper.wait()
             count, seconds = self.step - first, time.perf_counter() - began
             speed = count * self.meter.tokens_per_step / seconds
-            self.say(f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation and checkpoints")
+            self.say(
+                f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation and checkpoints"
+            )
         return Run(trainer.model(), self.metrics, self.step, keeper and keeper.folder.path, stopped)
 
     def _train(self, requested: Callable[[int], int | None]) -> signal.Signals | None:
@@ -203,10 +200,10 @@ class _Loop:
 
     def _save(self, val_loss: float | None) -> None:
         last = self.step == self.recipe.steps
-        if val_loss is None and (self.keeper or last) and not self.trainer.is_sound(self.batch):
+        if (self.keeper or last) and not self.trainer.is_sound(self.batch):
             if last:
-                raise self._diverged("The last weights give a loss that is not finite")
-            self.say(f"Step {self.step} was not saved: its weights give a loss that is not finite.")
+                raise self._diverged("The last weights give a loss or gradient that is not finite")
+            self.say(f"Step {self.step} was not saved: its loss or gradient is not finite.")
         elif self.keeper:
             self.keeper.save(self.step, self.trainer.state, self.trainer.frozen, val_loss)
             self.saved, self.best = self.step, min(self.best, math.inf if val_loss is None else val_loss)

@@ -107,12 +107,14 @@ def _activation_bytes(config: Config, length: int, layout: Layout, backend: str)
 
 def _compile(program: Program, batch: Any) -> tuple[int, bool]:
     """Bytes per chip, and whether the compiler found room for them."""
-    seed = jax.ShapeDtypeStruct((2,), np.uint32, sharding=program.replicated)
+    seed, live = (
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_)
+    )
     try:
         with jax.sharding.use_abstract_mesh(
             program.mesh.abstract_mesh
         ):  # it names the chips, even if there is one
-            lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, seed)
+            lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, seed, live)
         return program_bytes(lowered.compile()), True
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
@@ -125,7 +127,7 @@ def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
     devices, limit = tpu_devices(target) if target else (jax.devices(), None)
     config, length = planned_model(recipe, devices[0].platform)
     backend, reason = cost.training_backend(config, length, devices[0].platform)
-    layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, count_params(config), devices)
+    layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices)
     program = Program(recipe, config, layout.mesh)
     limit = limit or cost.device_memory(layout.mesh)
     weights = cost.bytes_per_device(program.abstract["weights"])

@@ -71,7 +71,7 @@ class Program:
             jax.jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed
         )
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
-        self.score = jit(self.score_batch, static_argnums=3, out_shardings=self.replicated)
+        self.score = jit(self.score_batch, out_shardings=self.replicated)
 
     def _init(self, seed: Array, weights: Params | None) -> State:
         if weights is None:
@@ -114,32 +114,37 @@ class Program:
         )[0]
 
     def train_step(
-        self, state: State, frozen: Params | None, batch: Any, seed: Array
+        self, state: State, frozen: Params | None, batch: Any, seed: Array, live: Array
     ) -> tuple[State, dict[str, Array]]:
-        """One update. A step that is not finite changes nothing but the counters."""
+        """One update. If it is not finite, only the counters change. If it is not `live`, nothing does."""
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), state["step"])
         loss, grads = self.gradient(state["weights"], frozen, batch, key)
         with jax.default_matmul_precision("highest" if self.config.dtype == "float32" else "default"):
             updates, moments = self.optimizer.update(grads, state["optimizer"], state["weights"])
         norm = optax.tree.norm(grads)
-        good = jnp.isfinite(loss + norm + (optax.tree.norm(updates) if self.own_optimizer else 0))
-        good &= (
-            state["streak"] < MAX_STREAK
-        )  # so that the run stops in the same state whenever the host notices
+        finite = jnp.isfinite(loss + norm + (optax.tree.norm(updates) if self.own_optimizer else 0))
+        # A full streak is final, so that the run stops in the same state whenever the host notices.
+        good = live & finite & (state["streak"] < MAX_STREAK)
         new = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": moments}
         kept = jax.tree.map(
             lambda a, b: jnp.where(good, a, b).astype(b.dtype), new, {name: state[name] for name in new}
         )
-        counters = {"skipped": state["skipped"] + ~good, "streak": jnp.where(good, 0, state["streak"] + 1)}
-        return kept | counters | {"step": state["step"] + 1}, {"loss": loss, "grad_norm": norm, **counters}
+        counters = {
+            "skipped": state["skipped"] + (live & ~good),
+            "streak": jnp.where(good, 0, state["streak"] + live),
+        }
+        return kept | counters | {"step": state["step"] + live}, {
+            "loss": loss,
+            "grad_norm": norm,
+            "finite": finite,
+            **counters,
+        }
 
-    def score_batch(self, weights: Params, frozen: Params | None, batch: Any, loss: Loss) -> Array:
-        """The summed loss of the first micro-batch, without dropout, and what it is summed over."""
+    def score_batch(self, weights: Params, frozen: Params | None, batch: Any) -> Array:
+        """The summed language-model loss of one micro-batch, without dropout, and its counted targets."""
         micro = jax.tree.map(lambda x: x[0], batch)
-        key = None if loss is language_model_loss else jax.random.key(0)
-        return jnp.stack([self._mean_loss(weights, frozen, micro, key, loss), jnp.float32(1)]) * batch_weight(
-            micro
-        )
+        mean = self._mean_loss(weights, frozen, micro, None, language_model_loss)
+        return jnp.stack([mean, jnp.float32(1)]) * batch_weight(micro)
 
     def params(self, state: State, frozen: Params | None) -> Params:
         return state["weights"] if frozen is None else lora.merge(frozen, state["weights"], self.lora_scale)

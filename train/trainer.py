@@ -1,7 +1,8 @@
 """Trainer: a recipe made ready to step. It knows nothing of run folders, logs or signals."""
 
+import collections
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,13 +15,31 @@ from train.job import Corpus, open_corpus, open_start, own_batch
 from train.layout import make_layout
 from train.recipe import Recipe
 from train.step import Loss, Program, State
+from transformer import runtime
 from transformer.errors import UserError
 from transformer.formats.tokenizer import Tokenizer
-from transformer.functional.losses import language_model_loss
 from transformer.model import Model
-from transformer.params import count_params
 from transformer.parts import Params
 from transformer.profiling import program_bytes
+
+# Steps that may wait on the devices. With a full queue, XLA's CPU collectives can deadlock.
+MAX_QUEUED = 8
+LARGE_SCRATCH = 48 * 2**20  # glibc reuses blocks of up to 32 MiB by itself
+
+
+def set_up(recipe: Recipe) -> None:
+    """Prepare this process for a recipe. The parts that must come before JAX starts are skipped after it."""
+    model, tokens = recipe.model, recipe.batch_size // recipe.micro_batches * recipe.model.max_len
+    scratch = (
+        110 * tokens * model.num_layers * model.d_model / runtime.usable_cores()
+    )  # bytes per core, roughly
+    if (recipe.init or scratch > LARGE_SCRATCH) and not runtime.has_started():
+        runtime.keep_freed_memory()
+    if not runtime.set_cpu_devices(recipe.cpu_devices) and recipe.cpu_devices:
+        raise UserError(
+            "JAX has already started, so cpu_devices cannot change. Set JAX_NUM_CPU_DEVICES instead."
+        )
+    runtime.use_compilation_cache()
 
 
 class Trainer:
@@ -61,12 +80,13 @@ class Trainer:
             "the model with its optimiser's state", cost.bytes_per_device(self.program.abstract), self.mesh
         )
         self.state: State = {}
+        self.queued: collections.deque[jax.Array] = collections.deque()
         self.frozen: Params | None = None
 
     def _make_layout(self, may_fill: bool) -> None:
-        recipe, parameters = self.recipe, count_params(self.start.config)
+        recipe, config = self.recipe, self.start.config
         self.layout = make_layout(
-            recipe.mesh, self.batch_size, recipe.micro_batches, parameters, jax.devices(), may_fill
+            recipe.mesh, self.batch_size, recipe.micro_batches, config, jax.devices(), may_fill
         )
         self.mesh = self.layout.mesh
 
@@ -94,7 +114,7 @@ class Trainer:
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
         """Compile the step on a thread of its own while the state is made or read."""
         program = self.program
-        lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, program.seed)
+        lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, program.seed, np.True_)
         with ThreadPoolExecutor(1) as pool:
             compiling = pool.submit(lowered.compile)
             self.state, self.frozen = make_state()
@@ -103,40 +123,35 @@ class Trainer:
             self.compiled = compiling.result()
         cost.require_fit("a training step", program_bytes(self.compiled), self.mesh)
 
-    def step(self, batch: Any) -> dict[str, jax.Array]:
+    def step(self, batch: Any, live: bool = True) -> dict[str, jax.Array]:
         """Start one step, and return without waiting for it."""
-        self.state, measured = self.compiled(self.state, self.frozen, batch, self.program.seed)
+        self.state, measured = self.compiled(
+            self.state, self.frozen, batch, self.program.seed, np.bool_(live)
+        )
+        self.queued.append(measured["loss"])
+        if len(self.queued) > MAX_QUEUED:
+            self.queued.popleft().block_until_ready()
         return measured
 
-    def _mean(self, batches: Iterable[Any], loss: Loss) -> float | None:
+    def validate(self, windows: int | None = None) -> float | None:
+        """The loss per counted token on the validation split, or on that many windows of it."""
         total, waiting = np.zeros(2), []
-        for batch in batches:
-            waiting.append(self.program.score(self.state["weights"], self.frozen, batch, loss))
-            if len(waiting) > 4:  # keep the devices busy, but the queue short
+        for batch in self.corpus.validation(self.layout, windows) if self.corpus else ():
+            waiting.append(self.program.score(self.state["weights"], self.frozen, batch))
+            if len(waiting) > MAX_QUEUED:
                 total += np.asarray(waiting.pop(0))
         total += sum(map(np.asarray, waiting))
         return float(total[0] / total[1]) if total[1] else None
 
-    def validate(self, windows: int | None = None) -> float | None:
-        """The loss per counted token on the validation split, or on that many windows of it."""
-        return (
-            None
-            if self.corpus is None
-            else self._mean(self.corpus.validation(self.layout, windows), language_model_loss)
-        )
-
     def is_sound(self, batch: Any) -> bool:
-        """Whether the weights still give a finite loss. A step can leave them finite and yet useless."""
-        loss = (
-            self.validate(self.layout.rows.shape[1])
-            if self.validates
-            else self._mean([batch], self.program.loss)
-        )
-        return loss is None or math.isfinite(loss)
+        """Whether training could go on from here: an update can leave the weights finite and yet useless."""
+        # One batch may be at fault itself, so the first batch gets a say too.
+        return bool(self.step(batch, live=False)["finite"] or self.step(self.batch(0), live=False)["finite"])
 
     def model(self) -> Model:
         params = self.program.params(self.state, self.frozen)
-        if jax.process_count() == 1 and all(x.is_fully_replicated for x in jax.tree.leaves(params)):
+        small = jax.default_backend() == "cpu" or all(x.is_fully_replicated for x in jax.tree.leaves(params))
+        if jax.process_count() == 1 and small:
             params = jax.device_put(
                 params, jax.local_devices()[0]
             )  # so that it mixes with the caller's arrays

@@ -1,8 +1,11 @@
 """Process set-up. All of it is opt-in: importing the library changes no JAX setting."""
 
+import ctypes
 import functools
+import importlib.util
 import math
 import os
+import platform
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from transformer.errors import UserError
 
 # XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows a training step.
 CPU_TRAINING_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
 
 
@@ -25,6 +29,12 @@ def usable_cores() -> int:
         return max(1, min(cores, math.ceil(int(quota) / int(period))))
     except (OSError, ValueError):  # no such file, or "max"
         return cores
+
+
+def has_started() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
 
 
 def set_cpu_devices(count: int | None = None) -> bool:
@@ -45,6 +55,18 @@ def use_all_cores() -> None:
     """Give JAX one CPU device per core, so that a batch can be split between them. Call it first."""
     if not set_cpu_devices():
         warnings.warn("JAX has already started, so use_all_cores() did nothing. Call it first.", stacklevel=2)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping a large step's scratch space, which the next step would fault in again.
+
+    That takes one heap for all threads, which slows small steps and would not suit many cores or an
+    accelerator's host. It works only before JAX has started its threads.
+    """
+    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if platform.libc_ver()[0] == "glibc" and usable_cores() <= 4 and not accelerated:
+        for option, value in GLIBC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def cache_folder() -> Path:
@@ -68,9 +90,9 @@ def use_compilation_cache() -> None:
 
 
 @functools.cache
-def training_options(platform: str) -> dict[str, Any]:
+def training_options(device_platform: str) -> dict[str, Any]:
     """Compiler options for a training step. They are experimental, so a version that lacks them gets none."""
-    if platform != "cpu":
+    if device_platform != "cpu":
         return {}
     try:
         jax.jit(lambda: 0, compiler_options=CPU_TRAINING_OPTIONS).lower().compile()

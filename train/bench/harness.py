@@ -32,14 +32,23 @@ def installed(*modules: str) -> bool:
 
 
 class Worker:
-    def __init__(self, name: str, contender: Contender, stack: contextlib.ExitStack, env: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, name: str, contender: Contender, stack: contextlib.ExitStack, env: Mapping[str, str] = {}
+    ) -> None:
         self.name, self.log = name, stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         command = [sys.executable, "-P", "-m", "train.bench.worker", contender[0], json.dumps(contender[1])]
         # All contenders share one GPU.
         first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         shared_gpu = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "CUDA_VISIBLE_DEVICES": first_gpu}
         self.process: Any = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, text=True, env=os.environ | shared_gpu | dict(env))
+            subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.log,
+                text=True,
+                env=os.environ | shared_gpu | dict(env),
+            )
         )
         stack.callback(self.process.kill)
         reply = self._read()
@@ -70,8 +79,12 @@ def started(contenders: Mapping[str, Contender], tolerance: float) -> Iterator[d
             say(f"Starting {name}")
             worker = workers[name] = Worker(name, contender, stack)
             ours, theirs = next(iter(workers.values())).answer, worker.answer
-            if theirs is not None and not (np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, 0, tolerance)):
-                raise UserError(f"{name} does not compute what {OURS} does: {str(theirs)[:200]} against {str(ours)[:200]}.")
+            if theirs is not None and not (
+                np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, 0, tolerance)
+            ):
+                raise UserError(
+                    f"{name} does not compute what {OURS} does: {str(theirs)[:200]} against {str(ours)[:200]}."
+                )
         yield workers
 
 
@@ -101,9 +114,16 @@ def machine() -> dict[str, Any]:
 
     names = [platform.processor() or platform.machine()]
     with contextlib.suppress(OSError):
-        names += [line.split(":")[1].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+        names += [
+            line.split(":")[1].strip()
+            for line in Path("/proc/cpuinfo").read_text().splitlines()
+            if "model name" in line
+        ]
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"hardware": {"cpu": names[-1], "cores": usable_cores(), "system": platform.system()}, "versions": versions}
+    return {
+        "hardware": {"cpu": names[-1], "cores": usable_cores(), "system": platform.system()},
+        "versions": versions,
+    }

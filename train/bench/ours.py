@@ -12,13 +12,15 @@ from train.bench import shapes
 from train.bench.worker import Workload, repeated
 from train.recipe import Recipe
 from train.recipe_file import read_recipe
-from train.trainer import Trainer
+from train.trainer import Trainer, set_up
 from transformer import count_params, load, use_all_cores
 from transformer.runtime import use_compilation_cache
 from transformer.trees import flatten
 
 
-def _start() -> dict[str, Any]:
+def _start(recipe: Recipe | None = None) -> dict[str, Any]:
+    if recipe is not None:
+        set_up(recipe)
     use_all_cores()
     use_compilation_cache()
     return {"device": jax.devices()[0].device_kind}
@@ -40,8 +42,11 @@ def _stepping(trainer: Trainer, batch: Any, answer: Any, facts: dict[str, Any]) 
 
 def train(shape: str, folder: str) -> Workload:
     """The step that `fit` runs. Its weights and batch are left in `folder` for the peers."""
-    facts, recipe = _start(), shapes.shape_recipe(shape)
-    ids = np.random.default_rng(0).integers(recipe.model.vocab_size or 0, size=(recipe.batch_size, recipe.model.max_len + 1))
+    recipe = shapes.shape_recipe(shape)
+    facts = _start(recipe)
+    ids = np.random.default_rng(0).integers(
+        recipe.model.vocab_size or 0, size=(recipe.batch_size, recipe.model.max_len + 1)
+    )
     batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
     trainer, placed = _ready(recipe.replace(model={"dropout": 0.0}), batch)
     np.savez(Path(folder, "start.npz"), **flatten(jax.device_get(trainer.state["weights"])), **batch)
@@ -51,21 +56,28 @@ def train(shape: str, folder: str) -> Workload:
 
 def bare_step(recipe: str, flags: dict[str, Any]) -> Workload:
     """A recipe's step on one batch, with nothing around it."""
-    facts = _start()
-    return _stepping(*_ready(read_recipe(recipe, flags)), None, facts)
+    settings = read_recipe(recipe, flags)
+    facts = _start(settings)
+    return _stepping(*_ready(settings), None, facts)
 
 
 def decode(name: str, batch: int, folder: str) -> Workload:
     facts, model = _start(), load(name)
     assert model.tokenizer is not None
-    prompts = [model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS] for text in shapes.texts(batch, shapes.PROMPT_TOKENS)]
+    prompts = [
+        model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS]
+        for text in shapes.texts(batch, shapes.PROMPT_TOKENS)
+    ]
     Path(folder, "prompts.json").write_text(json.dumps(prompts))
 
     def generate() -> list[list[int]]:
         replies = model.generate(prompts, max_new_tokens=shapes.NEW_TOKENS, temperature=0, stop_at_eos=False)
         return [reply.tokens for reply in replies]
 
-    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": 4 * count_params(model.config) * shapes.NEW_TOKENS}
+    facts |= {
+        "tokens": batch * shapes.NEW_TOKENS,
+        "bytes": 4 * count_params(model.config) * shapes.NEW_TOKENS,
+    }
     return Workload(repeated(generate), generate(), facts)
 
 
@@ -83,11 +95,15 @@ def limit(unit: str, dtype: str = "float32") -> Workload:
     """A large matrix product ("flops"), or a pass over a matrix far larger than any cache ("bytes")."""
     on_cpu = jax.default_backend() == "cpu"
     side = 2048 if on_cpu else 8192
-    shape, other = ((side, side), (side, side)) if unit == "flops" else ((2**17 * side // 2048, 1024), (1024,))
+    shape, other = (
+        ((side, side), (side, side)) if unit == "flops" else ((2**17 * side // 2048, 1024), (1024,))
+    )
     a, b = (np.full(size, 0.5, np.float32) for size in (shape, other))
     facts = {unit: 2 * side**3 if unit == "flops" else a.nbytes}
     if on_cpu:
         return Workload(repeated(lambda: (a @ b).shape), facts=facts)
     x, y = jax.numpy.asarray(a, dtype), jax.numpy.asarray(b, dtype)
-    product = jax.jit(lambda x, y: jax.numpy.matmul(x, y, precision="highest" if dtype == "float32" else None).sum())
+    product = jax.jit(
+        lambda x, y: jax.numpy.matmul(x, y, precision="highest" if dtype == "float32" else None).sum()
+    )
     return Workload(repeated(lambda: product(x, y), jax.block_until_ready), facts=facts)

@@ -38,7 +38,9 @@ def _params(ours: dict[str, np.ndarray], c: Config) -> Any:
     flat["final_norm/scale"] = ours["final_norm/scale"]
     for i in range(c.num_layers):
         for name in ("query", "key", "value"):
-            flat[f"attn{i}/{name}/kernel"] = ours[f"blocks/attn/{name[0]}/kernel"][i].reshape(c.d_model, c.num_heads, -1)
+            flat[f"attn{i}/{name}/kernel"] = ours[f"blocks/attn/{name[0]}/kernel"][i].reshape(
+                c.d_model, c.num_heads, -1
+            )
         flat[f"attn{i}/out/kernel"] = ours["blocks/attn/out/kernel"][i].reshape(c.num_heads, -1, c.d_model)
         flat |= {f"{name}{i}/kernel": ours[f"blocks/mlp/{name}/kernel"][i] for name in ("up", "down")}
         flat |= {f"{name}{i}/scale": ours[f"blocks/{name}/scale"][i] for name in ("attn_norm", "mlp_norm")}
@@ -49,7 +51,13 @@ def train(shape: str, folder: str) -> Workload:
     recipe, start = shapes.shape_recipe(shape), dict(np.load(Path(folder, "start.npz")))
     model, settings, params = _Model(recipe.model), recipe.optimizer, _params(start, recipe.model)
     decays = jax.tree.map(lambda x: x.ndim >= 2, params)
-    adamw = optax.adamw(settings.learning_rate, settings.beta1, settings.beta2, weight_decay=settings.weight_decay, mask=decays)
+    adamw = optax.adamw(
+        settings.learning_rate,
+        settings.beta1,
+        settings.beta2,
+        weight_decay=settings.weight_decay,
+        mask=decays,
+    )
     optimizer = optax.chain(optax.clip_by_global_norm(settings.clip), adamw)
     state, batch = (params, optimizer.init(params)), jax.device_put((start["tokens"], start["targets"]))
 

@@ -18,8 +18,9 @@ def _torch_model(kind: str, name: str) -> Any:
     import transformers
 
     torch.set_num_threads(usable_cores())
-    torch.inference_mode().__enter__()
-    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa", use_safetensors=True)
+    model = getattr(transformers, kind).from_pretrained(
+        name, dtype=torch.float32, attn_implementation="sdpa", use_safetensors=True
+    )
     return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -30,8 +31,11 @@ def decode_transformers(name: str, batch: int, folder: str) -> Workload:
     model.generation_config.eos_token_id = None
     ids = torch.tensor(json.loads(Path(folder, "prompts.json").read_text()), device=model.device)
 
+    @torch.inference_mode()
     def generate() -> list[list[int]]:
-        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=shapes.NEW_TOKENS, do_sample=False)
+        out = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=shapes.NEW_TOKENS, do_sample=False
+        )
         return out[:, ids.shape[1] :].tolist()
 
     return Workload(repeated(generate), generate())
@@ -43,10 +47,14 @@ def decode_ctranslate2(name: str, batch: int, folder: str) -> Workload:
     converted = ctranslate2.converters.TransformersConverter(name).convert(str(Path(folder, "converted")))
     generator = ctranslate2.Generator(converted, "auto", compute_type="float32", intra_threads=usable_cores())
     backend = fetch_tokenizer(name).backend
-    prompts = [[*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())]
+    prompts = [
+        [*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())
+    ]
 
     def generate() -> list[list[int]]:
-        results = generator.generate_batch(prompts, max_length=shapes.NEW_TOKENS, include_prompt_in_result=False, end_token=[])
+        results = generator.generate_batch(
+            prompts, max_length=shapes.NEW_TOKENS, include_prompt_in_result=False, end_token=[]
+        )
         return [result.sequences_ids[0] for result in results]
 
     return Workload(repeated(generate), generate())
@@ -67,7 +75,10 @@ def encode_transformers(name: str, rows: int) -> Workload:
     import torch
 
     model = _torch_model("AutoModel", name)
-    return _encoding(name, lambda ids: model(torch.tensor(ids, device=model.device))[0].cpu().numpy(), rows)
+    hidden_states = torch.inference_mode()(
+        lambda ids: model(torch.tensor(ids, device=model.device))[0].cpu().numpy()
+    )
+    return _encoding(name, hidden_states, rows)
 
 
 def encode_onnx(name: str, rows: int, export: str) -> Workload:

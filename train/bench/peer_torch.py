@@ -40,11 +40,17 @@ class _LanguageModel(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size, config.d_model)
         self.positions = nn.Embedding(config.max_len, config.d_model)
         self.dropout = nn.Dropout(config.dropout)
-        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False)
+        self.register_buffer(
+            "future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False
+        )
 
     def forward(self, tokens: Any, targets: Any) -> Any:
-        x = self.encoder(self.dropout(self.tokens(tokens) + self.positions.weight), self.future, is_causal=True)
-        return functional.cross_entropy(functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten())
+        x = self.encoder(
+            self.dropout(self.tokens(tokens) + self.positions.weight), self.future, is_causal=True
+        )
+        return functional.cross_entropy(
+            functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten()
+        )
 
 
 def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
@@ -53,10 +59,19 @@ def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
         for kind in kinds:
             if f"final_norm/{kind}" in ours:
                 state[f"encoder.norm.{theirs}"] = ours[f"final_norm/{kind}"]
-            stacked = {f"{name}.{theirs}": ours.get(f"blocks/{path}/{kind}") for path, name in MODULES.items()}
+            stacked = {
+                f"{name}.{theirs}": ours.get(f"blocks/{path}/{kind}") for path, name in MODULES.items()
+            }
             if f"blocks/attn/q/{kind}" in ours:
-                stacked[f"self_attn.in_proj_{theirs}"] = np.concatenate([ours[f"blocks/attn/{n}/{kind}"] for n in "qkv"], -1)
-            state |= {f"encoder.layers.{i}.{name}": x[i].T for name, x in stacked.items() if x is not None for i in range(depth)}
+                stacked[f"self_attn.in_proj_{theirs}"] = np.concatenate(
+                    [ours[f"blocks/attn/{n}/{kind}"] for n in "qkv"], -1
+                )
+            state |= {
+                f"encoder.layers.{i}.{name}": x[i].T
+                for name, x in stacked.items()
+                if x is not None
+                for i in range(depth)
+            }
     return {name: torch.tensor(x) for name, x in state.items()}
 
 
@@ -69,10 +84,15 @@ def train(shape: str, folder: str, compiled: bool) -> Workload:
     model.load_state_dict(_state(start, config.num_layers))
     tokens, targets = (torch.tensor(start[name], device=device) for name in ("tokens", "targets"))
     groups = [
-        {"params": [p for p in model.parameters() if (p.ndim >= 2) == decays], "weight_decay": settings.weight_decay * decays}
+        {
+            "params": [p for p in model.parameters() if (p.ndim >= 2) == decays],
+            "weight_decay": settings.weight_decay * decays,
+        }
         for decays in (True, False)
     ]
-    optimizer = torch.optim.AdamW(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
+    optimizer = torch.optim.AdamW(
+        groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True
+    )
     timed = torch.compile(model) if compiled else model
 
     def step(module: Any = timed) -> Any:

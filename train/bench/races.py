@@ -20,7 +20,9 @@ LIMIT = "the machine's limit"
 ONNX_EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
 
 
-def _race(work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rounds: int) -> list[Row]:
+def _race(
+    work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rounds: int
+) -> list[Row]:
     with started({**contenders, LIMIT: ("ours:limit", limit)}, tolerance) as workers:
         results = {name: summary(seconds) for name, seconds in take_turns(workers, rounds).items()}
     facts, unit = workers[OURS].facts, limit["unit"]
@@ -31,7 +33,10 @@ def _race(work: str, contenders: Mapping[str, Contender], limit: dict[str, str],
         row = {"work": work, "name": name, **result, "tokens_per_second": 1e3 * facts["tokens"] / ms}
         row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": facts[unit] / ms / per_ms}
         row |= {f"limit_{unit}_per_second": 1e3 * per_ms, "device": facts["device"]}
-        rows.append(row | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {}))
+        rows.append(
+            row
+            | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {})
+        )
     return rows
 
 
@@ -42,7 +47,9 @@ def _training(shape: str, folder: str, peers: bool, flax: bool = True) -> dict[s
         kind = " nn.TransformerEncoder" if model.dropout else ""
         for name, compiled in (("PyTorch eager", False), ("torch.compile", True)):
             contenders[name + kind] = ("peer_torch:train", given | {"compiled": compiled})  # type: ignore[dict-item]
-    return contenders | ({"plain Flax": ("peer_flax:train", given)} if peers and flax and not model.bias else {})
+    return contenders | (
+        {"plain Flax": ("peer_flax:train", given)} if peers and flax and not model.bias else {}
+    )
 
 
 def train(shape: str, peers: bool, rounds: int) -> list[Row]:
@@ -66,13 +73,19 @@ def decode(name: str, batch: int, peers: bool, rounds: int) -> list[Row]:
 def encode(name: str, peers: bool, rounds: int) -> list[Row]:
     """We cut a batch into pieces that fit the cache, so the peers are timed that way too."""
     contenders: dict[str, Contender] = {OURS: ("ours:encode", {"name": name})}
-    with_torch, with_onnx = peers and installed("torch", "transformers"), peers and name in ONNX_EXPORTS and installed("onnxruntime")
+    with_torch, with_onnx = (
+        peers and installed("torch", "transformers"),
+        peers and name in ONNX_EXPORTS and installed("onnxruntime"),
+    )
     for rows in (shapes.TEXTS, 4):
         given = {"name": name, "rows": rows}
         if with_torch:
             contenders[f"transformers, {rows} at a time"] = ("peer_inference:encode_transformers", given)
         if with_onnx:
-            contenders[f"ONNX Runtime, {rows} at a time"] = ("peer_inference:encode_onnx", given | {"export": ONNX_EXPORTS[name]})
+            contenders[f"ONNX Runtime, {rows} at a time"] = (
+                "peer_inference:encode_onnx",
+                given | {"export": ONNX_EXPORTS[name]},
+            )
     return _race(f"encode {shapes.TEXTS} texts", contenders, {"unit": "flops"}, 1e-4, rounds)
 
 
@@ -80,7 +93,10 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
     """The whole command from cold caches, once per seed, between timings of bare steps."""
     bare: Contender = ("ours:bare_step", {"recipe": recipe, "flags": {"data": data}})
     rows = []
-    with tempfile.TemporaryDirectory() as folder, started(_training("small", folder, peers, False) | {"bare": bare}, 2e-4) as workers:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        started(_training("small", folder, peers, False) | {"bare": bare}, 2e-4) as workers,
+    ):
         del workers[OURS]  # it only vouches for the peers
         before = take_turns(workers, 3)
         for seed in range(rounds):
@@ -88,10 +104,19 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
             seconds, speed, loss = _command(recipe, data, seed)
             after = take_turns(workers, 3)
             step = {name: statistics.median(before[name] + after[name]) for name in workers}
-            row = {"work": recipe, "seed": seed, "val_loss": loss, "process_seconds": seconds, "tokens_per_second": speed}
+            row = {
+                "work": recipe,
+                "seed": seed,
+                "val_loss": loss,
+                "process_seconds": seconds,
+                "tokens_per_second": speed,
+            }
             row["share_of_bare_step"] = speed * step.pop("bare") / workers["bare"].facts["tokens"]
             if step:
-                row |= {"pytorch_2000_steps_seconds": 2000 * min(step.values()), "our_speedup": 2000 * min(step.values()) / seconds}
+                row |= {
+                    "pytorch_2000_steps_seconds": 2000 * min(step.values()),
+                    "our_speedup": 2000 * min(step.values()) / seconds,
+                }
             rows.append(row)
             before = after
     return rows
@@ -99,10 +124,26 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
 
 def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, float | None]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-P", "-m", "train.cli", "train", recipe, "--seed", str(seed), "--out", f"{folder}/run"]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "train.cli",
+            "train",
+            recipe,
+            "--seed",
+            str(seed),
+            "--out",
+            f"{folder}/run",
+        ]
         cold = {"TRANSFORMER_CACHE_DIR": f"{folder}/cache", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         start = time.perf_counter()
-        done = subprocess.run(command + (["--data", *data] if data else []), env=os.environ | cold, capture_output=True, text=True)
+        done = subprocess.run(
+            command + (["--data", *data] if data else []),
+            env=os.environ | cold,
+            capture_output=True,
+            text=True,
+        )
         seconds = time.perf_counter() - start
     speed = re.search(r"([\d,]+) tokens/s with validation", done.stderr)
     if done.returncode or speed is None:

@@ -23,10 +23,15 @@ def shape_recipe(shape: str) -> Recipe:
     """AdamW with clipping at a constant rate, which each peer copies."""
     batch_size, model = SHAPES[shape]
     return Recipe().replace(
-        batch_size=batch_size, model={"dtype": "float32"} | model, optimizer={"warmup_steps": 0, "final_fraction": 1.0}
+        batch_size=batch_size,
+        model={"dtype": "float32"} | model,
+        optimizer={"warmup_steps": 0, "final_fraction": 1.0},
     )
 
 
 def texts(count: int, words: int) -> list[str]:
     """Different texts of common words, each of which is one token."""
-    return [" ".join(_WORDS[(row + i * (1 + row // len(_WORDS))) % len(_WORDS)] for i in range(words)) for row in range(count)]
+    return [
+        " ".join(_WORDS[(row + i * (1 + row // len(_WORDS))) % len(_WORDS)] for i in range(words))
+        for row in range(count)
+    ]

@@ -9,7 +9,7 @@ import numpy as np
 from train.bench.worker import Workload
 from train.plan import planned_model
 from train.recipe_file import read_recipe
-from train.trainer import Trainer
+from train.trainer import Trainer, set_up
 from transformer import forward, init_params, use_all_cores
 from transformer.model import open_model
 from transformer.profiling import median_seconds, program_bytes, timed
@@ -21,13 +21,17 @@ Subject = tuple[Any, Callable[..., Any], tuple[Any, ...], Callable[[Any, tuple[A
 
 def _training_step(source: str, changes: dict[str, Any], data: list[str]) -> tuple[Subject, Any]:
     recipe = read_recipe(source, {"data": data} if data else {}).replace(model=changes)
+    set_up(recipe)
     config, length = planned_model(recipe, jax.default_backend())
     ids = np.random.default_rng(0).integers(config.vocab_size or 0, size=(recipe.batch_size, length))
     recipe = recipe.replace(data=(), val_data=(), tokenizer=None, model={"vocab_size": config.vocab_size})
     trainer = Trainer(recipe, batches=lambda step: {"tokens": ids, "targets": np.roll(ids, -1, 1)})
     program = trainer.program
-    arguments = (*trainer.new_state(), trainer.batch(0), program.seed)
-    return (program.step, program.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
+    arguments = (*trainer.new_state(), trainer.batch(0), program.seed, np.True_)
+    return (program.step, program.train_step, arguments, lambda out, old: (out[0], *old[1:])), (
+        config,
+        length,
+    )
 
 
 def _forward_pass(source: str, changes: dict[str, Any]) -> tuple[Subject, Any]:
@@ -43,15 +47,25 @@ def _forward_pass(source: str, changes: dict[str, Any]) -> tuple[Subject, Any]:
     return (jax.jit(logits), logits, arguments, lambda out, old: old), (config, length)
 
 
-def measure(source: str, is_recipe: bool, changes: dict[str, Any], data: list[str], steps: bool, eager: bool) -> Workload:
+def measure(
+    source: str, is_recipe: bool, changes: dict[str, Any], data: list[str], steps: bool, eager: bool
+) -> Workload:
     use_all_cores()
     use_compilation_cache()
-    (jitted, plain, arguments, advance), (config, length) = _training_step(source, changes, data) if is_recipe else _forward_pass(source, changes)
+    (jitted, plain, arguments, advance), (config, length) = (
+        _training_step(source, changes, data) if is_recipe else _forward_pass(source, changes)
+    )
     jax.block_until_ready(arguments)
     traced, trace = timed(jitted.trace, *arguments)
     lowered, lower = timed(traced.lower)
     compiled, compile_ = timed(lowered.compile)
-    facts = {"layers": config.num_layers, "length": length, "trace": trace, "lower": lower, "compile": compile_}
+    facts = {
+        "layers": config.num_layers,
+        "length": length,
+        "trace": trace,
+        "lower": lower,
+        "compile": compile_,
+    }
     facts |= {"peak_bytes": program_bytes(compiled), "device": jax.devices()[0].device_kind}
 
     def call(function: Callable[..., Any]) -> Any:

@@ -81,17 +81,11 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
     add_settings(parser, DEVICES if devices else ())
 
 
-def start_jax(cpu_devices: int | None) -> None:
-    from transformer import runtime
-
-    runtime.set_cpu_devices(cpu_devices)
-    runtime.use_compilation_cache()
-
-
 def load_model(args: argparse.Namespace) -> "Model":
     chosen = settings(args)
-    start_jax(chosen.cpu_devices)
-    from transformer import load, make_mesh
+    from transformer import load, make_mesh, runtime
 
+    runtime.set_cpu_devices(chosen.cpu_devices)
+    runtime.use_compilation_cache()
     mesh = None if chosen.mesh == MeshSizes() else make_mesh(**vars(chosen.mesh))
     return load(args.model, dtype=args.dtype, step=args.step, mesh=mesh)

@@ -36,14 +36,15 @@ def run(args: argparse.Namespace) -> int:
     if recipe.out is None:
         in_run = file.name == "recipe.toml" and file.with_name("run.json").exists()
         recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
-    options.start_jax(recipe.cpu_devices)
     import jax
 
     from train.loop import fit
+    from train.trainer import set_up
     from transformer.formats.files import local_path
     from transformer.runtime import join_processes
 
-    local_path(recipe.out or "")
+    local_path(recipe.out or "")  # refuse a URL before waiting for the other processes
+    set_up(recipe)
     if args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None):
         join_processes(args.coordinator, args.num_processes, args.process_id)
     try:

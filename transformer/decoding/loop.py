@@ -86,7 +86,7 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
     ready = {**params, "blocks": [unflatten(layer) for layer in layers]}
     if on_host and config.dtype == "float32":
         table = params["embed" if config.tie_embeddings else "head"]["tokens"]
-        even = np.pad(table, ((0, 1), (0, 0))) if len(table) % 2 else table
+        even = np.pad(table, ((0, -len(table) % 8), (0, 0))) if len(table) % 8 else table
         ready["decoding_head"] = {"kernel_t": jax.device_put(even)}
     return ready
 
@@ -96,7 +96,7 @@ def advance(
     params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None
 ) -> State:
     """Read what is left of the prompts, then decode until step `until` or until every row is done."""
-    chunk = min(max(state.cache.capacity // 4, 16), 512)
+    chunk = min(max(state.cache.capacity // 8, 16), 512)
 
     def run(state: State, tokens: Array, real: Array) -> State:
         out = forward(params, tokens, config, mask=real, cache=state.cache, logits=None, edits=request.edits)

@@ -15,7 +15,7 @@ from transformer.functional.attention import attention_scores, masked_softmax, m
 from transformer.functional.cache import Cache, LayerCache, reserve, write
 from transformer.functional.dropout import Seed, dropout, fold, seed_from
 from transformer.functional.hooks import Captures, Edit, apply_edit
-from transformer.functional.kernels import KERNELS, Needs, choose_backend
+from transformer.functional.kernels import Needs, choose_kernel
 from transformer.functional.masks import Mask, Side
 from transformer.functional.positions import count_tokens, rotary_table, rotate
 from transformer.sharding import constrain, mesh_of, platform_of
@@ -71,12 +71,8 @@ class Call:
             q, k = rotate(q, self.rotary), rotate(k, self.rotary)
         q, k, v = self.tap("q", q), self.tap("k", k), self.tap("v", v)
         k, v = self._remember(k, v)
-        backend, _ = choose_backend(self.config, self._needs(q))
-        out = (
-            self._plain(q, k, v, self.mask)
-            if backend == "plain"
-            else KERNELS[backend](q, k, v, self.mask, self._plain)
-        )
+        kernel = choose_kernel(self.config, self._needs(q))
+        out = self._plain(q, k, v, self.mask) if kernel is None else kernel(q, k, v, self.mask, self._plain)
         return self.tap("head_out", checkpoint_name(out, "attention"))
 
     def _plain(self, q: Array, k: Array, v: Array, mask: Mask, first_query: Array | int = 0) -> Array:

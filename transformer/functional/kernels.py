@@ -1,6 +1,7 @@
 """Attention back ends that never hold the whole [T,S] matrix, and the choice between them."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from transformer.sharding import mesh_of, partition, platform_of
 
 QUERY_BLOCK = 256
 BLOCKWISE_FROM = 2048  # queries; below this the scores are cheap to keep
+STAIRCASE_FROM = 256  # queries; below this, skipping the future saves a CPU nothing
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,20 @@ def blockwise(
     return jnp.concatenate(runs + ([run(whole * QUERY_BLOCK, 1, rest)] if rest else []), axis=1)
 
 
+def _staircase(
+    q: Float[Array, "B T H K"],
+    k: Float[Array, "B G S K"],
+    v: Float[Array, "B G S K"],
+    mask: Mask,
+    plain: Callable[..., Array],
+) -> Float[Array, "B T H K"]:
+    """`plain` on each quarter of the queries, without the keys that lie in its future."""
+    edges = itertools.pairwise(q.shape[1] * i // 4 for i in range(5))
+    return jnp.concatenate(
+        [plain(q[:, a:b], k[:, :, :b], v[:, :, :b], mask.slice(a, b - a, b), a) for a, b in edges], 1
+    )
+
+
 def cudnn(
     q: Float[Array, "B T H K"],
     k: Float[Array, "B G S K"],
@@ -178,3 +194,11 @@ def _splash_local(
 
 
 KERNELS: dict[str, Callable[..., Array]] = {"blockwise": blockwise, "cudnn": cudnn, "splash": splash}
+
+
+def choose_kernel(config: Config, needs: Needs) -> Callable[..., Array] | None:
+    """The fast path for a call, or None for plain attention in one piece."""
+    backend, _ = choose_backend(config, needs)
+    free = config.attention == "auto" and needs.platform == "cpu" and not needs.hooks
+    stairs = free and config.causal and needs.square and needs.length >= STAIRCASE_FROM
+    return KERNELS.get(backend, _staircase if stairs else None)

@@ -33,9 +33,9 @@ def linear(params: Params, x: Float[Array, "*batch I"]) -> Float[Array, "*batch 
 
 
 def _product_turned(rows: Float[Array, "N I"], kernel: Float[Array, "O I"]) -> Float[Array, "N O"]:
-    """For decoding on a CPU. As a batch of two halves, XLA streams the weights on two threads, unpacked."""
-    halves = 2 if len(rows) <= 64 and len(kernel) % 2 == 0 else 1
-    both, split = jnp.broadcast_to(rows, (halves, *rows.shape)), kernel.reshape(halves, -1, kernel.shape[1])
+    """For decoding on a CPU. XLA streams the weights up to twice as fast as a batch of slabs."""
+    count = math.gcd(len(kernel), 8 if len(rows) == 1 else 2 if len(rows) <= 64 else 1)
+    both, split = jnp.broadcast_to(rows, (count, *rows.shape)), kernel.reshape(count, -1, kernel.shape[1])
     return jnp.einsum("hni,hoi->nho", both, split.astype(rows.dtype), precision=precision(rows)).reshape(
         len(rows), -1
     )

@@ -80,17 +80,29 @@ class Trace:
 
 @functools.partial(jax.jit, static_argnames="config")
 def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[str, Any]:
-    out = forward(params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None)
+    out = forward(
+        params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None
+    )
     sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
     sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
     length, table = tokens.shape[1], params["embed"]
-    added = sinusoids(jnp.arange(length)[None], config.d_model)[0] if config.positions == "sinusoidal" else None
-    numbers = {"sites": sites, "rows": table["tokens"][tokens[0]], "added": table["positions"][:length] if "positions" in table else added}
+    added = (
+        sinusoids(jnp.arange(length)[None], config.d_model)[0] if config.positions == "sinusoidal" else None
+    )
+    numbers = {
+        "sites": sites,
+        "rows": table["tokens"][tokens[0]],
+        "added": table["positions"][:length] if "positions" in table else added,
+    }
     numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
     if config.has_head:
 
         def top(resid: Array) -> Any:
-            return tuple(jax.lax.top_k(jax.nn.softmax(logit_lens(params, resid, config)), min(TOP, config.vocab_size or 0)))
+            return tuple(
+                jax.lax.top_k(
+                    jax.nn.softmax(logit_lens(params, resid, config)), min(TOP, config.vocab_size or 0)
+                )
+            )
 
         numbers["top"] = jax.lax.map(top, sites["resid"])
     return numbers | {"visible": begin(config, tokens.shape)[0].mask.dense()}
@@ -101,7 +113,9 @@ def _run(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tup
     if not 0 < len(ids) <= limit:
         raise UserError(f"A trace of this model takes 1 to {limit} tokens, and the text has {len(ids)}.")
     check_range("Token id", np.array(ids), config.vocab_size or 0)
-    return tokenizer.backend.encode(text), jax.device_get(_numbers(params, np.array([ids]), config.replace(attention="plain")))
+    return tokenizer.backend.encode(text), jax.device_get(
+        _numbers(params, np.array([ids]), config.replace(attention="plain"))
+    )
 
 
 def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str, Float[np.ndarray, "L+1 D"]]:
@@ -116,7 +130,9 @@ def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str
 
 
 def _cosines(a: np.ndarray, b: np.ndarray) -> list[float]:
-    return ((a * b).sum(-1) / np.maximum(np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1), 1e-30)).tolist()
+    return (
+        (a * b).sum(-1) / np.maximum(np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1), 1e-30)
+    ).tolist()
 
 
 def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None) -> Trace:
@@ -125,7 +141,10 @@ def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, 
         raise UserError("The model's activations are not finite on this text, so there is nothing to show.")
     similarity = {}
     if compare is not None:
-        here, there = _word_vectors(text, encoding, numbers), _word_vectors(compare, *_run(params, config, tokenizer, compare))
+        here, there = (
+            _word_vectors(text, encoding, numbers),
+            _word_vectors(compare, *_run(params, config, tokenizer, compare)),
+        )
         similarity = {word: _cosines(vectors, there[word]) for word, vectors in here.items() if word in there}
         if not similarity:
             raise UserError("The two texts share no word, so there is nothing to compare.")
@@ -136,12 +155,29 @@ def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, 
 
     # A token that holds part of a character cannot be decoded alone.
     spans = zip(encoding.ids, encoding.offsets, strict=True)
-    pieces = [f"{text[start:end]}…" if "\ufffd" in piece(i) and "\ufffd" not in text[start:end] else piece(i) for i, (start, end) in spans]
+    pieces = [
+        f"{text[start:end]}…" if "\ufffd" in piece(i) and "\ufffd" not in text[start:end] else piece(i)
+        for i, (start, end) in spans
+    ]
     chances, choices = (x.tolist() for x in numbers.get("top", np.zeros((2, 0))))
     predictions = [
-        [list(zip(map(piece, ids), ps, strict=True)) for ids, ps in zip(*layer, strict=True)] for layer in zip(choices, chances, strict=True)
+        [list(zip(map(piece, ids), ps, strict=True)) for ids, ps in zip(*layer, strict=True)]
+        for layer in zip(choices, chances, strict=True)
     ]
     length = len(pieces)
     visible = np.ones((length, length), bool) if numbers["visible"] is None else numbers["visible"][0, 0]
     last = max((t for t, special in enumerate(encoding.special_tokens_mask) if not special), default=0)
-    return Trace(text, pieces, encoding.ids, config, numbers["rows"], numbers["added"], numbers["sites"], visible, predictions, compare, similarity, last)
+    return Trace(
+        text,
+        pieces,
+        encoding.ids,
+        config,
+        numbers["rows"],
+        numbers["added"],
+        numbers["sites"],
+        visible,
+        predictions,
+        compare,
+        similarity,
+        last,
+    )

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
+
+.PHONY: demo test slow parity lint tpu gpu
+
+demo: $(VENV)/.core
+	$(BIN)/transformer train tiny
+
+test: $(VENV)/.test
+	$(PYTEST) -n 2 --dist loadfile
+
+slow: $(VENV)/.test
+	$(PYTEST) -n 2 -m slow
+
+parity: $(VENV)/.test $(VENV)/.parity
+	$(PYTEST) -m "parity or browser"
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# libtpu makes JAX look for a TPU, so it gets an environment of its own.
+tpu:
+	$(MAKE) VENV=.venv-tpu .venv-tpu/.test .venv-tpu/.tpu
+	.venv-tpu/bin/python -m pytest -q -m tpu
+
+# Installs and downloads nothing: it uses $(PYTHON) as it is.
+gpu:
+	TRANSFORMER_TEST_GPU=1 TRANSFORMER_TEST_DATA="$(DATA)" $(PYTHON) -m pytest -q -rs -s -m gpu tests/test_gpu.py
+	@if $(PYTHON) -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then \
+		$(PYTHON) -m train.cli bench train --shape gpt2 --peers --rounds 5; \
+	else echo "No GPU: the benchmark is skipped."; fi
+
+$(VENV)/.core: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(addprefix $(VENV)/.,test lint parity tpu): $(VENV)/.%: $(VENV)/.core
+	$(BIN)/pip install -q -e ".[$*]"
+	@touch $@

@@ -1,0 +1,61 @@
+"""Runs each page's Python examples in order. A block after `<!-- hub -->` downloads a model, and waits for parity."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import transformer as tj
+from train.cli import _parse
+from train.recipe_file import FIELDS
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def examples(page, hub):
+    return [
+        code
+        for mark, code in re.findall(r"(<!-- hub -->\n)?```python\n(.*?)```", PAGES[page], re.DOTALL)
+        if bool(mark) == hub
+    ]
+
+
+@pytest.mark.parametrize(
+    ("page", "hub"),
+    [
+        pytest.param(page, hub, marks=[pytest.mark.parity] * hub)
+        for page in PAGES
+        for hub in (False, True)
+        if examples(page, hub)
+    ],
+)
+def test_examples_run(page, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for code in examples(page, hub):
+        exec(compile(code, page, "exec"), names)
+
+
+def test_the_research_examples_are_short():
+    for start, limit in (("def alibi", 25), ("def experts", 25), ("def beam_search", 40)):
+        (code,) = (code for code in examples("extending.md", False) if start in code)
+        assert code.count("\n") < limit
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for line in re.findall(r"^transformer (.*)", PAGES[page].replace("\\\n", ""), re.MULTILINE):
+        assert _parse(shlex.split(line, comments=True)).command
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page]):
+        assert (ROOT / ("" if page == "README.md" else "docs") / target).exists(), target
+
+
+def test_every_public_name_and_recipe_key_is_documented():
+    text = "\n".join(PAGES.values())
+    assert [
+        name
+        for name in [*tj.__all__, *(key.split(".")[-1] for key in FIELDS)]
+        if not re.search(rf"[`.]{name}\b", text)
+    ] == []

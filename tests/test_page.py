@@ -1,0 +1,105 @@
+"""The trace page in headless Chromium."""
+
+import shutil
+
+import numpy as np
+import pytest
+from helpers import byte_model
+
+import transformer as tj
+
+pytestmark = pytest.mark.browser
+HOSTILE = "</script><img src=x onerror=a()>\"' 😀 שלום \x1b[31m cat"
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu", "--disable-quic"]
+        )
+        page, problems = browser.new_page(), []
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on(
+            "request",
+            lambda request: (
+                request.url.startswith(("file:", "data:", "about:")) or problems.append(request.url)
+            ),
+        )
+        yield page
+        browser.close()
+    assert not problems
+
+
+def numbers(page, selector):
+    return np.array(
+        [
+            [float(word) for word in text.split() if word != "…"]
+            for text in page.locator(selector).all_text_contents()
+        ]
+    )
+
+
+def test_the_controls_show_the_models_numbers(page, tmp_path):
+    model = byte_model(num_kv_heads=2)
+    model.trace("a cat sat", compare="the cat").save_html(tmp_path / "page.html")
+    out = tj.forward(
+        model.params,
+        [list(b"a cat sat")],
+        model.config,
+        capture=["k", "attn_scores", "attn_weights", "head_out", "mlp_out"],
+    )
+    sites = {site: np.asarray(x)[:, 0] for site, x in out.activations.items()}
+    page.goto((tmp_path / "page.html").as_uri())
+
+    def shows(layer, head, token):
+        scores = sites["attn_scores"][layer, head, token, : token + 1, None]
+        for selector, expected, tolerance in [
+            ("#keys td:nth-child(2)", sites["k"][layer, : token + 1, head // 2, :3], 6e-3),
+            ("#keys td:nth-child(3)", 2 * scores, 6e-3),
+            ("#keys td:nth-child(4)", scores, 6e-4),
+            ("#keys td:nth-child(5)", sites["attn_weights"][layer, head, token, : token + 1, None], 6e-4),
+            ("#mixed td", sites["head_out"][layer, token, head, None], 6e-3),
+            ("#layers td:nth-child(3)", np.linalg.norm(sites["mlp_out"][:, token], axis=1)[:, None], 6e-3),
+        ]:
+            np.testing.assert_allclose(numbers(page, selector), expected, atol=tolerance, rtol=0)
+
+    shows(0, 0, 8)
+    page.select_option("#layer", "1")
+    page.select_option("#head", "3")
+    page.locator("#tokens button").nth(4).hover()
+    shows(1, 3, 4)
+    page.locator("#tokens button").nth(1).focus()
+    page.keyboard.press("Tab")
+    shows(1, 3, 2)
+    page.get_by_title("Layer 0, head 2").click()
+    page.keyboard.press("ArrowDown")
+    assert (page.input_value("#layer"), page.input_value("#head")) == ("1", "2")
+    best = np.exp(out.logits[0]).max(1) / np.exp(out.logits[0]).sum(1)
+    titles = [cell.get_attribute("title") for cell in page.locator("#lens tr:last-child td").all()]
+    np.testing.assert_allclose([float(title[:-1]) / 100 for title in titles], best, atol=7e-4)
+
+
+def test_text_stays_text_on_the_page_and_in_a_notebook(page):
+    trace = byte_model().trace(HOSTILE, compare="<b>cat</b>")
+    for markup, frame in ((trace.html(), page), (trace._repr_html_(), page.frame_locator("iframe"))):
+        page.set_content(markup)
+        assert frame.locator("#text").text_content() == HOSTILE.replace("\x1b", "\\x1b")
+        frame.locator("#keys td").first.wait_for()
+        assert (
+            frame.locator("#tokens button").count() == len(HOSTILE.encode())
+            and frame.locator("img, b").count() == 0
+        )
+        page.goto("about:blank")
+
+
+@pytest.mark.parity
+def test_a_gpt2_page_of_64_tokens_is_under_5_mb():
+    trace = tj.load("openai-community/gpt2").trace(" river bank" * 32)
+    assert len(trace.ids) == 64 and len(trace.html().encode()) < 5_000_000

@@ -1,0 +1,141 @@
+"""What a release promised: its names, arguments and flags, and the files that it stored.
+
+`frozen/` only grows. Add a line to surface.txt for a new name, and a new folder for a new format version.
+"""
+
+import dataclasses
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import close, metrics
+
+import train
+import transformer as tj
+from train.cli import make_parser
+from train.recipe_file import FIELDS, built_in
+
+FROZEN = Path(__file__).parent / "frozen"
+
+
+def _arguments(name, function):
+    for place, argument in enumerate(inspect.signature(function).parameters.values()):
+        if argument.name not in ("self", "parent", "name") or argument.kind is not argument.KEYWORD_ONLY:
+            default = (
+                f"={argument.default!r}"
+                if isinstance(argument.default, str | int | float | tuple | None)
+                else ""
+            )
+            yield f"{name}({'' if argument.kind is argument.KEYWORD_ONLY else f'{place}: '}{argument.name}{default})"
+
+
+def _flags(prefix, parser):
+    for action in parser._actions:
+        yield from (f"{prefix} {flag}" for flag in action.option_strings if flag not in ("-h", "--help"))
+        for name, child in action.choices.items() if isinstance(action.choices, dict) else ():
+            yield from _flags(f"{prefix} {name}", child) if hasattr(child, "_actions") else ()
+
+
+def surface():
+    built_by_users = (tj.Config, tj.Model, tj.Part, tj.Weight, train.Recipe)
+    internal = {
+        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend"},
+        "Tokenizer": {"encode", "decode", "vocab_size"},
+    }
+    for module in (tj, tj.linen, train):
+        for name in module.__all__:
+            value, full = getattr(module, name), f"{module.__name__}.{name}"
+            yield full
+            if module is tj.linen:
+                yield from _arguments(full, value.__call__)
+            elif inspect.isclass(value):
+                fields = (
+                    [field.name for field in dataclasses.fields(value)]
+                    if dataclasses.is_dataclass(value)
+                    else []
+                )
+                for member in internal.get(name) or {
+                    n for n in (*vars(value), *fields) if not n.startswith("_")
+                }:
+                    yield f"{full}.{member}"
+                    if inspect.isroutine(method := getattr(value, member, None)):
+                        yield from _arguments(f"{full}.{member}", method)
+                yield from _arguments(full, value) if value in built_by_users else ()
+            elif callable(value):
+                yield from _arguments(full, value)
+    yield from (f"key {key}" for key in FIELDS)
+    yield from (f"recipe {name}" for name in built_in())
+    yield from (
+        flag
+        for flag in _flags("transformer", make_parser()[0])
+        if not flag.startswith(("transformer train --m", "transformer plan --m"))
+    )
+
+
+def test_the_public_surface_is_the_listed_one():
+    listed, found = set((FROZEN / "surface.txt").read_text().splitlines()), set(surface())
+    assert sorted(listed - found) == [], "a released name is gone or has changed"
+    assert sorted(found - listed) == [], "a new public name must be added to surface.txt on purpose"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    shutil.unpack_archive(FROZEN / "version-1.tar.gz", tmp_path)
+    return tmp_path, json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["run", "model", "lora-run"])
+def test_version_1_models_load(stored, name):
+    folder, expected = stored
+    model = tj.load(folder / name)
+    close(
+        tj.forward(model.params, [model.tokenizer.encode("The cat")], model.config).logits[0, -1],
+        np.array(expected[name]),
+    )
+
+
+def test_a_version_1_run_resumes_on_version_1_tokens(stored, cli):
+    folder, expected = stored
+    assert "Resuming from step 3" in cli("train", folder / "run", "--data", folder / "prepared").err
+    close([row["loss"] for row in metrics(folder / "run")], expected["losses"], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "file", ["run/run.json", "run/checkpoints/3/transformer.json", "prepared/manifest.json"]
+)
+def test_an_unknown_version_is_refused_by_name(stored, cli, file):
+    folder, _ = stored
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 2}))
+    assert "format version 2" in cli("train", folder / "run", "--data", folder / "prepared", status=2).err
+    assert (folder / "run/checkpoints/3").is_dir()
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_from_any_folder(tmp_path):
+    build = [
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "-q",
+        "--no-deps",
+        "-w",
+        tmp_path,
+        Path(__file__).parent.parent,
+    ]
+    subprocess.run(build, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    code = f"""
+import sys; sys.path.insert(0, {str(tmp_path / "site")!r})
+import train.cli; assert train.__file__.startswith(sys.path[0])
+assert train.cli.main("train --steps 1 --batch-size 1 --val-fraction 0.0001 --model.num-layers 1".split()) == 0
+assert train.cli.main("trace runs/tiny def --html page.html".split()) == 0
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and (tmp_path / "page.html").exists(), done.stderr
