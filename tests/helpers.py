@@ -59,11 +59,7 @@ def same_bits(a, b):
 
 def prose(sentences, seed=0):
     rng = random.Random(seed)
-    parts = [
-        ["The cat", "A dog", "My aunt"],
-        ["sat on", "ran past", "saw"],
-        ["the mat.", "a river bank.", "us!"],
-    ]
+    parts = [["The cat", "A dog", "My aunt"], ["sat on", "ran past", "saw"], ["the mat.", "a river bank.", "us!"]]
     return "".join(" ".join(map(rng.choice, parts)) + rng.choice(" \n") for _ in range(sentences))
 
 
@@ -85,8 +81,6 @@ def command(*words):
 
 
 def python(code, **options):
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options
-    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -59,9 +59,7 @@ def attention(p, x, c, context=None):
 
 def feed_forward(p, x, c):
     act = ACTIVATIONS[c.activation]
-    return dense(
-        p["down"], act(dense(p["gate"], x)) * dense(p["up"], x) if c.gated else act(dense(p["up"], x))
-    )
+    return dense(p["down"], act(dense(p["gate"], x)) * dense(p["up"], x) if c.gated else act(dense(p["up"], x)))
 
 
 def wide(params):

@@ -36,17 +36,11 @@ def test_the_cat_sat():
 
 
 def test_grouped_heads_bias_and_bottom_right_causality():
-    q, k, v, bias = (
-        normal(2, 3, 4, 8),
-        normal(2, 5, 2, 8, seed=1),
-        normal(2, 5, 2, 8, seed=2),
-        normal(1, 4, 3, 5),
-    )
+    q, k, v, bias = (normal(2, 3, 4, 8), normal(2, 5, 2, 8, seed=1), normal(2, 5, 2, 8, seed=2), normal(1, 4, 3, 5))
     scores = np.einsum("bthk,bshk->bhts", q, k.repeat(2, 2)) / 8**0.5 + bias
     weights = reference.softmax(np.where(np.tri(3, 5, 2), scores, -np.inf))
     close(
-        tj.dot_product_attention(q, k, v, bias=bias, causal=True),
-        np.einsum("bhts,bshk->bthk", weights, v.repeat(2, 2)),
+        tj.dot_product_attention(q, k, v, bias=bias, causal=True), np.einsum("bhts,bshk->bthk", weights, v.repeat(2, 2))
     )
 
 
@@ -64,9 +58,7 @@ def test_a_masked_key_may_hold_anything():
     dirty = k.copy()
     dirty[0, 3] = np.nan
     mask = np.array([True, True, True, False]).reshape(1, 1, 1, 4)
-    close(
-        tj.dot_product_attention(q, dirty, dirty, mask=mask), tj.dot_product_attention(q, k[:, :3], k[:, :3])
-    )
+    close(tj.dot_product_attention(q, dirty, dirty, mask=mask), tj.dot_product_attention(q, k[:, :3], k[:, :3]))
 
 
 @pytest.mark.parametrize(
@@ -94,10 +86,7 @@ def _cases(length):
         "window": ({"window": 20}, {}),
         "padding": ({"causal": False}, {"mask": gaps}),
         "segments": ({}, {"segment_ids": segments}),
-        "all at once": (
-            {"causal": False, "window": 20, "num_kv_heads": 1},
-            {"mask": gaps, "segment_ids": segments},
-        ),
+        "all at once": ({"causal": False, "window": 20, "num_kv_heads": 1}, {"mask": gaps, "segment_ids": segments}),
     }
 
 
@@ -139,9 +128,7 @@ def test_blockwise_memory_is_linear_in_length():
 
     def temporaries(length):
         batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((1, length), jnp.int32))
-        step = jax.jit(jax.grad(tj.language_model_loss), static_argnums=2).lower(
-            random_params(config), batch, config
-        )
+        step = jax.jit(jax.grad(tj.language_model_loss), static_argnums=2).lower(random_params(config), batch, config)
         return step.compile().memory_analysis().temp_size_in_bytes
 
     assert temporaries(16_384) <= 2.5 * temporaries(8_192)
@@ -157,11 +144,7 @@ def test_splash_on_a_mesh():
 
 def test_auto_falls_back_and_an_explicit_choice_says_why():
     config = tj.Config(dtype="bfloat16")
-    assert [choose_backend(config, Needs(p, 1024))[0] for p in ("cpu", "gpu", "tpu")] == [
-        "plain",
-        "cudnn",
-        "splash",
-    ]
+    assert [choose_backend(config, Needs(p, 1024))[0] for p in ("cpu", "gpu", "tpu")] == ["plain", "cudnn", "splash"]
     own = config.replace(score_mod=lambda s, h, q, k: s)
     for platform, name in (("gpu", "cudnn"), ("tpu", "splash")):
         assert choose_backend(own, Needs(platform, 4096))[0] == "blockwise"

@@ -24,7 +24,8 @@ def test_help_and_imports_stay_light():
     )
     assert "generate" in shown and shown.endswith("['train']")
     everything = "import sys, jax; before = dict(jax.config.values); from transformer import *"
-    untouched = "assert all(jax.config.values[k] == v for k, v in before.items()); assert not jax._src.xla_bridge.backends_are_initialized()"
+    untouched = "assert all(jax.config.values[k] == v for k, v in before.items())"
+    untouched += "; assert not jax._src.xla_bridge.backends_are_initialized()"
     assert python(f"{everything}; {untouched}; {heavy}") == "['jax']"
 
 
@@ -61,20 +62,11 @@ print(len(jax.devices()), len(caught))
 )
 def test_a_mistake_gives_one_message_and_writes_nothing(cli, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
-    contents = {
-        "empty.txt": "",
-        "short.txt": "too short",
-        "text.txt": prose(9),
-        "typo.toml": "[model]\nlayers = 2",
-    }
+    contents = {"empty.txt": "", "short.txt": "too short", "text.txt": prose(9), "typo.toml": "[model]\nlayers = 2"}
     for name, text in contents.items():
         (tmp_path / name).write_text(text)
     printed = cli("train", *FLAGS, *words.split(), status=2)
-    assert (
-        message in printed.err
-        and not printed.out
-        and {path.name for path in tmp_path.iterdir()} == contents.keys()
-    )
+    assert message in printed.err and not printed.out and {path.name for path in tmp_path.iterdir()} == contents.keys()
 
 
 @pytest.mark.parametrize(("window", "stride"), [(16, 5), (64, 64)])
@@ -83,11 +75,7 @@ def test_eval_scores_each_token_once(cli, saved, tmp_path, window, stride):
     ids, model, scores = list(text.encode()), byte_model(), {}
     for start in range(0, len(ids) - 1, stride):
         scores = (
-            dict(
-                enumerate(
-                    reference.log_probs(model.params, ids[start : start + window + 1], model.config), start
-                )
-            )
+            dict(enumerate(reference.log_probs(model.params, ids[start : start + window + 1], model.config), start))
             | scores
         )
     loss = -np.mean(list(scores.values()))
@@ -114,23 +102,18 @@ def test_eval_scores_each_token_once(cli, saved, tmp_path, window, stride):
 def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     model, texts = byte_model(), ["the cat sat", "on a mat"]
     (data := tmp_path / "a.csv").write_text("text\n" + "\n".join(texts))
-    loss = -np.mean(
-        [reference.log_probs(model.params, list(text.encode()), model.config)[-4:].sum() for text in texts]
-    )
+    loss = -np.mean([reference.log_probs(model.params, list(text.encode()), model.config)[-4:].sum() for text in texts])
     close(json.loads(cli("eval", saved, "--data", data, "--last-word", "--json").out)["loss"], loss)
     cli("export", saved, "--out", tmp_path / "hf")
     cli("embed", tmp_path / "hf", "--data", data, "--out", tmp_path / "v.npy")
     close(np.load(tmp_path / "v.npy"), model.embed(texts))
     assert "already exists" in cli("embed", saved, "--data", data, "--out", tmp_path / "v.npy", status=2).err
-    lines = cli(
-        "generate", saved, "--prompt", "a", "--prompt", "b", "--max-new-tokens", 3, "--json"
-    ).out.splitlines()
+    lines = cli("generate", saved, "--prompt", "a", "--prompt", "b", "--max-new-tokens", 3, "--json").out.splitlines()
     assert [json.loads(line)["tokens"] for line in lines] == [
         reply.tokens for reply in model.generate(["a", "b"], max_new_tokens=3)
     ]
     assert (
-        "Layer 1, head 2"
-        in cli("trace", saved, "a cat", "--layer", -1, "--head", 2, "--html", tmp_path / "t.html").out
+        "Layer 1, head 2" in cli("trace", saved, "a cat", "--layer", -1, "--head", 2, "--html", tmp_path / "t.html").out
     )
     assert "no head 9" in cli("trace", saved, "a cat", "--head", 9, status=2).err
 
@@ -174,8 +157,7 @@ def test_a_peer_that_computes_something_else_is_refused(tmp_path):
     for n, activation in enumerate(["gelu", "relu"]):
         byte_model(max_len=128, activation=activation, tie_embeddings=False).save(tmp_path / str(n))
     contenders = {
-        str(n): ("ours:decode", {"name": str(tmp_path / str(n)), "batch": 1, "folder": str(tmp_path)})
-        for n in range(2)
+        str(n): ("ours:decode", {"name": str(tmp_path / str(n)), "batch": 1, "folder": str(tmp_path)}) for n in range(2)
     }
     with pytest.raises(tj.UserError, match="does not compute"), started(contenders, 0):
         pass

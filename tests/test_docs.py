@@ -55,7 +55,5 @@ def test_commands_parse_and_links_lead_somewhere(page):
 def test_every_public_name_and_recipe_key_is_documented():
     text = "\n".join(PAGES.values())
     assert [
-        name
-        for name in [*tj.__all__, *(key.split(".")[-1] for key in FIELDS)]
-        if not re.search(rf"[`.]{name}\b", text)
+        name for name in [*tj.__all__, *(key.split(".")[-1] for key in FIELDS)] if not re.search(rf"[`.]{name}\b", text)
     ] == []

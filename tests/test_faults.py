@@ -41,11 +41,7 @@ class Job:
         words = [*prefix, *command(*self.words, *more)]
         self.processes.append(
             subprocess.Popen(
-                words,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                text=True,
-                env=os.environ | (env or {}),
+                words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
             )
         )
         return self.processes[-1]
@@ -72,9 +68,9 @@ class Job:
         return self.finish(process, 128 + signal.SIGTERM)
 
     def matches(self, other):
-        return same_bits(tj.load(self.out).params, tj.load(other.out).params) and losses(
-            metrics(self.out)
-        ) == losses(metrics(other.out))
+        return same_bits(tj.load(self.out).params, tj.load(other.out).params) and losses(metrics(self.out)) == losses(
+            metrics(other.out)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +138,8 @@ def test_damaged_checkpoints_are_set_aside(job, unbroken):
 def test_a_file_size_limit_gives_one_message_and_loses_nothing(job, unbroken):
     job.stop_after(20)
     before = job.steps()
-    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)); os.execv(sys.argv[1], sys.argv[1:])"
+    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
+    limit += "; os.execv(sys.argv[1], sys.argv[1:])"
     messages = job.finish(job.start(prefix=[sys.executable, "-c", limit]), status=1)
     assert messages.count("error: ") == 1 and "disk is full" in messages and job.steps() == before
     job.finish()
@@ -151,9 +148,7 @@ def test_a_file_size_limit_gives_one_message_and_loses_nothing(job, unbroken):
 
 def test_a_full_disk_gives_one_message_and_loses_nothing(job, unbroken):
     job.out.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", job.out], capture_output=True
-    ).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", job.out], capture_output=True).returncode:
         pytest.skip("mounting a small disk needs root")
     try:
         job.stop_after(20)
@@ -182,7 +177,8 @@ def test_a_damaged_or_unwritable_compilation_cache_costs_only_time(job, unbroken
     process = job.reach(20, job.start(env={"JAX_COMPILATION_CACHE_DIR": str(cache)}))
     process.terminate()
     job.finish(process, 128 + signal.SIGTERM)
-    assert (entries := list(cache.glob("*-cache")))
+    entries = list(cache.glob("*-cache"))
+    assert entries
     for entry in entries:
         data = bytearray(entry.read_bytes())
         data[len(data) // 2] ^= 1

@@ -15,18 +15,11 @@ from transformer.formats.hf import weights
 
 ROTARY = dict(norm="rms", positions="rotary", gated=True, activation="silu", bias=False, num_kv_heads=2)
 ENCODER = dict(
-    causal=False,
-    norm_position="post",
-    final_norm=False,
-    embed_norm=True,
-    head="mlm",
-    vocab_size=258,
-    norm_eps=1e-12,
+    causal=False, norm_position="post", final_norm=False, embed_norm=True, head="mlm", vocab_size=258, norm_eps=1e-12
 )
 FITS = {
     "gpt2": {},
-    "llama": ROTARY
-    | dict(rope_scaling="llama3", rope_factor=4.0, rope_original_len=16, tie_embeddings=False),
+    "llama": ROTARY | dict(rope_scaling="llama3", rope_factor=4.0, rope_original_len=16, tie_embeddings=False),
     "mistral": ROTARY | dict(window=3),
     "qwen2": ROTARY | dict(qkv_bias=True),
     "qwen3": ROTARY | dict(qk_norm=True, head_dim=8),
@@ -47,10 +40,7 @@ def folder(tmp_path):
 def test_export_then_import_returns_the_same_bits(family, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "SHARD_BYTES", 20_000)
     model = byte_model(**FITS[family])
-    model.details |= {
-        "family": family,
-        "pooling": {"mode": "cls", "normalize": True, "max_len": 9, "lower": False},
-    }
+    model.details |= {"family": family, "pooling": {"mode": "cls", "normalize": True, "max_len": 9, "lower": False}}
     model.save(tmp_path, format="hf")
     back = tj.load(tmp_path)
     assert (tmp_path / weights.INDEX).exists() and back.details == model.details
@@ -149,7 +139,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def log_message(self, *args): pass
 server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
 threading.Thread(target=server.serve_forever, daemon=True).start()
-os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_CACHE=CACHE, HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1")
+os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_CACHE=CACHE)
+os.environ.update(HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1")
 import transformer
 def attempt(name):
     try: print(transformer.load(name))
@@ -194,11 +185,7 @@ def test_damage_to_any_file_is_found(tmp_path):
     for file in [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]:
         whole = file.read_bytes()
         middle = whole.index(b"d_model") if file.name == checkpoint.MANIFEST else len(whole) // 2
-        for damaged in (
-            whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :],
-            whole[:middle],
-            None,
-        ):
+        for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle], None):
             file.unlink() if damaged is None else file.write_bytes(damaged)
             with pytest.raises(tj.UserError, match="damaged"):
                 tj.load(tmp_path)

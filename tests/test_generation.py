@@ -45,9 +45,7 @@ def test_seeds_repeat_and_new_settings_compile_nothing():
     first = MODEL.generate("ab", max_new_tokens=12, seed=1)
     with tj.no_recompile():
         assert (
-            MODEL.generate("ab", max_new_tokens=12, seed=1)
-            == first
-            != MODEL.generate("ab", max_new_tokens=12, seed=2)
+            MODEL.generate("ab", max_new_tokens=12, seed=1) == first != MODEL.generate("ab", max_new_tokens=12, seed=2)
         )
         assert MODEL.generate("ab", max_new_tokens=12, seed=1, top_k=10_000) == first
         expected = MODEL.generate("abc", max_new_tokens=9, temperature=0)
@@ -68,9 +66,7 @@ def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
 
     sizes, real = [], text.initial_state
     monkeypatch.setattr(
-        text,
-        "initial_state",
-        lambda config, rows, size, mesh: sizes.append(size) or real(config, rows, size, mesh),
+        text, "initial_state", lambda config, rows, size, mesh: sizes.append(size) or real(config, rows, size, mesh)
     )
     byte_model(max_len=1024, num_layers=1, d_model=8, num_heads=1).generate("hi", max_new_tokens=20)
     assert sizes == [32]
@@ -87,8 +83,7 @@ def test_an_exact_fit_works_and_one_more_raises_unless_it_slides():
 def test_stop_reasons_and_streaming():
     model = scripted("né 😀 END more")
     replies = [
-        model.generate(">", temperature=0, **more)[0]
-        for more in ({}, {"stop": ["zz", "END"]}, {"max_new_tokens": 3})
+        model.generate(">", temperature=0, **more)[0] for more in ({}, {"stop": ["zz", "END"]}, {"max_new_tokens": 3})
     ]
     assert [(r.text, r.stop_reason) for r in replies] == [
         ("né 😀 END more", "eos"),
@@ -119,21 +114,12 @@ def test_on_a_mesh():
     assert [r.tokens for r in model.generate(["a", "hello"], max_new_tokens=5, **GREEDY)] == [
         greedy(MODEL, p, 5) for p in (b"a", b"hello")
     ]
-    close(
-        model.score("ab", "cd")[0].logprob,
-        reference.log_probs(MODEL.params, list(b"abcd"), MODEL.config)[1:].sum(),
-    )
+    close(model.score("ab", "cd")[0].logprob, reference.log_probs(MODEL.params, list(b"abcd"), MODEL.config)[1:].sum())
 
 
 @pytest.mark.parametrize(
     ("settings", "kept"),
-    [
-        ({}, 5),
-        ({"temperature": 0.5}, 5),
-        ({"top_k": 3}, 3),
-        ({"top_p": 0.65}, 2),
-        ({"top_k": 2, "top_p": 0.55}, 1),
-    ],
+    [({}, 5), ({"temperature": 0.5}, 5), ({"top_k": 3}, 3), ({"top_p": 0.65}, 2), ({"top_k": 2, "top_p": 0.55}, 1)],
     ids=str,
 )
 def test_the_sampler_draws_from_the_right_distribution(settings, kept):
@@ -164,10 +150,7 @@ def test_scores_match_float64():
 
 @pytest.mark.parametrize("mode", ["mean", "cls", "max", "last"])
 def test_embeddings_keep_the_inputs_order(mode):
-    model, texts = (
-        byte_model(causal=False, vocab_size=258, num_layers=1),
-        ["a longer text here", "b", "mid size"],
-    )
+    model, texts = (byte_model(causal=False, vocab_size=258, num_layers=1), ["a longer text here", "b", "mid size"])
     model.details["pooling"] = {"mode": mode, "normalize": mode == "mean"}
     for text, vector in zip(texts, model.embed(texts), strict=True):
         hidden = np.asarray(tj.forward(model.params, [list(text.encode())], model.config).hidden[0])

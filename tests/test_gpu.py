@@ -12,10 +12,7 @@ import transformer as tj
 from train import Recipe, fit
 from train.trainer import Trainer
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif("jax.default_backend() != 'gpu'", reason="JAX finds no GPU"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif("jax.default_backend() != 'gpu'", reason="JAX finds no GPU")]
 INDEX = np.arange(128)[None]
 
 
@@ -55,11 +52,7 @@ def test_bfloat16_training_and_resuming(corpus, tmp_path):
             raise KeyboardInterrupt
 
     settings = recipe(
-        corpus,
-        steps=60,
-        batch_size=16,
-        model=dict(d_model=128, max_len=128),
-        optimizer={"learning_rate": 2e-3},
+        corpus, steps=60, batch_size=16, model=dict(d_model=128, max_len=128), optimizer={"learning_rate": 2e-3}
     )
     assert (Trainer(settings).backend[0], Trainer(settings).config.dtype) == ("cudnn", "bfloat16")
     unbroken = fit(settings)

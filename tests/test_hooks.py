@@ -17,7 +17,7 @@ CONFIG = SMALL.replace(num_layers=3, num_kv_heads=2)
 PARAMS, TOKENS = random_params(CONFIG), random_tokens((2, 6))
 
 
-def captured(config=CONFIG, params=PARAMS, capture=SITES.keys(), **options):
+def captured(config=CONFIG, params=PARAMS, capture=tuple(SITES), **options):
     return jax.device_get(tj.forward(params, TOKENS, config, capture=capture, **options).activations)
 
 
@@ -50,9 +50,7 @@ def test_hooks_under_scan_remat_and_a_mesh():
         Edit.add("resid", normal(16), layers=-3, positions=2),
     ]
     everything = captured(edits=edits)
-    sharded = jax.device_put(
-        PARAMS, tj.param_shardings(CONFIG, tj.make_mesh(1, 2, 2, devices=jax.devices()[:4]))
-    )
+    sharded = jax.device_put(PARAMS, tj.param_shardings(CONFIG, tj.make_mesh(1, 2, 2, devices=jax.devices()[:4])))
     chosen = captured(
         CONFIG.replace(scan=True, remat="full"), sharded, {"resid": [2, 0], "q": -1, "v": None}, edits=edits
     )
@@ -77,9 +75,7 @@ def test_an_edit_touches_only_what_it_selects():
 def test_grad_and_vmap_through_an_edit():
     def logit(factor, layer):
         edits = [Edit.scale("mlp_out", factor, layers=layer)]
-        return tj.forward(PARAMS, TOKENS, CONFIG.replace(scan=True, remat="full"), edits=edits).logits[
-            0, -1, 3
-        ]
+        return tj.forward(PARAMS, TOKENS, CONFIG.replace(scan=True, remat="full"), edits=edits).logits[0, -1, 3]
 
     def by_hand(factor, layer):
         params = reference.wide(PARAMS)
@@ -107,9 +103,7 @@ def test_capturing_one_layer_of_48_costs_about_one():
 
     def size(capture):
         return program_bytes(
-            jax.jit(lambda p: tj.forward(p, tokens, config, capture=capture))
-            .lower(random_params(config))
-            .compile()
+            jax.jit(lambda p: tj.forward(p, tokens, config, capture=capture)).lower(random_params(config)).compile()
         )
 
     assert size({"attn_weights": 20}) - size(()) <= 2.1 * (4 * 256 * 256 * 4)
@@ -125,9 +119,7 @@ def test_a_patching_sweep_compiles_once_and_equals_single_edits():
     assert sweep.shape == (3, 6) and len(names) == 1
     for layer, position in [(0, 2), (1, 4)]:
         edit = Edit.replace("resid", captured()["resid"][layer], layers=layer, positions=position)
-        close(
-            sweep[layer, position], metric(tj.forward(PARAMS, corrupted, CONFIG, edits=[edit]).logits[:, -1])
-        )
+        close(sweep[layer, position], metric(tj.forward(PARAMS, corrupted, CONFIG, edits=[edit]).logits[:, -1]))
     close(sweep[2, 5], metric(tj.forward(PARAMS, TOKENS, CONFIG).logits[:, -1]))
 
 
@@ -171,11 +163,7 @@ def test_a_trace_holds_the_models_numbers_and_keeps_text_as_text():
     close(trace.activations["raw_scores"] / 2, trace.activations["attn_scores"])
     assert trace.similarity["cat"][0] == pytest.approx(1) and trace.similarity["cat"][-1] < 0.99
     shown = trace.render(layer=1, head=3, token=2)
-    assert (
-        f"{trace.activations['attn_weights'][1, 3, 2, 1]:.3f}" in shown
-        and "\x1b" not in shown
-        and "😀" in shown
-    )
+    assert f"{trace.activations['attn_weights'][1, 3, 2, 1]:.3f}" in shown and "\x1b" not in shown and "😀" in shown
     assert not re.search("<b>|\x1b|https?:", trace.html()) and "<script" not in trace._repr_html_()
     with pytest.raises(tj.UserError, match="1 to 64 tokens, and the text has 65"):
         model.trace("x" * 65)

@@ -17,13 +17,7 @@ X, MASK = normal(2, 5, 16), np.arange(5) < np.array([[5], [3]])
         (linen.MultiHeadAttention, tj.multi_head_attention, LAYER["attn"], X, {"context": normal(2, 7, 16)}),
         (linen.FeedForward, tj.feed_forward, LAYER["mlp"], X, {}),
         (linen.Block, tj.block, LAYER, X, {"mask": MASK}),
-        (
-            linen.Stack,
-            tj.apply_blocks,
-            {name: PARAMS[name] for name in ("blocks", "final_norm")},
-            X,
-            {"mask": MASK},
-        ),
+        (linen.Stack, tj.apply_blocks, {name: PARAMS[name] for name in ("blocks", "final_norm")}, X, {"mask": MASK}),
         (
             linen.Transformer,
             tj.forward,

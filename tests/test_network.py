@@ -22,14 +22,9 @@ CONFIGS = {
     "sinusoidal": SMALL.replace(
         positions="sinusoidal", activation="relu", norm_position="post", head_dim=6, d_ff=24, scan=True
     ),
-    "windowed encoder": SMALL.replace(
-        causal=False, window=3, activation="gelu_tanh", gated=True, mlp_bias=False
-    ),
+    "windowed encoder": SMALL.replace(causal=False, window=3, activation="gelu_tanh", gated=True, mlp_bias=False),
     "alibi": SMALL.replace(
-        positions="none",
-        activation="relu2",
-        num_kv_heads=1,
-        score_mod=lambda s, h, q, k: s - (q - k) / 2.0**h,
+        positions="none", activation="relu2", num_kv_heads=1, score_mod=lambda s, h, q, k: s - (q - k) / 2.0**h
     ),
 }
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
@@ -39,8 +34,7 @@ each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_forward_matches_float64(config):
     params, tokens = random_params(config), random_tokens((2, 9))
     close(
-        tj.forward(params, tokens, config).logits,
-        np.stack([reference.logits(params, row, config) for row in tokens]),
+        tj.forward(params, tokens, config).logits, np.stack([reference.logits(params, row, config) for row in tokens])
     )
 
 
@@ -69,19 +63,14 @@ def test_prefill_7_then_decode_5_equals_one_pass(name):
         out = tj.forward(params, tokens[:, t : t + 1], config, cache=out.cache)
         pieces.append(out.logits)
     logits = np.concatenate(pieces, 1)
-    close(
-        [logits[0], logits[1, 3:]],
-        [reference.logits(params, row, config) for row in (tokens[0], tokens[1, 3:])],
-    )
+    close([logits[0], logits[1, 3:]], [reference.logits(params, row, config) for row in (tokens[0], tokens[1, 3:])])
     with pytest.raises(tj.UserError, match="room for 12 tokens, and this call needs 13"):
         tj.forward(params, tokens[:, :1], config, cache=out.cache)
 
 
 def test_cache_select_truncate_and_overflow():
     params, tokens = random_params(MODERN), random_tokens((2, 6))
-    step = jax.jit(
-        lambda t, cache: tj.forward(tj.unstack_params(params), t, MODERN, cache=cache, logits="last")
-    )
+    step = jax.jit(lambda t, cache: tj.forward(tj.unstack_params(params), t, MODERN, cache=cache, logits="last"))
     full = step(tokens, tj.init_cache(MODERN, 2, 6)).cache
     out = step(np.full((3, 1), 7), full.select([1, 0, 1]).truncate([2, 5, 6]))
     close(
@@ -89,10 +78,7 @@ def test_cache_select_truncate_and_overflow():
         np.stack([reference.logits(params, [*row, 7], MODERN)[-1] for row in (tokens[1, :2], tokens[0, :5])]),
     )
     assert np.isnan(out.logits[2]).all()
-    for misuse, message in (
-        (lambda: full.truncate(7), "only get shorter"),
-        (lambda: full.select([2]), "row 2"),
-    ):
+    for misuse, message in ((lambda: full.truncate(7), "only get shorter"), (lambda: full.select([2]), "row 2")):
         with pytest.raises(tj.UserError, match=message):
             misuse()
     with pytest.raises(tj.UserError, match="bidirectional"):
@@ -100,33 +86,23 @@ def test_cache_select_truncate_and_overflow():
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [dict(scan=True), dict(remat="full"), dict(remat="dots", scan=True), dict(remat="attention")],
-    ids=str,
+    "changes", [dict(scan=True), dict(remat="full"), dict(remat="dots", scan=True), dict(remat="attention")], ids=str
 )
 def test_execution_settings_change_neither_loss_nor_gradient(changes):
     config = SMALL.replace(dropout=0.2)
-    params, batch = (
-        random_params(config),
-        {"tokens": random_tokens((2, 8)), "targets": random_tokens((2, 8), seed=1)},
-    )
+    params, batch = (random_params(config), {"tokens": random_tokens((2, 8)), "targets": random_tokens((2, 8), seed=1)})
     run = jax.jit(jax.value_and_grad(tj.language_model_loss), static_argnums=2)
     close(
-        run(params, batch, config.replace(**changes), jax.random.key(0)),
-        run(params, batch, config, jax.random.key(0)),
+        run(params, batch, config.replace(**changes), jax.random.key(0)), run(params, batch, config, jax.random.key(0))
     )
 
 
 def test_the_pieces_make_up_forward():
     params, tokens = random_params(SMALL), random_tokens((2, 9))
     x = tj.embed(params, tokens, SMALL)
-    close(
-        tj.unembed(params, tj.apply_blocks(params, x, SMALL), SMALL), tj.forward(params, tokens, SMALL).logits
-    )
+    close(tj.unembed(params, tj.apply_blocks(params, x, SMALL), SMALL), tj.forward(params, tokens, SMALL).logits)
     layer = tj.layer_params(params, 0)
-    close(
-        tj.block(layer, x, SMALL), tj.forward(params, tokens, SMALL, capture="resid").activations["resid"][0]
-    )
+    close(tj.block(layer, x, SMALL), tj.forward(params, tokens, SMALL, capture="resid").activations["resid"][0])
     close(
         tj.feed_forward(layer["mlp"], x, SMALL),
         reference.feed_forward(reference.wide(layer["mlp"]), np.asarray(x), SMALL),
@@ -139,9 +115,7 @@ def test_last_logits_and_an_arbitrary_pattern():
     last = tj.forward(params, tokens, SMALL, mask=[[1, 1, 1, 0, 0], [1] * 5], logits="last").logits
     close(last, np.stack([whole[0, 2], whole[1, 4]]))
     close(
-        tj.forward(
-            params, tokens, SMALL.replace(causal=False), attention_mask=np.tri(5, dtype=bool)[None]
-        ).logits,
+        tj.forward(params, tokens, SMALL.replace(causal=False), attention_mask=np.tri(5, dtype=bool)[None]).logits,
         whole,
     )
 
@@ -170,9 +144,7 @@ def test_forward_and_reverse_derivatives_agree_with_float64_differences():
 
     slope = (moved(1e-6) - moved(-1e-6)) / 2e-6
     close(jax.jit(lambda p: jax.jvp(loss, (p,), (direction,))[1])(params), slope, 1e-4)
-    close(
-        sum(jax.tree.leaves(jax.tree.map(np.vdot, jax.jit(jax.grad(loss))(params), direction))), slope, 1e-4
-    )
+    close(sum(jax.tree.leaves(jax.tree.map(np.vdot, jax.jit(jax.grad(loss))(params), direction))), slope, 1e-4)
 
 
 def test_bfloat16_stays_close_and_float32_asks_for_true_products():
@@ -185,23 +157,17 @@ def test_bfloat16_stays_close_and_float32_asks_for_true_products():
     assert products and all("HIGHEST" in line for line in products)
 
 
-@pytest.mark.parametrize(
-    "rates", [dict(dropout=0.5), dict(attention_dropout=0.5), dict(mlp_dropout=0.5)], ids=str
-)
+@pytest.mark.parametrize("rates", [dict(dropout=0.5), dict(attention_dropout=0.5), dict(mlp_dropout=0.5)], ids=str)
 def test_dropout_needs_a_key(rates):
     config, params, tokens = SMALL.replace(**rates), random_params(SMALL), random_tokens((2, 9))
-    one, again, other = (
-        tj.forward(params, tokens, config, dropout_key=jax.random.key(n)).logits for n in (0, 0, 1)
-    )
+    one, again, other = (tj.forward(params, tokens, config, dropout_key=jax.random.key(n)).logits for n in (0, 0, 1))
     assert same_bits(one, again) and not np.allclose(one, other, atol=1e-3)
     assert same_bits(tj.forward(params, tokens, config).logits, tj.forward(params, tokens, SMALL).logits)
 
 
 def test_dropout_is_unbiased_and_uncorrelated():
     places = [("a", 0), ("a", 1), ("b", 0)]
-    x = np.stack(
-        [dropout(jnp.ones((16, 128, 256)), 0.25, fold(jnp.uint32([1, 2]), *place)) for place in places]
-    )
+    x = np.stack([dropout(jnp.ones((16, 128, 256)), 0.25, fold(jnp.uint32([1, 2]), *place)) for place in places])
     close(np.unique(x), np.array([0, 4 / 3]))
     noise = (x - 1) * 3**0.5  # unit variance
     assert abs(noise.mean()) < 4 / noise.size**0.5
@@ -260,10 +226,7 @@ def test_a_bad_config_is_named(changes, message):
 def test_sizes():
     assert tj.Config(d_model=4096, num_heads=32).head_size == 128
     spec = model_spec(tj.Config(vocab_size=50_000, d_model=768, num_layers=1))
-    shapes = (
-        spec["embed"]["tokens"].shape,
-        *(spec["blocks"]["mlp"][name]["kernel"].shape for name in ("up", "down")),
-    )
+    shapes = (spec["embed"]["tokens"].shape, *(spec["blocks"]["mlp"][name]["kernel"].shape for name in ("up", "down")))
     assert shapes == ((50_000, 768), (1, 768, 3072), (1, 3072, 768))
     assert (
         tj.count_params(tj.Config(vocab_size=50257, max_len=1024, d_model=768, num_layers=12, num_heads=12))
@@ -273,9 +236,7 @@ def test_sizes():
 
 def test_layers_start_differently_and_a_new_option_moves_no_other_weight():
     config = tj.Config(vocab_size=50, num_layers=2)
-    params, gated = (
-        tj.init_params(jax.random.key(0), c) for c in (config, config.replace(gated=True, scan=True))
-    )
+    params, gated = (tj.init_params(jax.random.key(0), c) for c in (config, config.replace(gated=True, scan=True)))
     up, down = (np.asarray(params["blocks"]["mlp"][name]["kernel"]) for name in ("up", "down"))
     assert abs(np.corrcoef(up[0].ravel(), up[1].ravel())[0, 1]) < 0.02
     assert (up.std(), down.std(), (up**4).mean() / up.var() ** 2) == pytest.approx((0.02, 0.01, 3), rel=0.03)
@@ -287,10 +248,7 @@ def test_the_program_does_not_grow_with_depth():
     def lines(depth):
         config = SMALL.replace(num_layers=depth)
         return (
-            jax.jit(lambda p: tj.forward(p, [[1, 2]], config).logits)
-            .lower(random_params(config))
-            .as_text()
-            .count("\n")
+            jax.jit(lambda p: tj.forward(p, [[1, 2]], config).logits).lower(random_params(config)).as_text().count("\n")
         )
 
     assert lines(12) == lines(48)
@@ -301,9 +259,7 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
     config = CONFIGS["bert"]
     params, tokens, targets = random_params(config), random_tokens((2, 11)), random_tokens((2, 11), seed=1)
     targets[0, :4] = -100
-    chunked = jax.value_and_grad(
-        lambda p: tj.language_model_loss(p, {"tokens": tokens, "targets": targets}, config)
-    )
+    chunked = jax.value_and_grad(lambda p: tj.language_model_loss(p, {"tokens": tokens, "targets": targets}, config))
     whole = jax.value_and_grad(lambda p: tj.cross_entropy(tj.forward(p, tokens, config).logits, targets))
     assert "f32[22,19]" in str(jax.make_jaxpr(whole)(params)) and "f32[22,19]" not in str(
         jax.make_jaxpr(chunked)(params)

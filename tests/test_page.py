@@ -20,17 +20,13 @@ def page():
     if program is None:
         pytest.skip("Chromium is not on the PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program, args=["--disable-gpu", "--disable-quic"]
-        )
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
         page, problems = browser.new_page(), []
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on(
             "request",
-            lambda request: (
-                request.url.startswith(("file:", "data:", "about:")) or problems.append(request.url)
-            ),
+            lambda request: request.url.startswith(("file:", "data:", "about:")) or problems.append(request.url),
         )
         yield page
         browser.close()
@@ -39,10 +35,7 @@ def page():
 
 def numbers(page, selector):
     return np.array(
-        [
-            [float(word) for word in text.split() if word != "…"]
-            for text in page.locator(selector).all_text_contents()
-        ]
+        [[float(word) for word in text.split() if word != "…"] for text in page.locator(selector).all_text_contents()]
     )
 
 
@@ -92,10 +85,7 @@ def test_text_stays_text_on_the_page_and_in_a_notebook(page):
         page.set_content(markup)
         assert frame.locator("#text").text_content() == HOSTILE.replace("\x1b", "\\x1b")
         frame.locator("#keys td").first.wait_for()
-        assert (
-            frame.locator("#tokens button").count() == len(HOSTILE.encode())
-            and frame.locator("img, b").count() == 0
-        )
+        assert frame.locator("#tokens button").count() == len(HOSTILE.encode()) and frame.locator("img, b").count() == 0
         page.goto("about:blank")
 
 

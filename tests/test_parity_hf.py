@@ -107,9 +107,7 @@ def ours(name):
     return tj.load(name)
 
 
-@pytest.mark.parametrize(
-    ("family", "head", "settings"), TINY, ids=[f"{family}{head}" for family, head, _ in TINY]
-)
+@pytest.mark.parametrize(("family", "head", "settings"), TINY, ids=[f"{family}{head}" for family, head, _ in TINY])
 def test_tiny_random_models_import_and_export(family, head, settings, tmp_path):
     import torch
     import transformers
@@ -147,9 +145,7 @@ def test_a_model_trained_here_exports_with_its_tokenizer(name, corpus, tmp_path)
 def test_a_qwen2_export_keeps_our_tokenizer(tmp_path):
     import transformers
 
-    byte_model(norm="rms", positions="rotary", gated=True, bias=False, qkv_bias=True).save(
-        tmp_path, format="hf"
-    )
+    byte_model(norm="rms", positions="rotary", gated=True, bias=False, qkv_bias=True).save(tmp_path, format="hf")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("né 12").input_ids == list("né 12".encode())
 
 
@@ -167,22 +163,13 @@ def test_real_models(name, head):
     import torch
     import transformers
 
-    model, module, text = (
-        ours(name),
-        theirs(name, head),
-        "The river bank flooded, and the café closed for 12 days.",
-    )
+    model, module, text = (ours(name), theirs(name, head), "The river bank flooded, and the café closed for 12 days.")
     ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
     assert model.tokenizer.encode(text, add_special=True) == ids
     assert_same_outputs(model, module, np.array([ids, ids[::-1]]))
     if model.config.causal:
-        expected = module.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[
-            0, len(ids) :
-        ].tolist()
-        assert (
-            len(expected) == 64
-            and model.generate(text, max_new_tokens=64, temperature=0)[0].tokens == expected
-        )
+        expected = module.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0, len(ids) :].tolist()
+        assert len(expected) == 64 and model.generate(text, max_new_tokens=64, temperature=0)[0].tokens == expected
 
 
 def test_gpt2_head_patching_equals_pytorch_hooks():
@@ -277,25 +264,16 @@ def test_a_fine_tune_learns_and_transformers_agrees_on_the_export(rank, cli, tmp
     for name, seed, count in (("train.txt", 0, 200), ("val.txt", 1, 4)):
         (tmp_path / name).write_text(prose(count, seed))
     settings = dict(
-        data=tmp_path / "train.txt",
-        val_data=tmp_path / "val.txt",
-        init="distilbert/distilgpt2",
-        lora_rank=rank,
+        data=tmp_path / "train.txt", val_data=tmp_path / "val.txt", init="distilbert/distilgpt2", lora_rank=rank
     )
     result = fit(
         Recipe.load(
-            "finetune",
-            **settings,
-            steps=4,
-            batch_size=1,
-            model={"max_len": 64},
-            optimizer={"learning_rate": 3e-4},
+            "finetune", **settings, steps=4, batch_size=1, model={"max_len": 64}, optimizer={"learning_rate": 3e-4}
         )
     )
     result.model.save(tmp_path / "hf", format="hf")
     ids = torch.tensor([result.model.tokenizer.encode(prose(4, 1))])
     before, after = (
-        theirs(source, "ForCausalLM")(ids, labels=ids).loss.item()
-        for source in (settings["init"], tmp_path / "hf")
+        theirs(source, "ForCausalLM")(ids, labels=ids).loss.item() for source in (settings["init"], tmp_path / "hf")
     )
     assert result.val_loss == pytest.approx(after, abs=1e-4) and after < before - 0.05

@@ -16,13 +16,7 @@ def encoder(final_norm=False, **changes):
 
     torch.manual_seed(0)
     settings = dict(
-        d_model=128,
-        nhead=4,
-        dim_feedforward=512,
-        dropout=0.0,
-        activation="gelu",
-        norm_first=True,
-        batch_first=True,
+        d_model=128, nhead=4, dim_feedforward=512, dropout=0.0, activation="gelu", norm_first=True, batch_first=True
     )
     norm = torch.nn.LayerNorm(128) if final_norm else None
     module = torch.nn.TransformerEncoder(
@@ -62,9 +56,7 @@ def test_outputs_and_gradients_match_pytorch(changes, causal, padded):
     (by_params, by_x), ours = jax.grad(total, (0, 1), has_aux=True)(params, x)
     inputs = torch.tensor(x, requires_grad=True)
     theirs = module(
-        inputs,
-        torch.tensor(~np.tri(20, dtype=bool)) if causal else None,
-        torch.tensor(~real) if padded else None,
+        inputs, torch.tensor(~np.tri(20, dtype=bool)) if causal else None, torch.tensor(~real) if padded else None
     )
     (theirs * torch.tensor(probe)).sum().backward()
     assert np.abs(ours - theirs.detach().numpy())[real].max() < 1e-5
@@ -73,9 +65,7 @@ def test_outputs_and_gradients_match_pytorch(changes, causal, padded):
         weight.data = weight.grad
     expected = flatten(tj.from_torch(module)[0]) | {"x": inputs.grad.numpy()}
     for path, grad in (flatten(by_params) | {"x": by_x}).items():
-        scale = np.abs(
-            expected[path.replace("k/bias", "q/bias")]
-        ).max()  # a key bias has no gradient but rounding
+        scale = np.abs(expected[path.replace("k/bias", "q/bias")]).max()  # a key bias has no gradient but rounding
         assert np.abs(grad - expected[path]).max() < 1e-4 * scale, path
 
 
@@ -97,8 +87,6 @@ def test_an_unknown_activation_is_refused():
 
 @pytest.mark.parametrize("shape", ["small", "small-dropout"])
 def test_training_steps_match_the_benchmarks_peers(shape, tmp_path):
-    contenders = {
-        name: entry for name, entry in _training(shape, str(tmp_path), True).items() if "compile" not in name
-    }
+    contenders = {name: entry for name, entry in _training(shape, str(tmp_path), True).items() if "compile" not in name}
     with started(contenders, 2e-4) as workers:
         assert len(workers) > 1 and all(worker.answer[-1] < worker.answer[0] for worker in workers.values())

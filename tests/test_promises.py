@@ -27,11 +27,7 @@ FROZEN = Path(__file__).parent / "frozen"
 def _arguments(name, function):
     for place, argument in enumerate(inspect.signature(function).parameters.values()):
         if argument.name not in ("self", "parent", "name") or argument.kind is not argument.KEYWORD_ONLY:
-            default = (
-                f"={argument.default!r}"
-                if isinstance(argument.default, str | int | float | tuple | None)
-                else ""
-            )
+            default = f"={argument.default!r}" if isinstance(argument.default, str | int | float | tuple | None) else ""
             yield f"{name}({'' if argument.kind is argument.KEYWORD_ONLY else f'{place}: '}{argument.name}{default})"
 
 
@@ -55,14 +51,8 @@ def surface():
             if module is tj.linen:
                 yield from _arguments(full, value.__call__)
             elif inspect.isclass(value):
-                fields = (
-                    [field.name for field in dataclasses.fields(value)]
-                    if dataclasses.is_dataclass(value)
-                    else []
-                )
-                for member in internal.get(name) or {
-                    n for n in (*vars(value), *fields) if not n.startswith("_")
-                }:
+                fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+                for member in internal.get(name) or {n for n in (*vars(value), *fields) if not n.startswith("_")}:
                     yield f"{full}.{member}"
                     if inspect.isroutine(method := getattr(value, member, None)):
                         yield from _arguments(f"{full}.{member}", method)
@@ -106,9 +96,7 @@ def test_a_version_1_run_resumes_on_version_1_tokens(stored, cli):
     close([row["loss"] for row in metrics(folder / "run")], expected["losses"], 1e-4)
 
 
-@pytest.mark.parametrize(
-    "file", ["run/run.json", "run/checkpoints/3/transformer.json", "prepared/manifest.json"]
-)
+@pytest.mark.parametrize("file", ["run/run.json", "run/checkpoints/3/transformer.json", "prepared/manifest.json"])
 def test_an_unknown_version_is_refused_by_name(stored, cli, file):
     folder, _ = stored
     (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 2}))
@@ -118,17 +106,7 @@ def test_an_unknown_version_is_refused_by_name(stored, cli, file):
 
 @pytest.mark.slow
 def test_the_wheel_trains_from_any_folder(tmp_path):
-    build = [
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "-q",
-        "--no-deps",
-        "-w",
-        tmp_path,
-        Path(__file__).parent.parent,
-    ]
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, Path(__file__).parent.parent]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     code = f"""

@@ -64,13 +64,7 @@ def test_every_form_gives_the_same_texts(tmp_path, name, content, saved):
 
 @pytest.mark.parametrize(
     "text",
-    [
-        "Hello, world\n" * 30,
-        "First Citizen:\nSpeak, speak.\n",
-        "[Enter Hamlet]\n",
-        "{\nint x;\n}\n",
-        "a,b\n" * 9,
-    ],
+    ["Hello, world\n" * 30, "First Citizen:\nSpeak, speak.\n", "[Enter Hamlet]\n", "{\nint x;\n}\n", "a,b\n" * 9],
 )
 def test_prose_is_not_taken_for_a_table(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
@@ -79,11 +73,7 @@ def test_prose_is_not_taken_for_a_table(tmp_path, text):
 
 def test_parquet_fields_encodings_and_raw_tsv(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
-    assert read(tmp_path / "a.parquet") == TEXTS and read(tmp_path / "a.parquet", text_field="ID") == [
-        "0",
-        "1",
-        "2",
-    ]
+    assert read(tmp_path / "a.parquet") == TEXTS and read(tmp_path / "a.parquet", text_field="ID") == ["0", "1", "2"]
     (tmp_path / "a.txt").write_bytes("café €".encode("cp1252"))
     assert read(tmp_path / "a.txt", encoding="cp1252") == ["café €"]
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Go," he said\n')
@@ -158,7 +148,8 @@ def test_any_texts_survive_csv_and_jsonl(tmp_path_factory, texts, separator, sav
 
 @pytest.mark.parametrize("saved", ["plain", "bom", "utf-16", "crlf"])
 def test_a_recipe_as_people_type_it(tmp_path, saved):
-    text = 'Steps = 10_000\nbatch-size = "8"\neval_every = 1e3\n[Model]\nnorm = "RMS"\nbias = "No"\n[optimizer]\nlearning-rate = 3e-4\n'
+    text = 'Steps = 10_000\nbatch-size = "8"\neval_every = 1e3\n'
+    text += '[Model]\nnorm = "RMS"\nbias = "No"\n[optimizer]\nlearning-rate = 3e-4\n'
     (tmp_path / "r.toml").write_bytes(SAVED[saved](text))
     expected = Recipe(
         steps=10_000,
@@ -196,10 +187,7 @@ def test_a_bad_recipe_is_named(tmp_path, text, message):
 
 
 @given(
-    st.sampled_from(list(built_in())),
-    st.integers(1, 10**9),
-    st.floats(0, 100),
-    st.sampled_from(["relu2", "GELU-tanh"]),
+    st.sampled_from(list(built_in())), st.integers(1, 10**9), st.floats(0, 100), st.sampled_from(["relu2", "GELU-tanh"])
 )
 def test_a_resolved_recipe_reads_back_the_same(tmp_path_factory, name, steps, rate, activation):
     recipe = read_recipe(

@@ -13,18 +13,14 @@ from train.step import Program
 from train.trainer import Trainer
 from transformer.runtime import training_options
 
-MESHES = {
-    "data": dict(data=8),
-    "fsdp": dict(fsdp=8),
-    "tensor": dict(tensor=8),
-    "2x2x2": dict(data=2, fsdp=2, tensor=2),
-}
+MESHES = {"data": dict(data=8), "fsdp": dict(fsdp=8), "tensor": dict(tensor=8), "2x2x2": dict(data=2, fsdp=2, tensor=2)}
 
 
-def on_one_device(settings):
+def on_one_device(settings, **options):
+    first = jax.devices()[:1]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
-        return fit(settings)
+        patch.setattr(jax, "devices", lambda: first)
+        return fit(settings, **options)
 
 
 def curve(run):
@@ -34,17 +30,11 @@ def curve(run):
 @pytest.mark.parametrize(
     ("optimizer", "dropout", "meshes"),
     [("muon", 0.1, ["2x2x2"])]
-    + [
-        pytest.param(name, rate, MESHES, marks=pytest.mark.slow)
-        for name in ("adamw", "muon")
-        for rate in (0.0, 0.1)
-    ],
+    + [pytest.param(name, rate, MESHES, marks=pytest.mark.slow) for name in ("adamw", "muon") for rate in (0.0, 0.1)],
 )
 def test_every_mesh_gives_the_one_device_loss(corpus, optimizer, dropout, meshes):
     model = dict(d_model=32, num_heads=8, num_layers=2, dropout=dropout, vocab_size=32, scan=True)
-    settings = recipe(
-        corpus, steps=20, batch_size=8, model=model, optimizer={"name": optimizer, "learning_rate": 3e-3}
-    )
+    settings = recipe(corpus, steps=20, batch_size=8, model=model, optimizer={"name": optimizer, "learning_rate": 3e-3})
     expected = curve(on_one_device(settings))
     for sizes in map(MESHES.get, meshes):
         np.testing.assert_allclose(curve(fit(settings.replace(mesh=sizes))), expected, rtol=0, atol=1e-4)
@@ -58,9 +48,7 @@ def test_filler_rows_count_for_nothing(corpus):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_under_fsdp_8_a_device_holds_at_most_a_seventh(optimizer):
-    state = Program(
-        recipe(optimizer={"name": optimizer}), tj.Config(vocab_size=65), tj.make_mesh(fsdp=8)
-    ).init(None)
+    state = Program(recipe(optimizer={"name": optimizer}), tj.Config(vocab_size=65), tj.make_mesh(fsdp=8)).init(None)
     assert bytes_per_device(state) <= sum(x.nbytes for x in jax.tree.leaves(state)) / 7
 
 
@@ -71,9 +59,7 @@ def test_a_run_moves_between_8_devices_and_1(corpus, tmp_path):
 
     settings = recipe(corpus, batch_size=8, out=tmp_path / "run")
     fit(settings.replace(mesh={"fsdp": 8}), on_metrics=interrupt)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
-        assert fit(settings, on_metrics=interrupt).step == 4
+    assert on_one_device(settings, on_metrics=interrupt).step == 4
     run = fit(settings.replace(mesh={"fsdp": 8}))
     close(curve(run), curve(on_one_device(settings.replace(out=None))))
     for mesh in (None, tj.make_mesh(fsdp=2, devices=jax.devices()[:2])):

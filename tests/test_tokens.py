@@ -17,22 +17,7 @@ from train.objectives import NextToken, make_objective
 from train.trainer import Trainer
 from transformer import Config, Tokenizer, UserError
 
-WORDS = [
-    "The",
-    " cat",
-    "'s",
-    "  ",
-    "\n",
-    "\n\n",
-    " é",
-    "😀",
-    "123456",
-    "!!",
-    ".",
-    "aaaa",
-    "<|endoftext|>",
-    "日本",
-]
+WORDS = ["The", " cat", "'s", "  ", "\n", "\n\n", " é", "😀", "123456", "!!", ".", "aaaa", "<|endoftext|>", "日本"]
 
 
 def document(text):
@@ -43,8 +28,7 @@ def _sentencepiece_like():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="?"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.train_from_iterator(
-        ["".join(WORDS) * 9],
-        tokenizers.trainers.BpeTrainer(vocab_size=70, show_progress=False, special_tokens=["?"]),
+        ["".join(WORDS) * 9], tokenizers.trainers.BpeTrainer(vocab_size=70, show_progress=False, special_tokens=["?"])
     )
     return Tokenizer(backend.to_str())
 
@@ -96,24 +80,12 @@ def test_a_prepared_folder_gives_the_same_batches(cli, tmp_path, monkeypatch):
     (data := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": prose(3, n)}) for n in range(40)))
     direct = Trainer(recipe(data, tokenizer="bpe", model={"vocab_size": 280}))
     monkeypatch.setattr(shards, "SHARD_TOKENS", 100)
-    cli(
-        "prepare",
-        "--data",
-        data,
-        "--out",
-        tmp_path / "ready",
-        "--tokenizer",
-        "BPE",
-        "--model.vocab-size",
-        280,
-    )
+    cli("prepare", "--data", data, "--out", tmp_path / "ready", "--tokenizer", "BPE", "--model.vocab-size", 280)
     assert len(list(tmp_path.glob("ready/tokens-*"))) > 3
     data.unlink()
     prepared = Trainer(recipe(tmp_path / "ready"))
     for step in range(20):
-        np.testing.assert_equal(
-            *({k: np.asarray(v) for k, v in t.batch(step).items()} for t in (prepared, direct))
-        )
+        np.testing.assert_equal(*({k: np.asarray(v) for k, v in t.batch(step).items()} for t in (prepared, direct)))
     assert "not empty" in cli("prepare", "--data", tmp_path, "--out", tmp_path / "ready", status=2).err
 
 
@@ -147,9 +119,7 @@ def test_offsets_past_2_to_the_32(tmp_path):
     tokens = read_token_files([tmp_path / "huge.bin"])
     windows = Windows(tokens, 0, len(tokens), 16, 1)
     assert windows.in_order(np.array([windows.count - 1])).ids.tolist() == [[*range(1, 18)]]
-    assert (
-        windows.shuffled(0, np.arange(4) + 2**33).real.all() and "4,294,967,473 tokens" in tokens.describe()
-    )
+    assert windows.shuffled(0, np.arange(4) + 2**33).real.all() and "4,294,967,473 tokens" in tokens.describe()
     (tmp_path / "huge.bin").unlink()
 
 
@@ -166,27 +136,27 @@ def test_each_epoch_reads_each_window_once_in_a_new_order():
 
 
 def test_no_target_crosses_a_document_boundary():
-    rows = Windows(Tokens("ids", [np.arange(10, 17)], np.array([0, 3])), 0, 7, 6, 1).in_order(
-        np.array([0, -1])
-    )
+    rows = Windows(Tokens("ids", [np.arange(10, 17)], np.array([0, 3])), 0, 7, 6, 1).in_order(np.array([0, -1]))
     batch = NextToken()(rows, None)
-    assert batch["targets"].tolist() == [[11, 12, -1, 14, 15, 16], [-1] * 6] and batch["segment_ids"][
-        0
-    ].tolist() == [0, 0, 0, 1, 1, 1]
+    assert batch["targets"].tolist() == [[11, 12, -1, 14, 15, 16], [-1] * 6] and batch["segment_ids"][0].tolist() == [
+        0,
+        0,
+        0,
+        1,
+        1,
+        1,
+    ]
 
 
 def test_masking_follows_berts_shares():
     objective = make_objective(Config(causal=False), vocabulary.byte_tokenizer(True))
     ids = np.tile([*range(99), 256], 2000)
     batch = objective(
-        Windows(Tokens("ids", [ids]), 0, len(ids), 100, 0).in_order(np.arange(2000)),
-        scramble(np.arange(2000)),
+        Windows(Tokens("ids", [ids]), 0, len(ids), 100, 0).in_order(np.arange(2000)), scramble(np.arange(2000))
     )
     chosen = batch["targets"] >= 0
     shown = batch["tokens"][chosen]
-    assert [
-        chosen.mean(),
-        (shown == 257).mean(),
-        (shown == batch["targets"][chosen]).mean(),
-    ] == pytest.approx([0.1485, 0.8, 0.1], abs=0.007)
+    assert [chosen.mean(), (shown == 257).mean(), (shown == batch["targets"][chosen]).mean()] == pytest.approx(
+        [0.1485, 0.8, 0.1], abs=0.007
+    )
     assert not chosen[:, -1].any() and (batch["tokens"].ravel() == ids)[~chosen.ravel()].all()

@@ -23,16 +23,12 @@ SMALL = [
 
 
 def plan(*words, env=None):
-    done = subprocess.run(
-        command("plan", *words, "--json"), capture_output=True, text=True, timeout=600, env=env
-    )
+    done = subprocess.run(command("plan", *words, "--json"), capture_output=True, text=True, timeout=600, env=env)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(
-    ("target", "mesh"), [("v5e-8", ["--mesh.fsdp", 2, "--mesh.tensor", 2]), ("v6e-1", [])]
-)
+@pytest.mark.parametrize(("target", "mesh"), [("v5e-8", ["--mesh.fsdp", 2, "--mesh.tensor", 2]), ("v6e-1", [])])
 def test_a_small_step_compiles_with_the_splash_kernel(target, mesh):
     result = plan(*SMALL, *mesh, "--optimizer.name", "adamw", "--target", target)
     assert (result["attention"], result["method"], result["dtype"], result["fits"]) == (

@@ -60,9 +60,7 @@ def test_the_command_trains_saves_and_generates(cli, corpus, tmp_path):
         "--profile",
     )
     rows, model = metrics(out), tj.load(out)
-    assert [row["step"] for row in rows] == [20, 40, 60] and rows[-1]["val_loss"] < 2 < np.log(
-        model.config.vocab_size
-    )
+    assert [row["step"] for row in rows] == [20, 40, 60] and rows[-1]["val_loss"] < 2 < np.log(model.config.vocab_size)
     assert "Sample:" in printed.out and f"generate {out}" in printed.err and "Attention: plain" in printed.err
     assert {"50", "60"} <= {p.name for p in (out / "checkpoints").iterdir()} <= {"20", "40", "50", "60"}
     assert list(out.glob("profile/**/*.xplane.pb"))
@@ -70,8 +68,7 @@ def test_the_command_trains_saves_and_generates(cli, corpus, tmp_path):
     ids = model.tokenizer.encode(corpus.read_text())
     held_out = ids[int(len(ids) * 0.9) :]
     scores = [
-        reference.log_probs(model.params, held_out[i : i + 17], model.config)
-        for i in range(0, len(held_out) - 1, 16)
+        reference.log_probs(model.params, held_out[i : i + 17], model.config) for i in range(0, len(held_out) - 1, 16)
     ]
     close(rows[-1]["val_loss"], -np.concatenate(scores).mean())
 
@@ -82,9 +79,7 @@ def test_the_command_trains_saves_and_generates(cli, corpus, tmp_path):
 
     moved = out.rename(tmp_path / "moved")
     expected = "The" + model.generate("The", max_new_tokens=9, temperature=0)[0].text + "\n"
-    assert (
-        cli("generate", moved, "--prompt", "The", "--max-new-tokens", 9, "--temperature", 0).out == expected
-    )
+    assert cli("generate", moved, "--prompt", "The", "--max-new-tokens", 9, "--temperature", 0).out == expected
     assert "Already finished" in cli("train", moved).err and metrics(moved) == rows
 
 
@@ -102,10 +97,7 @@ def test_an_interrupted_run_resumes_bit_for_bit_and_compiles_its_step_once(tmp_p
     )
     assert losses(metrics(tmp_path / "run")) == losses(resumed.metrics) == losses(unbroken.metrics)
     assert sum("train_step" in name for name in names) == 3 and signal.getsignal(signal.SIGINT) is handler
-    assert all(
-        len(repr(x)) < 200
-        for x in (part, part.model, tj.forward(part.model.params, [[0]], part.model.config))
-    )
+    assert all(len(repr(x)) < 200 for x in (part, part.model, tj.forward(part.model.params, [[0]], part.model.config)))
 
 
 def test_an_interrupt_raised_in_a_callback_returns_the_run_so_far(corpus):
@@ -138,9 +130,7 @@ def test_the_best_checkpoint_is_kept(tmp_path):
 
 def test_an_encoder_beats_the_unigram_loss(corpus):
     model = dict(causal=False, positions="rotary", d_model=32, qk_norm=True)
-    run = fit(
-        recipe(corpus, model=model, steps=250, batch_size=16, log_every=250, optimizer={"name": "muon"})
-    )
+    run = fit(recipe(corpus, model=model, steps=250, batch_size=16, log_every=250, optimizer={"name": "muon"}))
     shares = np.unique(list(corpus.read_text()), return_counts=True)[1] / len(corpus.read_text())
     assert run.val_loss < -0.7 * (shares * np.log(shares)).sum()
 
@@ -151,25 +141,15 @@ def test_micro_batches_with_0_3_and_61_targets_give_the_whole_gradient():
     targets = np.where(np.arange(64) < np.array([[0], [3], [61]]), targets, -1)
     batch = {"tokens": tokens, "targets": targets.reshape(6, 32)}
     micro = jax.tree.map(lambda x: x.reshape(3, 2, 32), batch)
-    accumulated = jax.jit(Program(recipe(), config, ONE_DEVICE).gradient)(
-        params, None, micro, jax.random.key(0)
-    )
-    close(
-        accumulated,
-        jax.jit(jax.value_and_grad(tj.language_model_loss), static_argnums=2)(params, batch, config),
-    )
+    accumulated = jax.jit(Program(recipe(), config, ONE_DEVICE).gradient)(params, None, micro, jax.random.key(0))
+    close(accumulated, jax.jit(jax.value_and_grad(tj.language_model_loss), static_argnums=2)(params, batch, config))
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_only_matrices_decay(name):
-    params, settings = (
-        random_params(SMALL),
-        Optimizer(name=name, learning_rate=1.0, warmup_steps=0, weight_decay=0.5),
-    )
+    params, settings = (random_params(SMALL), Optimizer(name=name, learning_rate=1.0, warmup_steps=0, weight_decay=0.5))
     optimizer = make_optimizer(settings, 10, model_spec(SMALL), ONE_DEVICE)
-    updates, _ = jax.jit(lambda p: optimizer.update(jax.tree.map(jnp.zeros_like, p), optimizer.init(p), p))(
-        params
-    )
+    updates, _ = jax.jit(lambda p: optimizer.update(jax.tree.map(jnp.zeros_like, p), optimizer.init(p), p))(params)
     for path, update in flatten(updates).items():
         decays = not path.endswith(("bias", "scale"))
         close(update, -0.5 * decays * np.asarray(flatten(params)[path]))
@@ -185,15 +165,11 @@ def test_muon_treats_each_layer_alone_and_leaves_the_rest_to_adam():
     def first_update(optimizer, tree):
         return jax.jit(lambda g: optimizer.update(g, optimizer.init(g), g)[0])(tree)
 
-    ours = first_update(
-        make_optimizer(settings, 10, model_spec(SMALL), tj.make_mesh(devices=jax.devices()[:2])), grads
-    )
+    ours = first_update(make_optimizer(settings, 10, model_spec(SMALL), tj.make_mesh(devices=jax.devices()[:2])), grads)
     exported = first_update(
         optax.contrib.muon(1.0, consistent_rms=0.2, muon_weight_dimension_numbers=tj.muon_axes(SMALL)), grads
     )
-    alone = first_update(
-        optax.contrib.muon(1.0, consistent_rms=0.2), grads["blocks"]["mlp"]["up"]["kernel"][1]
-    )
+    alone = first_update(optax.contrib.muon(1.0, consistent_rms=0.2), grads["blocks"]["mlp"]["up"]["kernel"][1])
     close([tree["blocks"]["mlp"]["up"]["kernel"][1] for tree in (ours, exported)], [alone, alone], 1e-4)
     for path, grad in flatten(grads).items():
         assert (flatten(tj.muon_axes(SMALL))[path] is not None) == path.endswith("kernel")
@@ -209,9 +185,7 @@ def test_schedules():
     assert float(make_schedule(Optimizer(learning_rate=1.0), 1)(0)) == 1
 
 
-@pytest.mark.parametrize(
-    ("cores", "batch", "used"), [(2, 7, 2), (8, 12, 6), (3, 16, 3), (8, 1, 1), (5, 13, 5)]
-)
+@pytest.mark.parametrize(("cores", "batch", "used"), [(2, 7, 2), (8, 12, 6), (3, 16, 3), (8, 1, 1), (5, 13, 5)])
 def test_any_batch_size_spreads_over_any_number_of_cores(cores, batch, used):
     layout = make_layout(MeshSizes(), batch, 1, SMALL, jax.devices()[:cores])
     assert layout.mesh.size == used and layout.rows[layout.rows >= 0].tolist() == list(range(batch))
@@ -227,9 +201,7 @@ def test_own_loss_optimizer_and_batches_without_a_corpus():
         return optax.sigmoid_binary_cross_entropy(3 * hidden[..., 1], batch[1]).mean()
 
     seen = []
-    run = fit(
-        recipe(steps=80), loss=loss, optimizer=optax.adam(1e-2), batches=batches, on_metrics=seen.append
-    )
+    run = fit(recipe(steps=80), loss=loss, optimizer=optax.adam(1e-2), batches=batches, on_metrics=seen.append)
     assert seen == run.metrics and np.mean([row["loss"] for row in seen[-10:]]) < 0.5 * seen[0]["loss"]
 
 
@@ -244,27 +216,20 @@ def _poisoned(bad_steps, **changes):
             "factor": np.float32([np.nan if step in bad_steps else 1]),
         }
 
-    return fit(
-        recipe(model={"vocab_size": 19}, **changes), loss=loss, batches=batches, optimizer=optax.adam(1e-2)
-    )
+    return fit(recipe(model={"vocab_size": 19}, **changes), loss=loss, batches=batches, optimizer=optax.adam(1e-2))
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_counted():
     run = _poisoned({2, 3}, steps=6)
     assert [row["loss"] is None for row in run.metrics] == [False, False, True, True, False, False]
-    assert run.metrics[-1]["skipped_steps"] == 2 and same_bits(
-        run.model.params, _poisoned((), steps=4).model.params
-    )
+    assert run.metrics[-1]["skipped_steps"] == 2 and same_bits(run.model.params, _poisoned((), steps=4).model.params)
 
 
 def test_a_run_that_diverges_stops_and_saves_no_broken_state(corpus, tmp_path):
     with pytest.raises(tj.UserError, match="10 steps in a row.*step 14.*learning-rate"):
         _poisoned(range(4, 99), steps=50)
     with pytest.raises(tj.UserError, match="steps in a row"):  # the first update is finite, and ruinous
-        fit(
-            recipe(corpus, out=tmp_path, steps=50, checkpoint_every=1, eval_every=2),
-            optimizer=optax.sgd(1e30),
-        )
+        fit(recipe(corpus, out=tmp_path, steps=50, checkpoint_every=1, eval_every=2), optimizer=optax.sgd(1e30))
     assert not list((tmp_path / "checkpoints").iterdir())
 
 
@@ -274,9 +239,7 @@ def test_fine_tuning_on_completions(rank, tmp_path):
     base.save(tmp_path / "base")
     pairs = [{"prompt": f"q{n}:", "completion": "yes" * (1 + n % 2)} for n in range(40)]
     data.write_text("\n".join(map(json.dumps, pairs)))
-    settings = recipe(
-        data, val_data=data, init=tmp_path / "base", lora_rank=rank, out=tmp_path / "run", steps=12
-    )
+    settings = recipe(data, val_data=data, init=tmp_path / "base", lora_rank=rank, out=tmp_path / "run", steps=12)
     settings = dataclasses.replace(settings, model=tj.Config(max_len=32))
     fit(settings, on_metrics=stop_at(3))
     run = fit(settings)
@@ -285,9 +248,7 @@ def test_fine_tuning_on_completions(rank, tmp_path):
 
     def loss(model):
         rows = [([*(p["prompt"] + p["completion"]).encode(), 256], len(p["completion"]) + 1) for p in pairs]
-        return -np.concatenate(
-            [reference.log_probs(model.params, ids, model.config)[-n:] for ids, n in rows]
-        ).mean()
+        return -np.concatenate([reference.log_probs(model.params, ids, model.config)[-n:] for ids, n in rows]).mean()
 
     close(run.val_loss, loss(tuned))
     assert run.val_loss < loss(base) and tuned.config.max_len == 64

@@ -25,14 +25,10 @@ def compare_runs(paths: Sequence[str]) -> list[Group]:
         scored = [row for row in rows if row.get("val_loss") is not None]
         if not rows:
             raise UserError(f"{path} has logged nothing yet.")
-        settings = (
-            record["identity"] | record["execution"] | {"steps": record["steps"], "init": record["init"]}
-        )
+        settings = record["identity"] | record["execution"] | {"steps": record["steps"], "init": record["init"]}
         seed = settings.pop("seed")
         settings["stopped at"] = (scored or rows)[-1]["step"] if rows[-1]["step"] < record["steps"] else None
-        members[json.dumps(settings, sort_keys=True)].append(
-            (str(path), seed, record["parameters"], rows, scored)
-        )
+        members[json.dumps(settings, sort_keys=True)].append((str(path), seed, record["parameters"], rows, scored))
     settings_of = [json.loads(key) for key in members]
     keys = {key for settings in settings_of for key in settings}
     differing = sorted(key for key in keys if len({str(settings.get(key)) for settings in settings_of}) > 1)
@@ -55,23 +51,12 @@ def compare_runs(paths: Sequence[str]) -> list[Group]:
 
 def plot_runs(groups: Sequence[Group], path: Path) -> None:
     with figure(path, columns=2, size=(11, 4.2)) as panels:
-        for panel, key, title in zip(
-            panels, ("loss", "val_loss"), ("Training loss", "Validation loss"), strict=True
-        ):
+        for panel, key, title in zip(panels, ("loss", "val_loss"), ("Training loss", "Validation loss"), strict=True):
             for number, group in enumerate(groups):
-                label = (
-                    ", ".join(f"{name}={value}" for name, value in group["settings"].items())
-                    or group["runs"][0]
-                )
+                label = ", ".join(f"{name}={value}" for name, value in group["settings"].items()) or group["runs"][0]
                 for seed, rows in enumerate(group["curves"]):
                     points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
-                    style = {
-                        "color": f"C{number % 10}",
-                        "marker": "o" if key == "val_loss" else None,
-                        "markersize": 3,
-                    }
-                    panel.plot(
-                        *zip(*points, strict=True), linewidth=1.2, label=None if seed else label[:80], **style
-                    )
+                    style = {"color": f"C{number % 10}", "marker": "o" if key == "val_loss" else None, "markersize": 3}
+                    panel.plot(*zip(*points, strict=True), linewidth=1.2, label=None if seed else label[:80], **style)
             panel.set(title=title, xlabel="step")
         panels[0].legend(frameon=False, fontsize=8)

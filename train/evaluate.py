@@ -32,18 +32,12 @@ def _unscored_bytes(model: Model, tokens: Tokens) -> int:
     )
     special = model.tokenizer.special_ids.values()
     return sum(
-        int(n) * len(model.tokenizer.decode([i]).encode())
-        for i, n in zip(ids, counts, strict=True)
-        if i not in special
+        int(n) * len(model.tokenizer.decode([i]).encode()) for i, n in zip(ids, counts, strict=True) if i not in special
     )
 
 
 def evaluate(
-    model: Model,
-    source: Source,
-    window: int | None = None,
-    stride: int | None = None,
-    sizes: MeshSizes | None = None,
+    model: Model, source: Source, window: int | None = None, stride: int | None = None, sizes: MeshSizes | None = None
 ) -> dict[str, Any]:
     """Windows start `stride` apart, and each scores the tokens that no earlier one did."""
     config = model.config
@@ -84,15 +78,9 @@ def evaluate(
             update(first + width)
     if not counted:
         raise UserError(f"{source.name} is too short to score. Give more text.")
-    result = {
-        "loss": total / counted,
-        "perplexity": math.exp(min(total / counted, 700)),
-        "bits_per_byte": None,
-    }
+    result = {"loss": total / counted, "perplexity": math.exp(min(total / counted, 700)), "bits_per_byte": None}
     if config.causal and tokens.text_bytes and tokens.answers is None:
-        result["bits_per_byte"] = (
-            total / math.log(2) / max(1, tokens.text_bytes - _unscored_bytes(model, tokens))
-        )
+        result["bits_per_byte"] = total / math.log(2) / max(1, tokens.text_bytes - _unscored_bytes(model, tokens))
     return result | {"tokens": int(counted), "window": window, "stride": stride}
 
 

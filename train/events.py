@@ -59,9 +59,5 @@ class Events:
     @staticmethod
     def _scalars(row: Mapping[str, Any]) -> bytes:
         scalars = {name: value for name, value in row.items() if name != "step" and value is not None}
-        values = (
-            _field(1, name.encode()) + struct.pack("<Bf", 0x15, value) for name, value in scalars.items()
-        )
-        return _record(
-            b"\x10" + _varint(row["step"]) + _field(5, b"".join(_field(1, value) for value in values))
-        )
+        values = (_field(1, name.encode()) + struct.pack("<Bf", 0x15, value) for name, value in scalars.items())
+        return _record(b"\x10" + _varint(row["step"]) + _field(5, b"".join(_field(1, value) for value in values)))

@@ -36,9 +36,7 @@ def from_leader(function: Callable[[], T]) -> T:
             outcome = {"error": str(error)}
     data = np.frombuffer(json.dumps(outcome).encode(), np.uint8).astype(np.int32)
     length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
-    outcome = json.loads(
-        multihost_utils.broadcast_one_to_all(np.resize(data, length)).astype(np.uint8).tobytes()
-    )
+    outcome = json.loads(multihost_utils.broadcast_one_to_all(np.resize(data, length)).astype(np.uint8).tobytes())
     if "error" in outcome:
         raise UserError(outcome["error"])
     return outcome["value"]
@@ -82,9 +80,7 @@ def stop_requests() -> Iterator[Callable[[int], int | None]]:
         return received[0] if received else signal.SIGTERM if several else None
 
     wanted = [signal.SIGINT] if several else [signal.SIGINT, signal.SIGTERM]
-    previous = {
-        n: signal.signal(n, note) for n in wanted if threading.current_thread() is threading.main_thread()
-    }
+    previous = {n: signal.signal(n, note) for n in wanted if threading.current_thread() is threading.main_thread()}
     try:
         yield requested
     finally:

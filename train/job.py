@@ -40,9 +40,7 @@ class Start:
 
 
 def open_start(recipe: Recipe, platform: str) -> Start:
-    dtype = (
-        recipe.dtype if recipe.dtype != "auto" else recipe.model.dtype if platform == "cpu" else "bfloat16"
-    )
+    dtype = recipe.dtype if recipe.dtype != "auto" else recipe.model.dtype if platform == "cpu" else "bfloat16"
     asked = recipe.model.replace(dtype=dtype)
     if recipe.init is None:
         return Start(asked, asked.max_len)
@@ -100,13 +98,12 @@ def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
     """The Config with room for all of the tokenizer's ids."""
     if tokenizer is None:
         if config.vocab_size is None:
-            raise UserError(
-                "Token files do not say how they were made. Pass --tokenizer, or --model.vocab-size."
-            )
+            raise UserError("Token files do not say how they were made. Pass --tokenizer, or --model.vocab-size.")
         return config
     if (config.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise UserError(
-            f"model.vocab_size={config.vocab_size} is below the tokenizer's {tokenizer.vocab_size}. Raise it or leave it out."
+            f"model.vocab_size={config.vocab_size} is below the tokenizer's {tokenizer.vocab_size}. "
+            "Raise it or leave it out."
         )
     return config.replace(vocab_size=config.vocab_size or tokenizer.vocab_size)
 
@@ -114,10 +111,7 @@ def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
 def open_corpus(recipe: Recipe, start: Start, known: Tokenizer | None = None) -> tuple[Corpus, Start]:
     """The data, and `start` with its tokenizer and vocabulary. `known` is the tokenizer of a resumed run."""
     check_objective(recipe.objective, start.config)
-    sources = [
-        Source(paths, reading_of(recipe))
-        for paths in (recipe.data, *[recipe.val_data] * bool(recipe.val_data))
-    ]
+    sources = [Source(paths, reading_of(recipe)) for paths in (recipe.data, *[recipe.val_data] * bool(recipe.val_data))]
     if start.read is None:
         tokenizer = known or choose_tokenizer(
             recipe.tokenizer, sources, start.config.vocab_size, not start.config.causal
@@ -151,6 +145,6 @@ def own_batch(batches: Callable[[int], Any], step: int, config: Config, rows: in
             f"Each array of each batch needs the same first axis. Step {step} has {jax.tree.map(np.shape, batch)}."
         )
     if isinstance(batch, dict) and "tokens" in batch and config.vocab_size:
-        masked = np.shape(batch.get("mask")) == batch["tokens"].shape
+        masked = np.shape(batch.get("mask", ())) == batch["tokens"].shape
         check_range("Token id", batch["tokens"], config.vocab_size, batch["mask"] if masked else None)
     return batch

@@ -24,17 +24,13 @@ class Layout:
     """A batch as [micro-batches, rows, ...], with the rows split over the mesh."""
 
     mesh: Mesh
-    rows: Int[
-        np.ndarray, "A M"
-    ]  # the row of the batch at each place, or -1 for a filler that counts for nothing
+    rows: Int[np.ndarray, "A M"]  # the row of the batch at each place, or -1 for a filler that counts for nothing
 
     @property
     def sharding(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(None, *batch_sharding(self.mesh).spec))
 
-    def place(
-        self, read: Callable[[Int[np.ndarray, " N"]], Any], rows: Int[np.ndarray, "A M"] | None = None
-    ) -> Any:
+    def place(self, read: Callable[[Int[np.ndarray, " N"]], Any], rows: Int[np.ndarray, "A M"] | None = None) -> Any:
         """Put `read(row numbers)` on the devices. Each host reads only the rows that its devices hold."""
         rows = self.rows if rows is None else rows
         if jax.process_count() == 1:
@@ -53,12 +49,7 @@ def _read_block(read: Callable[[np.ndarray], Any], rows: np.ndarray) -> Any:
 
 
 def make_layout(
-    sizes: MeshSizes,
-    batch_size: int,
-    micro_batches: int,
-    config: Config,
-    devices: Sequence[Any],
-    may_fill: bool = True,
+    sizes: MeshSizes, batch_size: int, micro_batches: int, config: Config, devices: Sequence[Any], may_fill: bool = True
 ) -> Layout:
     """A mesh that was asked for must fit the batch. The default one adapts to it."""
     rows, rest = divmod(batch_size, micro_batches)

@@ -69,25 +69,18 @@ def fit(
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
     try:
-        trainer = Trainer(recipe, loss, optimizer, batches, folder and known_tokenizer(folder, recipe))
+        trainer = Trainer(recipe, loss, optimizer, batches, known_tokenizer(folder, recipe) if folder else None)
         if folder is None:
             return _Loop(trainer, None, 0, on_metrics).run()
         own = {
-            f"own {name}": x is not None
-            for name, x in (("loss", loss), ("optimizer", optimizer), ("batches", batches))
+            f"own {name}": x is not None for name, x in (("loss", loss), ("optimizer", optimizer), ("batches", batches))
         }
-        identity = identity_of(
-            recipe, trainer.start, own | (trainer.corpus.identity if trainer.corpus else {})
-        )
+        identity = identity_of(recipe, trainer.start, own | (trainer.corpus.identity if trainer.corpus else {}))
         keeper = Keeper(folder, recipe, trainer.start, trainer.program)
         with keeper.claim(identity) as step:
             return _Loop(trainer, keeper, step, on_metrics).run()
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        if (
-            isinstance(error, MemoryError)
-            or "RESOURCE_EXHAUSTED" in str(error)
-            or "Out of memory" in str(error)
-        ):
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             raise UserError(f"Out of memory. {cost.MEMORY_ADVICE}") from error
         raise
 
@@ -99,7 +92,7 @@ class _Loop:
         self.trainer, self.keeper, self.recipe, self.on_metrics = trainer, keeper, trainer.recipe, on_metrics
         self.step = self.saved = step
         self.metrics = keeper.folder.metrics() if keeper else []
-        best = keeper and keeper.best_loss()
+        best = keeper.best_loss() if keeper else None
         self.best = math.inf if best is None else best
         self.say = say if hosts.leads() else lambda message: None
         peak = cost.peak_flops(jax.devices()[0].device_kind) if trainer.config.dtype == "bfloat16" else None
@@ -116,11 +109,7 @@ class _Loop:
         else:
             self.batch = trainer.batch(self.step)
             trainer.prepare(restore, self.batch)
-            bar = (
-                progress("step", steps, line_every=2)
-                if hosts.leads()
-                else contextlib.nullcontext(lambda *_: None)
-            )
+            bar = progress("step", steps, line_every=2) if hosts.leads() else contextlib.nullcontext(lambda *_: None)
             with hosts.stop_requests() as requested, bar as self.show:
                 first, began = self.step, time.perf_counter()
                 stopped = self._train(requested)
@@ -128,10 +117,8 @@ class _Loop:
                     keeper.wait()
             count, seconds = self.step - first, time.perf_counter() - began
             speed = count * self.meter.tokens_per_step / seconds
-            self.say(
-                f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation and checkpoints"
-            )
-        return Run(trainer.model(), self.metrics, self.step, keeper and keeper.folder.path, stopped)
+            self.say(f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation and checkpoints")
+        return Run(trainer.model(), self.metrics, self.step, keeper.folder.path if keeper else None, stopped)
 
     def _train(self, requested: Callable[[int], int | None]) -> signal.Signals | None:
         recipe, first = self.recipe, self.step
@@ -163,8 +150,7 @@ class _Loop:
         recipe, trainer, step = self.recipe, self.trainer, self.step
         last = step == recipe.steps
         logs, validates, saves = (
-            last or (n and step % n == 0)
-            for n in (recipe.log_every, recipe.eval_every, recipe.checkpoint_every)
+            last or (n and step % n == 0) for n in (recipe.log_every, recipe.eval_every, recipe.checkpoint_every)
         )
         if not (logs or validates or saves or stopping):
             return
@@ -216,24 +202,19 @@ class _Loop:
         )
 
     def _introduce(self) -> None:
-        trainer, config, corpus, mesh = (
-            self.trainer,
-            self.trainer.config,
-            self.trainer.corpus,
-            self.trainer.mesh,
-        )
+        trainer, config, corpus, mesh = (self.trainer, self.trainer.config, self.trainer.corpus, self.trainer.mesh)
         adapters = (
-            f", of which {count_spec(trainer.program.spec):,} adapter weights train"
-            if self.recipe.lora_rank
-            else ""
+            f", of which {count_spec(trainer.program.spec):,} adapter weights train" if self.recipe.lora_rank else ""
         )
         self.say(
-            f"Model: {count_params(config):,} parameters{adapters}; {config.num_layers} layers of width {config.d_model}; {config.dtype}"
+            f"Model: {count_params(config):,} parameters{adapters}; "
+            f"{config.num_layers} layers of width {config.d_model}; {config.dtype}"
         )
         if corpus is not None:
             held_out = 0 if corpus.val is None else corpus.val.stop - corpus.val.start
             self.say(
-                f"Data: {corpus.name}; {corpus.train.stop:,} tokens to train, {held_out:,} to validate; vocabulary {config.vocab_size:,}"
+                f"Data: {corpus.name}; {corpus.train.stop:,} tokens to train, {held_out:,} to validate; "
+                f"vocabulary {config.vocab_size:,}"
             )
         sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
         self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes})")

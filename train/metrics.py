@@ -25,14 +25,8 @@ class Meter:
 
     def describe(self, row: dict[str, Any], steps: int) -> str:
         left = (steps - row["step"]) * self.tokens_per_step / max(row["tokens_per_second"], 1e-9)
-        parts = [
-            f"{row['step']}/{steps}",
-            "loss not finite" if row["loss"] is None else f"loss {row['loss']:.3f}",
-        ]
-        parts += [
-            f"{row['tokens_per_second']:,.0f} tokens/s",
-            *([f"MFU {row['mfu']:.1%}"] if "mfu" in row else []),
-        ]
+        parts = [f"{row['step']}/{steps}", "loss not finite" if row["loss"] is None else f"loss {row['loss']:.3f}"]
+        parts += [f"{row['tokens_per_second']:,.0f} tokens/s", *([f"MFU {row['mfu']:.1%}"] if "mfu" in row else [])]
         parts += [f"{row['skipped_steps']} skipped"] if row["skipped_steps"] else []
         return "  ".join([*parts, f"{duration(left)} left"])
 

@@ -28,9 +28,7 @@ class NextToken:
         counted, documents = rows.scored[:, 1:], rows.documents
         if documents is not None:
             counted, documents = counted & (documents[:, 1:] == documents[:, :-1]), documents[:, :-1]
-        return _batch(
-            tokens=rows.ids[:, :-1], targets=np.where(counted, rows.ids[:, 1:], -1), segment_ids=documents
-        )
+        return _batch(tokens=rows.ids[:, :-1], targets=np.where(counted, rows.ids[:, 1:], -1), segment_ids=documents)
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,10 @@ class Masked:
         pick, fate, other = (scramble(keys[:, None], np.arange(rows.ids.shape[1]), n) for n in range(3))
         chosen = rows.scored & ~np.isin(rows.ids, self.special) & (pick / 2.0**64 < self.rate)
         shown = np.select(
-            [fate % 10 < 8, fate % 10 == 8],
-            [self.mask_id, self.ordinary[other % len(self.ordinary)]],
-            rows.ids,
+            [fate % 10 < 8, fate % 10 == 8], [self.mask_id, self.ordinary[other % len(self.ordinary)]], rows.ids
         )
         batch = _batch(
-            tokens=np.where(chosen, shown, rows.ids),
-            targets=np.where(chosen, rows.ids, -1),
-            segment_ids=rows.documents,
+            tokens=np.where(chosen, shown, rows.ids), targets=np.where(chosen, rows.ids, -1), segment_ids=rows.documents
         )
         return batch | {"mask": rows.real}
 
@@ -76,8 +70,6 @@ def make_objective(config: Config, tokenizer: Tokenizer | None, mask_rate: float
         return NextToken()
     mask_id = None if tokenizer is None else tokenizer.role_id("mask_token")
     if tokenizer is None or mask_id is None:
-        raise UserError(
-            "An encoder needs a tokenizer with a mask token. Use char, byte, bpe or a BERT-like one."
-        )
+        raise UserError("An encoder needs a tokenizer with a mask token. Use char, byte, bpe or a BERT-like one.")
     special = np.array(list(tokenizer.special_ids.values()))
     return Masked(mask_rate, mask_id, special, np.setdiff1d(tokenizer.ids, special))

@@ -19,9 +19,7 @@ def make_schedule(settings: Optimizer, steps: int) -> optax.Schedule:
         fall = optax.cosine_decay_schedule(peak, steps - warmup, settings.final_fraction)
     else:
         decay = min(round(steps * settings.decay_fraction), steps - warmup)
-        fall = optax.linear_schedule(
-            peak, peak * settings.final_fraction, max(1, decay), steps - warmup - decay
-        )
+        fall = optax.linear_schedule(peak, peak * settings.final_fraction, max(1, decay), steps - warmup - decay)
     return optax.join_schedules([rise, fall], [warmup])
 
 
@@ -29,9 +27,7 @@ def make_optimizer(settings: Optimizer, steps: int, spec: Spec, mesh: Mesh) -> o
     schedule, mask, decay = make_schedule(settings, steps), decay_mask_of(spec), settings.weight_decay
     clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
     if settings.name == "adamw":
-        return optax.chain(
-            clip, optax.adamw(schedule, settings.beta1, settings.beta2, weight_decay=decay, mask=mask)
-        )
+        return optax.chain(clip, optax.adamw(schedule, settings.beta1, settings.beta2, weight_decay=decay, mask=mask))
     # Optax's own Muon gives its AdamW half no decay mask, so the two halves are joined here.
     axes = muon_axes_of(spec)
     labels = jax.tree.map(lambda _, found: "adam" if found is None else "muon", spec, axes)
@@ -46,12 +42,8 @@ def make_optimizer(settings: Optimizer, steps: int, spec: Spec, mesh: Mesh) -> o
         # An orthogonal [m, n] update has RMS 1/sqrt(max(m, n)); AdamW's is about 0.2 (Liu et al., 2025).
         optax.stateless_with_tree_map(lambda update, _: update * (0.2 * max(update.shape[-2:]) ** 0.5)),
     )
-    both = optax.partition(
-        {"muon": muon, "adam": optax.scale_by_adam(settings.beta1, settings.beta2)}, labels
-    )
-    return optax.chain(
-        clip, both, optax.add_decayed_weights(decay, mask), optax.scale_by_learning_rate(schedule)
-    )
+    both = optax.partition({"muon": muon, "adam": optax.scale_by_adam(settings.beta1, settings.beta2)}, labels)
+    return optax.chain(clip, both, optax.add_decayed_weights(decay, mask), optax.scale_by_learning_rate(schedule))
 
 
 def _by_layer(mesh: Mesh) -> optax.GradientTransformation:
@@ -60,9 +52,7 @@ def _by_layer(mesh: Mesh) -> optax.GradientTransformation:
     def place(update: jax.Array, _: Any) -> jax.Array:
         spec = partition(mesh, update.shape, ("batch",))
         return (
-            update
-            if spec == PartitionSpec()
-            else jax.lax.with_sharding_constraint(update, NamedSharding(mesh, spec))
+            update if spec == PartitionSpec() else jax.lax.with_sharding_constraint(update, NamedSharding(mesh, spec))
         )
 
     return optax.stateless_with_tree_map(place)

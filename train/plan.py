@@ -28,7 +28,8 @@ from transformer.trees import flatten
 
 GIB = 2**30
 FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}  # fmt: skip
+CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}
+CUBES |= {256: "4x8x8", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
 # Generation: what the number in a slice's name counts per chip, its shapes by chips, and usable bytes per chip.
 TPUS = {
     "v4": (2, CUBES, 30.75 * GIB),
@@ -50,9 +51,7 @@ def tpu_devices(target: str) -> tuple[list[Any], int]:
     if importlib.util.find_spec("libtpu") is None:
         raise UserError("--target needs the TPU compiler. In the project's folder, run: pip install '.[tpu]'")
     # Without these, libtpu asks a cloud metadata server for its settings.
-    os.environ.update(
-        TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-8", TPU_WORKER_HOSTNAMES="localhost"
-    )
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-8", TPU_WORKER_HOSTNAMES="localhost")
     os.environ.update(TPU_WORKER_ID="0", TPU_LOG_DIR="disabled", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
     jax.config.update("jax_platforms", "cpu")
     from jax.experimental import topologies
@@ -74,9 +73,7 @@ def planned_model(recipe: Recipe, platform: str) -> tuple[Config, int]:
     elif config.vocab_size is None:
         config = sized(
             config,
-            choose_tokenizer(
-                recipe.tokenizer, [Source(recipe.data, reading_of(recipe))], None, not config.causal
-            ),
+            choose_tokenizer(recipe.tokenizer, [Source(recipe.data, reading_of(recipe))], None, not config.causal),
         )
     return config, start.length
 
@@ -107,13 +104,9 @@ def _activation_bytes(config: Config, length: int, layout: Layout, backend: str)
 
 def _compile(program: Program, batch: Any) -> tuple[int, bool]:
     """Bytes per chip, and whether the compiler found room for them."""
-    seed, live = (
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_)
-    )
+    seed, live = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_))
     try:
-        with jax.sharding.use_abstract_mesh(
-            program.mesh.abstract_mesh
-        ):  # it names the chips, even if there is one
+        with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):  # it names the chips, even if there is one
             lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, seed, live)
         return program_bytes(lowered.compile()), True
     except jax.errors.JaxRuntimeError as error:
@@ -143,12 +136,8 @@ def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
         needed, method = (compiled, "compiler") if compiled else (needed, method)
     spec, parts = flatten(model_spec(config)), Counter[str]()
     for path, weight in spec.items():
-        kind = (
-            "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
-        )
-        parts[{"embed": "embeddings", "attn": "attention", "mlp": "feed-forward"}.get(kind, kind)] += (
-            count_spec(weight)
-        )
+        kind = "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
+        parts[{"embed": "embeddings", "attn": "attention", "mlp": "feed-forward"}.get(kind, kind)] += count_spec(weight)
     shardings = flatten(param_shardings(config, layout.mesh))
     return {
         "parameters": count_params(config),
@@ -165,7 +154,5 @@ def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
         "method": method,
         "device_bytes": limit,
         "fits": found_room and (method == "compiler" or limit is None or needed <= limit),
-        "weights": {
-            path: {"shape": spec[path].shape, "sharding": list(shardings[path].spec)} for path in spec
-        },
+        "weights": {path: {"shape": spec[path].shape, "sharding": list(shardings[path].spec)} for path in spec},
     }

@@ -23,9 +23,7 @@ def figure(path: Path, columns: int, size: tuple[float, float]) -> Iterator[Any]
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         canvas = Figure(figsize=size, layout="constrained")
         yield canvas.subplots(1, columns, squeeze=False)[0]
         canvas.savefig(path, dpi=130)

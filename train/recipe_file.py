@@ -17,20 +17,9 @@ from transformer.settings import choices, kinds, settings_of
 from transformer.trees import flatten, unflatten
 
 MAX_RECIPE_CHARS = 2**20
-BOOLEANS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 FIELDS: dict[str, dataclasses.Field[Any]] = settings_of(Recipe) | {
-    f"{section}.{name}": field
-    for section, cls in SECTIONS.items()
-    for name, field in settings_of(cls).items()
+    f"{section}.{name}": field for section, cls in SECTIONS.items() for name, field in settings_of(cls).items()
 }
 
 
@@ -70,7 +59,8 @@ def parse(typed: Mapping[str, Any]) -> dict[str, Any]:
         key = _word(spelling)
         if key in SECTIONS:
             raise UserError(
-                f"{key} is a section. Write [{key}] above its keys, as in {key}.{next(iter(settings_of(SECTIONS[key])))}."
+                f"{key} is a section. Write [{key}] above its keys, as in "
+                f"{key}.{next(iter(settings_of(SECTIONS[key])))}."
             )
         if key not in FIELDS:
             misplaced = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
@@ -97,9 +87,7 @@ def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None 
     with open_text(path, advice="Save the recipe as UTF-8.") as file:
         text = file.read(MAX_RECIPE_CHARS + 1)
     if len(text) > MAX_RECIPE_CHARS:
-        raise UserError(
-            f"{path} is over {MAX_RECIPE_CHARS:,} characters, too long for a recipe. Corpora go in --data."
-        )
+        raise UserError(f"{path} is over {MAX_RECIPE_CHARS:,} characters, too long for a recipe. Corpora go in --data.")
     try:
         values = parse(flatten(tomllib.loads(text), separator="."))
     except (ValueError, RecursionError) as error:

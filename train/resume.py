@@ -29,22 +29,14 @@ IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lor
 
 
 def identity_of(recipe: Recipe, start: Start, data: dict[str, Any]) -> dict[str, Any]:
-    settings = {
-        key: value
-        for key, value in to_flat(recipe).items()
-        if key in IDENTITY or key.startswith("optimizer.")
-    }
+    settings = {key: value for key, value in to_flat(recipe).items() if key in IDENTITY or key.startswith("optimizer.")}
     model = {f"model.{name}": value for name, value in to_record(start.config).items()}
     return data | settings | model | {"window": start.length, "fine-tuning": recipe.init is not None}
 
 
 def known_tokenizer(folder: RunFolder, recipe: Recipe) -> Tokenizer | None:
     """A run's own tokenizer, where making it again would need the network or a BPE trainer."""
-    if (
-        not folder.exists
-        or recipe.tokenizer in (None, "char")
-        or not (folder.path / "tokenizer.json").exists()
-    ):
+    if not folder.exists or recipe.tokenizer in (None, "char") or not (folder.path / "tokenizer.json").exists():
         return None
     record = folder.read()
     if record["tokenizer_source"] != [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal]:
@@ -84,15 +76,11 @@ class Keeper:
             if before["init"] != recipe.init and not _same_path(before["init_path"], recipe.init):
                 changes.append(f"  init: was {before['init']}, now {recipe.init}")
             if changes:
-                heading = (
-                    f"{folder.path} holds a different run. Choose another --out, or undo the difference:"
-                )
+                heading = f"{folder.path} holds a different run. Choose another --out, or undo the difference:"
                 raise UserError("\n".join([heading, *changes]))
         step = self._last_whole_step()
         if step > recipe.steps:
-            raise UserError(
-                f"{folder.path} is already at step {step}. Raise --steps, or choose another --out."
-            )
+            raise UserError(f"{folder.path} is already at step {step}. Raise --steps, or choose another --out.")
         if before is not None and before["steps"] != recipe.steps:
             say(
                 f"The run now ends at step {recipe.steps}, not {before['steps']}. From step {step} on, the learning "
@@ -101,10 +89,7 @@ class Keeper:
         record = {
             "identity": identity,
             "execution": {f"model.{name}": getattr(self.start.config, name) for name in EXECUTION}
-            | {
-                "mesh": "x".join(map(str, self.program.mesh.shape.values())),
-                "micro_batches": recipe.micro_batches,
-            },
+            | {"mesh": "x".join(map(str, self.program.mesh.shape.values())), "micro_batches": recipe.micro_batches},
             "steps": recipe.steps,
             "parameters": count_params(self.start.config),
             "init": recipe.init,
@@ -127,24 +112,21 @@ class Keeper:
             except checkpoint.DamagedError as error:
                 aside = self.folder.set_aside(step)
                 say(
-                    f"The checkpoint of step {step} is damaged: {error.cause}. It is kept as {aside}; falling back to the one before."
+                    f"The checkpoint of step {step} is damaged: {error.cause}. It is kept as {aside}; "
+                    "falling back to the one before."
                 )
         return 0
 
     def best_loss(self) -> float | None:
         def read() -> float | None:
             best = self.folder.best_step()
-            return (
-                None if best is None else checkpoint.read_manifest(self.folder.checkpoint(best))["val_loss"]
-            )
+            return None if best is None else checkpoint.read_manifest(self.folder.checkpoint(best))["val_loss"]
 
         return hosts.from_leader(read)
 
     def _trees(self, state: State, frozen: Any) -> dict[str, Any]:
         """The model's weights are a tree of their own, so that `load` reads nothing else."""
-        weights = (
-            {"params": state["weights"]} if frozen is None else {"params": frozen, "lora": state["weights"]}
-        )
+        weights = {"params": state["weights"]} if frozen is None else {"params": frozen, "lora": state["weights"]}
         # By position: Optax may rename its state's classes and fields, and a run must still resume.
         moments = {f"{i:04}": x for i, x in enumerate(jax.tree.leaves(state["optimizer"])) if x.size}
         counters = {name: state[name] for name in ("step", "skipped", "streak")}
@@ -155,9 +137,7 @@ class Keeper:
         frozen = program.abstract_frozen
         wanted = self._trees(program.abstract, frozen)
         if checkpoint.read_manifest(self.folder.checkpoint(step))["optimizer"] != _shapes(wanted["state"]):
-            raise UserError(
-                f"{self.folder.path} was trained with another optimizer. Use that one, or another out."
-            )
+            raise UserError(f"{self.folder.path} was trained with another optimizer. Use that one, or another out.")
         trees = checkpoint.restore(self.folder.checkpoint(step), wanted)
         leaves, structure = jax.tree.flatten(program.abstract["optimizer"])
         moments = [
@@ -166,7 +146,7 @@ class Keeper:
         ]
         state = trees["state"] | {
             "weights": trees.get("lora", trees["params"]),
-            "optimizer": structure.unflatten(moments),
+            "optimizer": jax.tree.unflatten(structure, moments),
         }
         return state, trees["params"] if frozen else None
 
@@ -210,9 +190,7 @@ class Keeper:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             self.folder.sweep()
-            code = next(
-                (c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)), None
-            )
+            code = next((c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)), None)
             cause = f"the disk is full ({os.strerror(code)})" if code else str(error)[:300]
             raise OSError(
                 code or errno.EIO,

@@ -55,29 +55,21 @@ class Program:
         self.own_optimizer = optimizer is not None
         self.optimizer = optimizer or make_optimizer(recipe.optimizer, recipe.steps, self.spec, mesh)
         self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.seed = np.array(
-            [0, recipe.seed], np.uint32
-        )  # an argument, so that all seeds share their programs
+        self.seed = np.array([0, recipe.seed], np.uint32)  # an argument, so that all seeds share their programs
 
         shapes = jax.eval_shape(self._init, self.seed, None)
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
-        self.abstract = jax.tree.map(
-            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
-        )
+        self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         self.abstract_frozen = targets(model_spec(config), "float32", mesh) if recipe.lora_rank else None
         self.options = training_options(platform_of(mesh))
         jit = functools.partial(jax.jit, compiler_options=self.options)
-        self.init = functools.partial(
-            jax.jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed
-        )
+        self.init = functools.partial(jax.jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
 
     def _init(self, seed: Array, weights: Params | None) -> State:
         if weights is None:
-            weights = init_from_spec(
-                jax.random.wrap_key_data(seed, impl="threefry2x32"), self.spec, self.config
-            )
+            weights = init_from_spec(jax.random.wrap_key_data(seed, impl="threefry2x32"), self.spec, self.config)
         counters = {name: jnp.zeros((), jnp.int32) for name in ("step", "skipped", "streak")}
         # Weak types would change after one step, and compile it again.
         moments = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(weights))
@@ -87,14 +79,10 @@ class Program:
         params = weights if frozen is None else lora.attach(frozen, weights, self.lora_scale)
         value = loss(params, batch, self.config, key)
         if getattr(value, "shape", None) != ():
-            raise UserError(
-                f"The loss must return one number, got {jax.tree.map(jnp.shape, value)}. Take the mean."
-            )
+            raise UserError(f"The loss must return one number, got {jax.tree.map(jnp.shape, value)}. Take the mean.")
         return value.astype(jnp.float32)
 
-    def gradient(
-        self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray
-    ) -> tuple[Array, Params]:
+    def gradient(self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray) -> tuple[Array, Params]:
         """The loss and gradient of a whole [micro-batches, rows, ...] batch."""
         one = jax.value_and_grad(functools.partial(self._mean_loss, loss=self.loss))
         count = len(jax.tree.leaves(batch)[0])
@@ -109,9 +97,7 @@ class Program:
             ), None
 
         zero = jnp.float32(0), jax.tree.map(jnp.zeros_like, weights)
-        return jax.lax.scan(
-            add, zero, (batch, shares / jnp.maximum(shares.sum(), 1), jax.random.split(key, count))
-        )[0]
+        return jax.lax.scan(add, zero, (batch, shares / jnp.maximum(shares.sum(), 1), jax.random.split(key, count)))[0]
 
     def train_step(
         self, state: State, frozen: Params | None, batch: Any, seed: Array, live: Array
@@ -129,10 +115,7 @@ class Program:
         kept = jax.tree.map(
             lambda a, b: jnp.where(good, a, b).astype(b.dtype), new, {name: state[name] for name in new}
         )
-        counters = {
-            "skipped": state["skipped"] + (live & ~good),
-            "streak": jnp.where(good, 0, state["streak"] + live),
-        }
+        counters = {"skipped": state["skipped"] + (live & ~good), "streak": jnp.where(good, 0, state["streak"] + live)}
         return kept | counters | {"step": state["step"] + live}, {
             "loss": loss,
             "grad_norm": norm,

@@ -34,9 +34,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str 
         table.add_row(*row)
     if title:
         show(title)
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(
-        table
-    )
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
     show("")
 
 

@@ -30,15 +30,11 @@ LARGE_SCRATCH = 48 * 2**20  # glibc reuses blocks of up to 32 MiB by itself
 def set_up(recipe: Recipe) -> None:
     """Prepare this process for a recipe. The parts that must come before JAX starts are skipped after it."""
     model, tokens = recipe.model, recipe.batch_size // recipe.micro_batches * recipe.model.max_len
-    scratch = (
-        110 * tokens * model.num_layers * model.d_model / runtime.usable_cores()
-    )  # bytes per core, roughly
+    scratch = 110 * tokens * model.num_layers * model.d_model / runtime.usable_cores()  # bytes per core, roughly
     if (recipe.init or scratch > LARGE_SCRATCH) and not runtime.has_started():
         runtime.keep_freed_memory()
     if not runtime.set_cpu_devices(recipe.cpu_devices) and recipe.cpu_devices:
-        raise UserError(
-            "JAX has already started, so cpu_devices cannot change. Set JAX_NUM_CPU_DEVICES instead."
-        )
+        raise UserError("JAX has already started, so cpu_devices cannot change. Set JAX_NUM_CPU_DEVICES instead.")
     runtime.use_compilation_cache()
 
 
@@ -61,14 +57,10 @@ class Trainer:
         if batches is not None:
             first = own_batch(batches, 0, self.start.config)
             shape = (
-                first["tokens"]
-                if isinstance(first, dict) and "tokens" in first
-                else jax.tree.leaves(first)[0]
+                first["tokens"] if isinstance(first, dict) and "tokens" in first else jax.tree.leaves(first)[0]
             ).shape
             self.batch_size, self.length = shape[0], math.prod(shape[1:2])
-        self._make_layout(
-            may_fill=loss is None and batches is None
-        )  # a wrong mesh need not wait for tokenising
+        self._make_layout(may_fill=loss is None and batches is None)  # a wrong mesh need not wait for tokenising
         if batches is None or recipe.data:
             self.corpus, self.start = open_corpus(recipe, self.start, tokenizer)
         elif recipe.val_data or recipe.tokenizer not in (None, "char"):
@@ -85,9 +77,7 @@ class Trainer:
 
     def _make_layout(self, may_fill: bool) -> None:
         recipe, config = self.recipe, self.start.config
-        self.layout = make_layout(
-            recipe.mesh, self.batch_size, recipe.micro_batches, config, jax.devices(), may_fill
-        )
+        self.layout = make_layout(recipe.mesh, self.batch_size, recipe.micro_batches, config, jax.devices(), may_fill)
         self.mesh = self.layout.mesh
 
     @property
@@ -105,11 +95,7 @@ class Trainer:
 
     def new_state(self) -> tuple[State, Params | None]:
         pretrained = None if self.start.read is None else self.start.read("float32", self.mesh)
-        return (
-            (self.program.init(None), pretrained)
-            if self.recipe.lora_rank
-            else (self.program.init(pretrained), None)
-        )
+        return (self.program.init(None), pretrained) if self.recipe.lora_rank else (self.program.init(pretrained), None)
 
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
         """Compile the step on a thread of its own while the state is made or read."""
@@ -125,9 +111,7 @@ class Trainer:
 
     def step(self, batch: Any, live: bool = True) -> dict[str, jax.Array]:
         """Start one step, and return without waiting for it."""
-        self.state, measured = self.compiled(
-            self.state, self.frozen, batch, self.program.seed, np.bool_(live)
-        )
+        self.state, measured = self.compiled(self.state, self.frozen, batch, self.program.seed, np.bool_(live))
         self.queued.append(measured["loss"])
         if len(self.queued) > MAX_QUEUED:
             self.queued.popleft().block_until_ready()
@@ -152,7 +136,5 @@ class Trainer:
         params = self.program.params(self.state, self.frozen)
         small = jax.default_backend() == "cpu" or all(x.is_fully_replicated for x in jax.tree.leaves(params))
         if jax.process_count() == 1 and small:
-            params = jax.device_put(
-                params, jax.local_devices()[0]
-            )  # so that it mixes with the caller's arrays
+            params = jax.device_put(params, jax.local_devices()[0])  # so that it mixes with the caller's arrays
         return Model(params, self.config, self.start.tokenizer, details=self.start.details)

@@ -14,27 +14,14 @@ if TYPE_CHECKING:
     from transformer.formats.pytorch import from_torch
     from transformer.formats.tokenizer import Tokenizer
     from transformer.functional.attention import attention_weights, dot_product_attention
-    from transformer.functional.blocks import (
-        ATTENTION,
-        FEED_FORWARD,
-        block,
-        feed_forward,
-        multi_head_attention,
-    )
+    from transformer.functional.blocks import ATTENTION, FEED_FORWARD, block, feed_forward, multi_head_attention
     from transformer.functional.cache import Cache, init_cache
     from transformer.functional.call import Call
     from transformer.functional.hooks import Edit
     from transformer.functional.losses import cross_entropy, language_model_loss
     from transformer.functional.network import Output, apply_blocks, embed, forward, unembed
     from transformer.model import Model, load
-    from transformer.params import (
-        count_params,
-        init_params,
-        layer_params,
-        muon_axes,
-        unstack_params,
-        weight_decay_mask,
-    )
+    from transformer.params import count_params, init_params, layer_params, muon_axes, unstack_params, weight_decay_mask
     from transformer.parts import Part, Weight
     from transformer.profiling import RecompileError, Timings, benchmark, no_recompile
     from transformer.runtime import use_all_cores
@@ -69,12 +56,12 @@ _MODULES = {
 }
 __all__ = [
     "ATTENTION",
+    "FEED_FORWARD",
     "Cache",
     "Call",
     "Completion",
     "Config",
     "Edit",
-    "FEED_FORWARD",
     "Model",
     "Output",
     "Part",

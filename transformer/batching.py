@@ -44,9 +44,7 @@ def map_sequences(
     pending: list[tuple[list[int], Array]] = []
     for length, members in itertools.groupby(order, lambda i: bucket(len(sequences[i]))):
         group = list(members)
-        rows = multiple * math.ceil(
-            min(max(1, budget // length), 1 << (len(group) - 1).bit_length()) / multiple
-        )
+        rows = multiple * math.ceil(min(max(1, budget // length), 1 << (len(group) - 1).bit_length()) / multiple)
         for start in range(0, len(group), rows):
             indices = group[start : start + rows]
             tokens = np.full((rows, length), -1, np.int32)
@@ -56,9 +54,5 @@ def map_sequences(
             pending.append((indices, function(copies[len(pending) % len(copies)], placed, indices)))  # type: ignore[arg-type]
             if len(pending) > 4 * len(copies):  # bound the queue, so that an interrupt is heard
                 pending[-4 * len(copies) - 1][1].block_until_ready()
-    results = {
-        index: row
-        for indices, batch in pending
-        for index, row in zip(indices, np.asarray(batch), strict=False)
-    }
+    results = {index: row for indices, batch in pending for index, row in zip(indices, np.asarray(batch), strict=False)}
     return [results[index] for index in range(len(sequences))]

@@ -37,9 +37,7 @@ class MultiHeadAttention(_Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
         params = self._params(block_spec(self.config).get("attn", {}))
-        return blocks.multi_head_attention(
-            params, x, self.config, dropout_key=self._key(deterministic), **inputs
-        )
+        return blocks.multi_head_attention(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
 
 
 class FeedForward(_Module):

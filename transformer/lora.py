@@ -16,9 +16,7 @@ def lora_spec(config: Config, rank: int) -> Spec:
             (depth, rows, columns), (_, down, across) = weight.shape, weight.axes
             base = path.removesuffix("kernel")
             spec[base + "lora/a"] = Weight(
-                (depth, rows, rank),
-                ("layers", down, None),
-                lambda key, shape: normal(key, shape) / shape[0] ** 0.5,
+                (depth, rows, rank), ("layers", down, None), lambda key, shape: normal(key, shape) / shape[0] ** 0.5
             )
             spec[base + "lora/b"] = Weight((depth, rank, columns), ("layers", None, across), "zeros")
     return unflatten(spec)
@@ -34,7 +32,5 @@ def merge(params: Params, adapters: Params, scale: float) -> Params:
     """Plain weights that compute what `attach` does."""
     flat = flatten(attach(params, adapters, scale))
     for base in [path.removesuffix("lora/a") for path in flat if path.endswith("/lora/a")]:
-        flat[base + "kernel"] += jnp.matmul(
-            flat.pop(base + "lora/a"), flat.pop(base + "lora/b"), precision="highest"
-        )
+        flat[base + "kernel"] += jnp.matmul(flat.pop(base + "lora/a"), flat.pop(base + "lora/b"), precision="highest")
     return unflatten(flat)

@@ -93,9 +93,7 @@ class Model:
         continuations = [continuations] if isinstance(continuations, str) else continuations
         contexts = [contexts] * len(continuations) if isinstance(contexts, str) else contexts
         if len(contexts) != len(continuations):
-            raise UserError(
-                f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them."
-            )
+            raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
         pairs = [self._split(context, rest) for context, rest in zip(contexts, continuations, strict=True)]
         return score_tokens(pairs, self._form("replicas", replicas, self._mesh), self.config, self._mesh)
 
@@ -104,9 +102,7 @@ class Model:
         pooling = self.details.get("pooling", {"mode": "mean", "normalize": False})
         rows = pooling_inputs([texts] if isinstance(texts, str) else texts, self._text, self.config, pooling)
         vectors = map_sequences(
-            lambda params, tokens, _: pool(
-                params, tokens, self.config, pooling["mode"], pooling["normalize"]
-            ),
+            lambda params, tokens, _: pool(params, tokens, self.config, pooling["mode"], pooling["normalize"]),
             [self._checked(row) for row in rows],
             self._form("replicas", replicas, self._mesh),
             self._mesh,
@@ -126,9 +122,7 @@ class Model:
         write = save_hf if format == "hf" else stored.save_stored
         params = {name: self.params[name] for name in model_spec(self.config)}
         if extra := self.params.keys() - params.keys():
-            raise UserError(
-                f"params holds {sorted(extra)}, which the Config does not describe and load would lose."
-            )
+            raise UserError(f"params holds {sorted(extra)}, which the Config does not describe and load would lose.")
         write(local_path(path), params, self.config, self.tokenizer, self.details)
 
     def __repr__(self) -> str:
@@ -141,9 +135,7 @@ class Model:
     @property
     def _text(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise UserError(
-                "This model has no tokenizer (tokenizer.json), so it cannot read text. Use forward."
-            )
+            raise UserError("This model has no tokenizer (tokenizer.json), so it cannot read text. Use forward.")
         return self.tokenizer
 
     @property
@@ -172,14 +164,10 @@ class Model:
 
     def _context(self, ids: list[int]) -> list[int]:
         """The model's opening tokens and `ids`. An empty text starts a new document."""
-        opening = [
-            i for i in (self._text.role_id("bos_token"), self._text.role_id("eos_token")) if i is not None
-        ]
+        opening = [i for i in (self._text.role_id("bos_token"), self._text.role_id("eos_token")) if i is not None]
         ids = self._text.wrapping[0] + ids or opening[:1]
         if not ids:
-            raise UserError(
-                "The text is empty, and this tokenizer has no start token. Give at least one character."
-            )
+            raise UserError("The text is empty, and this tokenizer has no start token. Give at least one character.")
         return ids
 
     def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
@@ -195,25 +183,15 @@ class Model:
         )
         return self._checked(self._context(first)), self._checked(rest)
 
-    def _replies(
-        self, prompts: Iterable[Any], max_new_tokens: int | None, chat: bool, slide: bool
-    ) -> list[Reply]:
+    def _replies(self, prompts: Iterable[Any], max_new_tokens: int | None, chat: bool, slide: bool) -> list[Reply]:
         def ids(prompt: Any) -> list[int]:
             if isinstance(prompt, str):
-                return (
-                    ids([{"role": "user", "content": prompt}])
-                    if chat
-                    else self._context(self._text.encode(prompt))
-                )
+                return ids([{"role": "user", "content": prompt}]) if chat else self._context(self._text.encode(prompt))
             if isinstance(prompt, Mapping) or not hasattr(prompt, "__len__") or len(prompt) == 0:
-                raise UserError(
-                    "Each prompt is a text, a list of ids or a list of messages. Wrap one list as [list]."
-                )
+                raise UserError("Each prompt is a text, a list of ids or a list of messages. Wrap one list as [list].")
             return self._text.encode_chat(prompt) if isinstance(prompt[0], Mapping) else prompt
 
-        return plan_replies(
-            [self._checked(ids(p)) for p in prompts], max_new_tokens, self.config.max_len, slide
-        )
+        return plan_replies([self._checked(ids(p)) for p in prompts], max_new_tokens, self.config.max_len, slide)
 
     def _decoder(
         self,
@@ -236,9 +214,7 @@ class Model:
         return Decoder(params, self.config, self._text, self._mesh, sampling, seed, stops, ends, edits)
 
 
-def open_model(
-    source: str | os.PathLike[str], step: int | str = "latest", parts: stored.Parts = ()
-) -> stored.Opened:
+def open_model(source: str | os.PathLike[str], step: int | str = "latest", parts: stored.Parts = ()) -> stored.Opened:
     """Check a model and read all but its weights."""
     path = local_path(source)
     if not path.exists():
@@ -246,13 +222,9 @@ def open_model(
     if stored.is_stored(path):
         return stored.open_stored(path, step, parts)
     if not (path / "config.json").is_file():
-        raise UserError(
-            f"{source} is not a run folder, a saved model or a Hugging Face folder with config.json."
-        )
+        raise UserError(f"{source} is not a run folder, a saved model or a Hugging Face folder with config.json.")
     if step != "latest":
-        raise UserError(
-            f"{source} is one pretrained model, so it has no step {step!r}. Only run folders have steps."
-        )
+        raise UserError(f"{source} is one pretrained model, so it has no step {step!r}. Only run folders have steps.")
     return open_hf(path)
 
 

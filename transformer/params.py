@@ -57,9 +57,7 @@ def block_spec(config: Config) -> Spec:
     }
     for path, leaf in flatten(spec).items():
         if not isinstance(leaf, Weight):
-            raise UserError(
-                f"A part's weights must be a dict of Weight, but {path} is a {type(leaf).__name__}."
-            )
+            raise UserError(f"A part's weights must be a dict of Weight, but {path} is a {type(leaf).__name__}.")
     return {name: entry for name, entry in spec.items() if entry}
 
 
@@ -199,9 +197,7 @@ def muon_axes_of(spec: Spec) -> Params:
 
     def axes(weight: Weight) -> MuonDimensionNumbers | None:
         rank = len(weight.shape)
-        return (
-            MuonDimensionNumbers(rank - 2, rank - 1) if _is_stacked(weight) and _is_matrix(weight) else None
-        )
+        return MuonDimensionNumbers(rank - 2, rank - 1) if _is_stacked(weight) and _is_matrix(weight) else None
 
     return jax.tree.map(axes, spec)
 

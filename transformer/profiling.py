@@ -130,9 +130,7 @@ def benchmark(function: Callable[..., Any], *args: Any, repeats: int = 10) -> Ti
     try:
         args = jax.block_until_ready(jax.device_put(args))
     except TypeError as error:
-        raise UserError(
-            "benchmark's arguments must be arrays. Close over static ones with a lambda."
-        ) from error
+        raise UserError("benchmark's arguments must be arrays. Close over static ones with a lambda.") from error
     with _empty_disk_cache():
         traced, trace = timed(fresh().trace, *args)
         lowered, lower = timed(traced.lower)

@@ -39,7 +39,7 @@ def has_started() -> bool:
 
 def set_cpu_devices(count: int | None = None) -> bool:
     """Split the CPU into devices: by default one per core, unless JAX was told a number. False if too late."""
-    told = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get(
+    told = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get(
         "XLA_FLAGS", ""
     )
     if count is None and told:
@@ -83,7 +83,7 @@ def use_compilation_cache() -> None:
         if hasattr(compilation_cache, compressor):
             setattr(compilation_cache, compressor, None)
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -109,9 +109,7 @@ def join_processes(coordinator: str | None, num_processes: int | None, process_i
             raise UserError("--coordinator, --num-processes and --process-id go together. Give all three.")
         host, _, port = coordinator.rpartition(":")
         if not host or not port.isdecimal() or not 0 <= process_id < num_processes:
-            raise UserError(
-                "Give --coordinator HOST:PORT, and a --process-id from 0 to --num-processes minus 1."
-            )
+            raise UserError("Give --coordinator HOST:PORT, and a --process-id from 0 to --num-processes minus 1.")
         settings = dict(coordinator_address=coordinator, num_processes=num_processes, process_id=process_id)
         settings["cluster_detection_method"] = "deactivate"
         if host in ("127.0.0.1", "localhost", "[::1]"):  # JAX would listen on every interface

@@ -40,10 +40,7 @@ def _score(
 
 
 def score_tokens(
-    pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
-    copies: list[Params],
-    config: Config,
-    mesh: Mesh | None,
+    pairs: Sequence[tuple[Sequence[int], Sequence[int]]], copies: list[Params], config: Config, mesh: Mesh | None
 ) -> list[Score]:
     """Scores for (context ids, continuation ids). A context needs at least one token."""
     sequences = [[*context, *continuation][:-1] or [*context] for context, continuation in pairs]
@@ -62,6 +59,4 @@ def score_tokens(
             targets[row, width - len(pairs[index][1]) :] = pairs[index][1]
         return _score(params, tokens, targets, config)
 
-    return [
-        Score(-float(loss), bool(missed == 0)) for loss, missed in map_sequences(run, sequences, copies, mesh)
-    ]
+    return [Score(-float(loss), bool(missed == 0)) for loss, missed in map_sequences(run, sequences, copies, mesh)]

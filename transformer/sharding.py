@@ -24,9 +24,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
 }
 
 
-def make_mesh(
-    data: int | None = None, fsdp: int = 1, tensor: int = 1, *, devices: Sequence[Any] | None = None
-) -> Mesh:
+def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1, *, devices: Sequence[Any] | None = None) -> Mesh:
     """A (data, fsdp, tensor) mesh over all devices. `data=None` takes what the other two leave."""
     devices = jax.devices() if devices is None else devices
     if min(fsdp, tensor, 1 if data is None else data) < 1:
@@ -97,7 +95,7 @@ def constrain(x: Array, *axes: str | None) -> Array:
 
 def platform_of(mesh: Mesh | AbstractMesh | None) -> str:
     """Where a program will run: "cpu", "gpu" or "tpu". A mesh may describe chips that are not here."""
-    device = None if mesh is None else getattr(mesh, "abstract_mesh", mesh).abstract_device
+    device = None if mesh is None else (mesh if isinstance(mesh, AbstractMesh) else mesh.abstract_mesh).abstract_device
     if device is not None and device.device_kind.lower().startswith(("tpu", "cpu")):
         return device.device_kind[:3].lower()
     return jax.default_backend()

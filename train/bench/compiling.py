@@ -31,11 +31,7 @@ def _point(work: str, source: str, data: list[str], changes: dict[str, Any]) -> 
         cold, warm = start(steps=True, eager=not changes), start(steps=False, eager=False)
     row = {"work": work, "layers": cold["layers"], "length": cold["length"], "device": cold["device"]}
     row |= {f"{stage}_seconds": cold[stage] for stage in ("trace", "lower", "compile")}
-    row |= {
-        "cached_compile_seconds": warm["compile"],
-        "step_ms": 1e3 * cold["step"],
-        "peak_bytes": cold["peak_bytes"],
-    }
+    row |= {"cached_compile_seconds": warm["compile"], "step_ms": 1e3 * cold["step"], "peak_bytes": cold["peak_bytes"]}
     if "eager" in cold:
         timings = Timings(
             cold["trace"],
@@ -51,9 +47,7 @@ def _point(work: str, source: str, data: list[str], changes: dict[str, Any]) -> 
     return row
 
 
-def sweep(
-    source: str, data: list[str], depths: Sequence[int], lengths: Sequence[int]
-) -> list[dict[str, Any]]:
+def sweep(source: str, data: list[str], depths: Sequence[int], lengths: Sequence[int]) -> list[dict[str, Any]]:
     """A recipe's training step, or a model's forward pass on one row."""
     rows = [_point("as it is", source, data, {})]
     for work, scan in (("loop", False), ("scan", True)):

@@ -123,7 +123,4 @@ def machine() -> dict[str, Any]:
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {
-        "hardware": {"cpu": names[-1], "cores": usable_cores(), "system": platform.system()},
-        "versions": versions,
-    }
+    return {"hardware": {"cpu": names[-1], "cores": usable_cores(), "system": platform.system()}, "versions": versions}

@@ -49,7 +49,7 @@ def train(shape: str, folder: str) -> Workload:
     )
     batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
     trainer, placed = _ready(recipe.replace(model={"dropout": 0.0}), batch)
-    np.savez(Path(folder, "start.npz"), **flatten(jax.device_get(trainer.state["weights"])), **batch)
+    np.savez(Path(folder, "start.npz"), **flatten(jax.device_get(trainer.state["weights"]) | batch))
     losses = [float(trainer.step(placed)["loss"]) for _ in range(shapes.CHECKED_STEPS)]
     return _stepping(*(_ready(recipe, batch) if recipe.model.dropout else (trainer, placed)), losses, facts)
 
@@ -65,8 +65,7 @@ def decode(name: str, batch: int, folder: str) -> Workload:
     facts, model = _start(), load(name)
     assert model.tokenizer is not None
     prompts = [
-        model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS]
-        for text in shapes.texts(batch, shapes.PROMPT_TOKENS)
+        model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS] for text in shapes.texts(batch, shapes.PROMPT_TOKENS)
     ]
     Path(folder, "prompts.json").write_text(json.dumps(prompts))
 
@@ -74,10 +73,7 @@ def decode(name: str, batch: int, folder: str) -> Workload:
         replies = model.generate(prompts, max_new_tokens=shapes.NEW_TOKENS, temperature=0, stop_at_eos=False)
         return [reply.tokens for reply in replies]
 
-    facts |= {
-        "tokens": batch * shapes.NEW_TOKENS,
-        "bytes": 4 * count_params(model.config) * shapes.NEW_TOKENS,
-    }
+    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": 4 * count_params(model.config) * shapes.NEW_TOKENS}
     return Workload(repeated(generate), generate(), facts)
 
 
@@ -95,15 +91,11 @@ def limit(unit: str, dtype: str = "float32") -> Workload:
     """A large matrix product ("flops"), or a pass over a matrix far larger than any cache ("bytes")."""
     on_cpu = jax.default_backend() == "cpu"
     side = 2048 if on_cpu else 8192
-    shape, other = (
-        ((side, side), (side, side)) if unit == "flops" else ((2**17 * side // 2048, 1024), (1024,))
-    )
+    shape, other = ((side, side), (side, side)) if unit == "flops" else ((2**17 * side // 2048, 1024), (1024,))
     a, b = (np.full(size, 0.5, np.float32) for size in (shape, other))
     facts = {unit: 2 * side**3 if unit == "flops" else a.nbytes}
     if on_cpu:
         return Workload(repeated(lambda: (a @ b).shape), facts=facts)
     x, y = jax.numpy.asarray(a, dtype), jax.numpy.asarray(b, dtype)
-    product = jax.jit(
-        lambda x, y: jax.numpy.matmul(x, y, precision="highest" if dtype == "float32" else None).sum()
-    )
+    product = jax.jit(lambda x, y: jax.numpy.matmul(x, y, precision="highest" if dtype == "float32" else None).sum())
     return Workload(repeated(lambda: product(x, y), jax.block_until_ready), facts=facts)

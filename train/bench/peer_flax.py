@@ -52,11 +52,7 @@ def train(shape: str, folder: str) -> Workload:
     model, settings, params = _Model(recipe.model), recipe.optimizer, _params(start, recipe.model)
     decays = jax.tree.map(lambda x: x.ndim >= 2, params)
     adamw = optax.adamw(
-        settings.learning_rate,
-        settings.beta1,
-        settings.beta2,
-        weight_decay=settings.weight_decay,
-        mask=decays,
+        settings.learning_rate, settings.beta1, settings.beta2, weight_decay=settings.weight_decay, mask=decays
     )
     optimizer = optax.chain(optax.clip_by_global_norm(settings.clip), adamw)
     state, batch = (params, optimizer.init(params)), jax.device_put((start["tokens"], start["targets"]))

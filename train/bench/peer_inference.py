@@ -47,9 +47,7 @@ def decode_ctranslate2(name: str, batch: int, folder: str) -> Workload:
     converted = ctranslate2.converters.TransformersConverter(name).convert(str(Path(folder, "converted")))
     generator = ctranslate2.Generator(converted, "auto", compute_type="float32", intra_threads=usable_cores())
     backend = fetch_tokenizer(name).backend
-    prompts = [
-        [*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())
-    ]
+    prompts = [[*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())]
 
     def generate() -> list[list[int]]:
         results = generator.generate_batch(
@@ -75,9 +73,7 @@ def encode_transformers(name: str, rows: int) -> Workload:
     import torch
 
     model = _torch_model("AutoModel", name)
-    hidden_states = torch.inference_mode()(
-        lambda ids: model(torch.tensor(ids, device=model.device))[0].cpu().numpy()
-    )
+    hidden_states = torch.inference_mode()(lambda ids: model(torch.tensor(ids, device=model.device))[0].cpu().numpy())
     return _encoding(name, hidden_states, rows)
 
 

@@ -40,17 +40,11 @@ class _LanguageModel(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size, config.d_model)
         self.positions = nn.Embedding(config.max_len, config.d_model)
         self.dropout = nn.Dropout(config.dropout)
-        self.register_buffer(
-            "future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False
-        )
+        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False)
 
     def forward(self, tokens: Any, targets: Any) -> Any:
-        x = self.encoder(
-            self.dropout(self.tokens(tokens) + self.positions.weight), self.future, is_causal=True
-        )
-        return functional.cross_entropy(
-            functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten()
-        )
+        x = self.encoder(self.dropout(self.tokens(tokens) + self.positions.weight), self.future, is_causal=True)
+        return functional.cross_entropy(functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten())
 
 
 def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
@@ -59,9 +53,7 @@ def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
         for kind in kinds:
             if f"final_norm/{kind}" in ours:
                 state[f"encoder.norm.{theirs}"] = ours[f"final_norm/{kind}"]
-            stacked = {
-                f"{name}.{theirs}": ours.get(f"blocks/{path}/{kind}") for path, name in MODULES.items()
-            }
+            stacked = {f"{name}.{theirs}": ours.get(f"blocks/{path}/{kind}") for path, name in MODULES.items()}
             if f"blocks/attn/q/{kind}" in ours:
                 stacked[f"self_attn.in_proj_{theirs}"] = np.concatenate(
                     [ours[f"blocks/attn/{n}/{kind}"] for n in "qkv"], -1
@@ -90,9 +82,7 @@ def train(shape: str, folder: str, compiled: bool) -> Workload:
         }
         for decays in (True, False)
     ]
-    optimizer = torch.optim.AdamW(
-        groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True
-    )
+    optimizer = torch.optim.AdamW(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
     timed = torch.compile(model) if compiled else model
 
     def step(module: Any = timed) -> Any:

@@ -33,23 +33,18 @@ def _race(
         row = {"work": work, "name": name, **result, "tokens_per_second": 1e3 * facts["tokens"] / ms}
         row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": facts[unit] / ms / per_ms}
         row |= {f"limit_{unit}_per_second": 1e3 * per_ms, "device": facts["device"]}
-        rows.append(
-            row
-            | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {})
-        )
+        rows.append(row | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {}))
     return rows
 
 
 def _training(shape: str, folder: str, peers: bool, flax: bool = True) -> dict[str, Contender]:
     model, given = shapes.shape_recipe(shape).model, {"shape": shape, "folder": folder}
-    contenders = {OURS: ("ours:train", given)}
+    contenders: dict[str, Contender] = {OURS: ("ours:train", given)}
     if peers and installed("torch"):
         kind = " nn.TransformerEncoder" if model.dropout else ""
         for name, compiled in (("PyTorch eager", False), ("torch.compile", True)):
-            contenders[name + kind] = ("peer_torch:train", given | {"compiled": compiled})  # type: ignore[dict-item]
-    return contenders | (
-        {"plain Flax": ("peer_flax:train", given)} if peers and flax and not model.bias else {}
-    )
+            contenders[name + kind] = ("peer_torch:train", given | {"compiled": compiled})
+    return contenders | ({"plain Flax": ("peer_flax:train", given)} if peers and flax and not model.bias else {})
 
 
 def train(shape: str, peers: bool, rounds: int) -> list[Row]:
@@ -139,10 +134,7 @@ def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, flo
         cold = {"TRANSFORMER_CACHE_DIR": f"{folder}/cache", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         start = time.perf_counter()
         done = subprocess.run(
-            command + (["--data", *data] if data else []),
-            env=os.environ | cold,
-            capture_output=True,
-            text=True,
+            command + (["--data", *data] if data else []), env=os.environ | cold, capture_output=True, text=True
         )
         seconds = time.perf_counter() - start
     speed = re.search(r"([\d,]+) tokens/s with validation", done.stderr)

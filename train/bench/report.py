@@ -36,34 +36,29 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def print_rows(rows: Sequence[Row], machine: Row) -> None:
     columns = {key: column for key, column in COLUMNS.items() if any(key in row for row in rows)}
-    cells = [
-        ["" if row.get(key) is None else text(row[key]) for key, (_, text) in columns.items()] for row in rows
-    ]
+    cells = [["" if row.get(key) is None else text(row[key]) for key, (_, text) in columns.items()] for row in rows]
     show_table([title for title, _ in columns.values()], cells)
     if "eager_ms" in (first := rows[0]):
         calls = first["break_even_calls"]
         paid = "never pays for itself" if calls is None else f"has paid for itself after {calls:,} calls"
         show(
-            f"Without jit a step takes {first['eager_ms']:,.1f} ms. Compiling gains {first['speedup']:.1f}x, and {paid}."
+            f"Without jit a step takes {first['eager_ms']:,.1f} ms. "
+            f"Compiling gains {first['speedup']:.1f}x, and {paid}."
         )
     hardware = machine["hardware"]
     show(
-        f"{hardware['cpu']}, {hardware['cores']} cores; device: {first.get('device', 'see the run')}; jax {machine['versions']['jax']}"
+        f"{hardware['cpu']}, {hardware['cores']} cores; device: {first.get('device', 'see the run')}; "
+        f"jax {machine['versions']['jax']}"
     )
 
 
 def plot_rows(rows: Sequence[Row], path: Path) -> None:
-    works = {
-        work: [row for row in rows if row["work"] == work]
-        for work in dict.fromkeys(row["work"] for row in rows)
-    }
+    works = {work: [row for row in rows if row["work"] == work] for work in dict.fromkeys(row["work"] for row in rows)}
     if "compile_seconds" in rows[0]:
         with figure(path, 3, (12, 3.6)) as (stages, depth, length):
             names = ("trace", "lower", "compile", "cached_compile")
             stages.bar([name.split("_")[0] for name in names], [rows[0][f"{name}_seconds"] for name in names])
-            stages.set(
-                title=f"Start-up; a step is {rows[0]['speedup']:.1f}x faster with jit", ylabel="seconds"
-            )
+            stages.set(title=f"Start-up; a step is {rows[0]['speedup']:.1f}x faster with jit", ylabel="seconds")
             for work, panel, x, y in (
                 ("loop", depth, "layers", "compile_seconds"),
                 ("scan", depth, "layers", "compile_seconds"),

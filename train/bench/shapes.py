@@ -23,9 +23,7 @@ def shape_recipe(shape: str) -> Recipe:
     """AdamW with clipping at a constant rate, which each peer copies."""
     batch_size, model = SHAPES[shape]
     return Recipe().replace(
-        batch_size=batch_size,
-        model={"dtype": "float32"} | model,
-        optimizer={"warmup_steps": 0, "final_fraction": 1.0},
+        batch_size=batch_size, model={"dtype": "float32"} | model, optimizer={"warmup_steps": 0, "final_fraction": 1.0}
     )
 
 

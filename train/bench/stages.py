@@ -28,10 +28,7 @@ def _training_step(source: str, changes: dict[str, Any], data: list[str]) -> tup
     trainer = Trainer(recipe, batches=lambda step: {"tokens": ids, "targets": np.roll(ids, -1, 1)})
     program = trainer.program
     arguments = (*trainer.new_state(), trainer.batch(0), program.seed, np.True_)
-    return (program.step, program.train_step, arguments, lambda out, old: (out[0], *old[1:])), (
-        config,
-        length,
-    )
+    return (program.step, program.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
 
 
 def _forward_pass(source: str, changes: dict[str, Any]) -> tuple[Subject, Any]:
@@ -59,13 +56,7 @@ def measure(
     traced, trace = timed(jitted.trace, *arguments)
     lowered, lower = timed(traced.lower)
     compiled, compile_ = timed(lowered.compile)
-    facts = {
-        "layers": config.num_layers,
-        "length": length,
-        "trace": trace,
-        "lower": lower,
-        "compile": compile_,
-    }
+    facts = {"layers": config.num_layers, "length": length, "trace": trace, "lower": lower, "compile": compile_}
     facts |= {"peak_bytes": program_bytes(compiled), "device": jax.devices()[0].device_kind}
 
     def call(function: Callable[..., Any]) -> Any:

@@ -17,9 +17,7 @@ class Workload:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def repeated(
-    call: Callable[[], Any], wait: Callable[[Any], Any] = lambda result: None
-) -> Callable[[int], Any]:
+def repeated(call: Callable[[], Any], wait: Callable[[Any], Any] = lambda result: None) -> Callable[[int], Any]:
     """A Workload's `run`, for calls that may return before their work is done."""
     return lambda count: wait([call() for _ in range(count)][-1])
 

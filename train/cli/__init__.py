@@ -27,16 +27,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
-    parser = Parser(
-        prog="transformer", description="Train, run and inspect transformers in JAX.", allow_abbrev=False
-    )
+    parser = Parser(prog="transformer", description="Train, run and inspect transformers in JAX.", allow_abbrev=False)
     group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, argparse.ArgumentParser] = {}
     for name in COMMANDS:
         module = importlib.import_module(f"train.cli.{name}")
-        commands[name] = group.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        commands[name] = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.arguments(commands[name])
         commands[name].set_defaults(run=module.run)
     return parser, commands
@@ -65,12 +61,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 def main(words: Sequence[str] | None = None) -> int:
     """A user's mistake gives one message and status 2. A fault of the machine gives status 1."""
-    for noisy in (
-        "absl",
-        "asyncio",
-        "huggingface_hub",
-        "concurrent.futures",
-    ):  # their failures reach us as errors
+    for noisy in ("absl", "asyncio", "huggingface_hub", "concurrent.futures"):  # their failures reach us as errors
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)

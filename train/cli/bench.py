@@ -25,12 +25,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--depths", nargs="*", type=_count, default=[4, 12, 48], metavar="N", help="as a loop and as a scan"
     )
     compiling.add_argument(
-        "--lengths",
-        nargs="*",
-        type=_count,
-        default=[128, 256],
-        metavar="N",
-        help="either flag alone skips its sweep",
+        "--lengths", nargs="*", type=_count, default=[128, 256], metavar="N", help="either flag alone skips its sweep"
     )
     training = group.add_parser("train", help="the training step")
     training.add_argument("--shape", nargs="+", choices=SHAPES, default=["small"])
@@ -39,17 +34,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     decoding.add_argument("source", nargs="?", default="openai-community/gpt2", metavar="MODEL")
     decoding.add_argument("--batch-size", nargs="+", type=_count, default=[1, 8], metavar="N")
     encoding = group.add_parser("encode", help="sentence vectors")
-    encoding.add_argument(
-        "source", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL"
-    )
+    encoding.add_argument("source", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL")
     for suite in (compiling, training):
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
     for suite in (training, decoding, encoding):
         suite.add_argument(
-            "--rounds",
-            type=_count,
-            metavar="N",
-            help="turns for each contender; default: 9, or 3 with --whole",
+            "--rounds", type=_count, metavar="N", help="turns for each contender; default: 9, or 3 with --whole"
         )
     for suite in (compiling, training, decoding, encoding):
         suite.add_argument("--peers", action="store_true", help="add the installed peers; compile has none")
@@ -68,9 +58,7 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
     if args.suite == "train":
         return [row for shape in args.shape for row in races.train(shape, args.peers, rounds)]
     if args.suite == "decode":
-        return [
-            row for batch in args.batch_size for row in races.decode(args.source, batch, args.peers, rounds)
-        ]
+        return [row for batch in args.batch_size for row in races.decode(args.source, batch, args.peers, rounds)]
     return races.encode(args.source, args.peers, rounds)
 
 

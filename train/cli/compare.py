@@ -21,9 +21,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         plot_runs(groups, args.plot)
     if args.json:
-        show(
-            json.dumps([{key: value for key, value in group.items() if key != "curves"} for group in groups])
-        )
+        show(json.dumps([{key: value for key, value in group.items() if key != "curves"} for group in groups]))
         return
     rows = []
     for group in groups:
@@ -31,13 +29,6 @@ def run(args: argparse.Namespace) -> None:
         spread = "" if group["val_loss_std"] is None else f" ± {group['val_loss_std']:.4f}"
         speed, settings = f"{group['tokens_per_second']:,.0f}", group["settings"].values()
         rows.append(
-            [
-                "\n".join(group["runs"]),
-                *settings,
-                len(group["seeds"]),
-                loss + spread,
-                f"{group['parameters']:,}",
-                speed,
-            ]
+            ["\n".join(group["runs"]), *settings, len(group["seeds"]), loss + spread, f"{group['parameters']:,}", speed]
         )
     show_table(["runs", *groups[0]["settings"], "seeds", "validation loss", "parameters", "tokens/s"], rows)

@@ -10,15 +10,9 @@ from train.terminal import show
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_settings(parser, ("data", *options.READING), required=["data"])
-    parser.add_argument(
-        "--window", type=int, metavar="N", help="tokens of context; default: the model's, up to 1,024"
-    )
-    parser.add_argument(
-        "--stride", type=int, metavar="N", help="tokens between windows; default: half a window"
-    )
-    parser.add_argument(
-        "--last-word", action="store_true", help="predict each record's last word, as in LAMBADA"
-    )
+    parser.add_argument("--window", type=int, metavar="N", help="tokens of context; default: the model's, up to 1,024")
+    parser.add_argument("--stride", type=int, metavar="N", help="tokens between windows; default: half a window")
+    parser.add_argument("--last-word", action="store_true", help="predict each record's last word, as in LAMBADA")
     options.add_json(parser)
 
 

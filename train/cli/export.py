@@ -9,9 +9,7 @@ from train.terminal import show
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, devices=False)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument(
-        "--format", choices=("hf", "orbax"), default="hf", type=str.lower, help="orbax fits any model"
-    )
+    parser.add_argument("--format", choices=("hf", "orbax"), default="hf", type=str.lower, help="orbax fits any model")
 
 
 def run(args: argparse.Namespace) -> None:

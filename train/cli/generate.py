@@ -10,26 +10,16 @@ from train.terminal import show
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument(
-        "--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch"
-    )
-    parser.add_argument(
-        "--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits the context"
-    )
+    parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for a batch")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits the context")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy")
     parser.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="X", help="sample among the likeliest that sum to X")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
-    parser.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
-    )
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
-    parser.add_argument(
-        "--slide", action="store_true", help="when the context is full, forget its older half"
-    )
-    parser.add_argument(
-        "--json", action="store_true", help="print text, tokens and stop_reason, a line per prompt"
-    )
+    parser.add_argument("--slide", action="store_true", help="when the context is full, forget its older half")
+    parser.add_argument("--json", action="store_true", help="print text, tokens and stop_reason, a line per prompt")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -15,9 +15,7 @@ READING = ("text_field", "encoding", "data_format")
 DEVICES = ("cpu_devices", "mesh.data", "mesh.fsdp", "mesh.tensor")
 
 
-def add_settings(
-    parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, required: Iterable[str] = ()
-) -> None:
+def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, required: Iterable[str] = ()) -> None:
     """One flag for each of these recipe keys."""
     groups: dict[str, Any] = {"": parser}
     for key in keys:
@@ -25,9 +23,7 @@ def add_settings(
         if section not in groups:
             groups[section] = parser.add_argument_group(section)
         kind = kinds(field)[0]
-        style: dict[str, Any] = {
-            "metavar": "|".join(choices(field)) or {int: "N", float: "X"}.get(kind, "TEXT")
-        }
+        style: dict[str, Any] = {"metavar": "|".join(choices(field)) or {int: "N", float: "X"}.get(kind, "TEXT")}
         if kind is bool:
             style = {"nargs": "?", "const": "true", "metavar": "BOOL"}
         elif key in ("data", "val_data"):
@@ -50,10 +46,7 @@ def settings(args: argparse.Namespace) -> Recipe:
 
 def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) -> None:
     parser.add_argument(
-        "recipe",
-        nargs="?",
-        metavar="RECIPE",
-        help=f"a TOML file, a run folder, or one of: {', '.join(built_in())}",
+        "recipe", nargs="?", metavar="RECIPE", help=f"a TOML file, a run folder, or one of: {', '.join(built_in())}"
     )
     add_settings(parser, keys)
 

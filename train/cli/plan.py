@@ -8,9 +8,7 @@ from train.terminal import show, show_table, size
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--target", metavar="SLICE", help="compile the training step for a TPU slice, such as v5e-8"
-    )
+    parser.add_argument("--target", metavar="SLICE", help="compile the training step for a TPU slice, such as v5e-8")
     options.add_json(parser)
     options.add_recipe(parser)
 
@@ -35,15 +33,13 @@ def run(args: argparse.Namespace) -> None:
     show_table(["weight", "shape", "sharding"], [[path, *cells] for path, cells in split.items()])
     counts = plan["parameters_by_part"] | {"total": plan["parameters"]}
     show_table(["part", "parameters"], [[part, f"{count:,}"] for part, count in counts.items()])
-    show_table(
-        ["on each device", "estimate"],
-        [[part, size(count)] for part, count in plan["estimated_bytes"].items()],
-    )
+    show_table(["on each device", "estimate"], [[part, size(count)] for part, count in plan["estimated_bytes"].items()])
     mesh = ", ".join(f"{name}={count}" for name, count in plan["mesh"].items())
     show(f"Devices: {plan['devices']} ({mesh}), {plan['dtype']}")
     show(f"Attention: {plan['attention']} ({plan['attention_reason']})")
     show(f"Work: {plan['flops_per_token']:,} FLOPs per token, {plan['tokens_per_step']:,} tokens per step")
     limit = f" of {size(plan['device_bytes'])}" if plan["device_bytes"] else ""
     show(
-        f"Memory: {size(plan['bytes_per_device'])}{limit} per device ({plan['method']}): it {'fits' if plan['fits'] else 'does not fit'}"
+        f"Memory: {size(plan['bytes_per_device'])}{limit} per device ({plan['method']}): "
+        f"it {'fits' if plan['fits'] else 'does not fit'}"
     )

@@ -8,13 +8,9 @@ from transformer.errors import UserError
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_settings(
-        parser, ("data", "tokenizer", *options.READING, "model.vocab_size"), required=["data"]
-    )
+    options.add_settings(parser, ("data", "tokenizer", *options.READING, "model.vocab_size"), required=["data"])
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument(
-        "--masked", action="store_true", help="give a new tokenizer the mask token that encoders need"
-    )
+    parser.add_argument("--masked", action="store_true", help="give a new tokenizer the mask token that encoders need")
 
 
 def run(args: argparse.Namespace) -> None:

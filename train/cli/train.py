@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_recipe(parser)
     group = parser.add_argument_group("several processes")
-    group.add_argument(
-        "--distributed", action="store_true", help="join the Cloud TPU or Slurm job that this runs in"
-    )
+    group.add_argument("--distributed", action="store_true", help="join the Cloud TPU or Slurm job that this runs in")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="or join by hand: process 0's address")
     group.add_argument("--num-processes", type=int, metavar="N")
     group.add_argument("--process-id", type=int, metavar="I")
@@ -50,13 +48,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         result = fit(recipe)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not any(
-            word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")
-        ):
+        if jax.process_count() == 1 or not any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
             raise
-        say(
-            f"error: Another process of this run has died. Start them all again to resume. ({str(error)[:200]})"
-        )
+        say(f"error: Another process of this run has died. Start them all again to resume. ({str(error)[:200]})")
         os._exit(1)  # an orderly exit would wait for the dead one
     if jax.process_index() == 0:
         _conclude(recipe, result, sample=jax.process_count() == 1)
@@ -81,16 +75,12 @@ def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
     )
     if sample and model.config.causal:
         opening = _readable(model.tokenizer, "The" if recipe.init else "\n", " ")
-        settings: dict[str, Any] = dict(
-            temperature=0.8, top_k=40, seed=recipe.seed, slide=True, stop_at_eos=False
-        )
+        settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True, stop_at_eos=False)
         (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
         show(f"\nSample:\n{(opening + completion.text).strip()}\n")
     launched = Path(sys.argv[0])
     program = (
-        "transformer"
-        if shutil.which("transformer") or launched.name != "transformer"
-        else shlex.quote(str(launched))
+        "transformer" if shutil.which("transformer") or launched.name != "transformer" else shlex.quote(str(launched))
     )
     say(f"Saved in {out}. Next:\n  {program} {command}")
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -34,9 +35,7 @@ class Source:
         self.tokenizer: Tokenizer | None = None
         prepared = [path for path in map(files.local_path, patterns) if shards.is_prepared(path)]
         if prepared and len(patterns) > 1:
-            raise UserError(
-                f"{prepared[0]} is a prepared folder, which stands alone. Prepare all the data together."
-            )
+            raise UserError(f"{prepared[0]} is a prepared folder, which stands alone. Prepare all the data together.")
         if prepared:
             self.ready, self.tokenizer = shards.read_prepared(prepared[0])
         elif not patterns:  # real text that every machine has
@@ -46,9 +45,7 @@ class Source:
             self.paths = find_files(patterns, reading.encoding)
             binary = {suffix(path) in TOKEN_SUFFIXES for path in self.paths}
             if len(binary) > 1:
-                raise UserError(
-                    "The data mixes token files (.bin, .npy) with text. Give one kind or the other."
-                )
+                raise UserError("The data mixes token files (.bin, .npy) with text. Give one kind or the other.")
             self.ready = shards.read_token_files(self.paths) if True in binary else None
         self.name = ", ".join(patterns) or "Python's standard library"
 
@@ -65,14 +62,8 @@ class Source:
             shards.write_prepared(folder, self.documents(), tokenizer, update)
 
     def tokens(self, tokenizer: Tokenizer | None) -> Tokens:
-        if (
-            self.tokenizer
-            and tokenizer
-            and self.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab()
-        ):
-            raise UserError(
-                f"{self.name} was prepared with another tokenizer. Prepare it again with this one."
-            )
+        if self.tokenizer and tokenizer and self.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab():
+            raise UserError(f"{self.name} was prepared with another tokenizer. Prepare it again with this one.")
         if self.ready is not None:
             return self.ready
         if tokenizer is None:
@@ -85,7 +76,7 @@ class Source:
             return self._named(folder)
 
     def _named(self, folder: Path) -> Tokens:
-        return Tokens(**vars(shards.read_prepared(folder)[0]) | {"source": self.name})
+        return dataclasses.replace(shards.read_prepared(folder)[0], source=self.name)
 
 
 @contextlib.contextmanager
@@ -112,9 +103,7 @@ def _scratch() -> Path:
     return Path(folder)
 
 
-def choose_tokenizer(
-    choice: str | None, sources: Sequence[Source], size: int | None, masked: bool
-) -> Tokenizer | None:
+def choose_tokenizer(choice: str | None, sources: Sequence[Source], size: int | None, masked: bool) -> Tokenizer | None:
     """The tokenizer for training data and any validation data. Bare token files may have none."""
     kind = "char" if choice is None else choice.lower()
     if kind not in vocabulary.KINDS:

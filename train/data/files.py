@@ -44,9 +44,7 @@ def suffix(path: Path) -> str:
 def _open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
         magic = file.read(4)
-    opener: Any = (
-        gzip.open if magic[:2] == b"\x1f\x8b" else zstd.open if magic == b"\x28\xb5\x2f\xfd" else open
-    )
+    opener: Any = gzip.open if magic[:2] == b"\x1f\x8b" else zstd.open if magic == b"\x28\xb5\x2f\xfd" else open
     return opener(path, "rb")
 
 
@@ -59,13 +57,9 @@ def open_text(
         with _open_bytes(path) as raw:
             head = raw.read(8192)
             raw.seek(0)
-            encoding = next(
-                (name for mark, name in MARKS.items() if head.startswith(mark)), encoding or "utf-8"
-            )
+            encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), encoding or "utf-8")
             if head.startswith(BINARY_STARTS) or "\0" in head.decode(encoding, "ignore"):
-                hint = (
-                    " If it is UTF-16, pass --encoding utf-16-le." if head.count(0) > len(head) // 3 else ""
-                )
+                hint = " If it is UTF-16, pass --encoding utf-16-le." if head.count(0) > len(head) // 3 else ""
                 raise BinaryFileError(f"{path} is a binary file, not text.{hint}")
             text = io.TextIOWrapper(raw, encoding)
             try:
@@ -105,9 +99,7 @@ def find_files(patterns: Iterable[str], encoding: str | None = None) -> list[Pat
             found.append(path)
             continue
         if path.exists() and not path.is_dir():
-            raise UserError(
-                f"{path} is a pipe or a device, and data is read more than once. Save it to a file."
-            )
+            raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
         search = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
         members = sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
         if not members:

@@ -15,14 +15,7 @@ from train.recipe import Recipe
 from transformer.errors import UserError
 
 BLOCK = 2**16  # characters of a text file read at a time
-FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-}
+FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +46,7 @@ def read_documents(paths: Sequence[Path], reading: Reading, by_line: bool = Fals
     for path in paths:
         kind = detect_format(path, reading)
         if kind == "text" and not by_line:
-            documents: Iterable[Document] = (
-                [Document(path, _blocks(path, reading))] if _has_text(path, reading) else []
-            )
+            documents: Iterable[Document] = [Document(path, _blocks(path, reading))] if _has_text(path, reading) else []
         else:
             documents = _from_records(path, READERS[kind](path, reading), reading)
         for document in documents:
@@ -112,9 +103,7 @@ def _from_records(path: Path, records: Iterable[Record], reading: Reading) -> It
                     f"{where}: expected text, found {type(value).__name__} {str(value)[:40]}. See --text-field."
                 )
             if value and not value.isascii() and re.search("[\ud800-\udfff]", value):
-                raise UserError(
-                    f"{where}: the text holds half of a surrogate pair, which is not valid Unicode."
-                )
+                raise UserError(f"{where}: the text holds half of a surrogate pair, which is not valid Unicode.")
         if values[-1] and values[-1].strip():
             yield Document(path, [values[-1]], (values[0] or "") if len(values) == 2 else None)
         else:
@@ -131,9 +120,7 @@ def _parse_json(text: str, path: Path, line: int) -> Any:
             f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno})."
         ) from None
     except (RecursionError, ValueError):
-        raise UserError(
-            f"{path}, line {line}: the JSON is nested too deeply, or a number is too long."
-        ) from None
+        raise UserError(f"{path}, line {line}: the JSON is nested too deeply, or a number is too long.") from None
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
@@ -166,9 +153,7 @@ def _json(path: Path, reading: Reading) -> Iterator[Record]:
             if isinstance(value[key], str)
         )
         value = lists[0] if len(lists) == 1 and not own else [value]
-    return (
-        (f"record {n}", record) for n, record in enumerate(value if isinstance(value, list) else [value], 1)
-    )
+    return ((f"record {n}", record) for n, record in enumerate(value if isinstance(value, list) else [value], 1))
 
 
 READERS: dict[str, Callable[[Path, Reading], Iterator[Record]]] = {

@@ -90,14 +90,12 @@ def _read_token_file(path: Path) -> np.ndarray:
         raise UserError(f"{path} is compressed, and token files are memory-mapped. Decompress it first.")
     if path.suffix.lower() == ".npy":
         try:
-            array = np.lib.format.open_memmap(path, "r")
+            array = np.asarray(np.lib.format.open_memmap(path, "r"))
         except (ValueError, EOFError) as error:
             raise UserError(f"{path} is not a whole .npy array of token ids: {error}") from None
         if array.dtype.kind not in "iu" or array.ndim != 1:
-            raise UserError(
-                f"{path} must hold one row of integer ids, but holds {array.dtype} {array.shape}."
-            )
-        return np.asarray(array)
+            raise UserError(f"{path} must hold one row of integer ids, but holds {array.dtype} {array.shape}.")
+        return array
     magic, version, count = (*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0)[:3]
     if magic not in {known for known, _ in LLMC_DTYPES}:
         return _map(path, "<u2")
@@ -113,8 +111,7 @@ def _read_token_file(path: Path) -> np.ndarray:
 
 def read_token_files(paths: Sequence[Path]) -> Tokens:
     return Tokens(
-        str(paths[0]) + (" or a file after it" if paths[1:] else ""),
-        [_read_token_file(path) for path in paths],
+        str(paths[0]) + (" or a file after it" if paths[1:] else ""), [_read_token_file(path) for path in paths]
     )
 
 
@@ -132,9 +129,7 @@ def read_prepared(folder: Path) -> tuple[Tokens, Tokenizer]:
             raise UserError(f"{path} is missing or damaged. Run `transformer prepare` again.")
         arrays[name] = array
     shards = [array for name, array in arrays.items() if name.startswith("tokens")]
-    tokens = Tokens(
-        str(folder), shards, arrays.get("starts.i64"), arrays.get("answers.i64"), manifest["text_bytes"]
-    )
+    tokens = Tokens(str(folder), shards, arrays.get("starts.i64"), arrays.get("answers.i64"), manifest["text_bytes"])
     return tokens, read_tokenizer(folder / "tokenizer.json", manifest["tokenizer"])
 
 
@@ -155,9 +150,7 @@ class _Writer:
         while len(ids):
             shard, used = divmod(self.count, SHARD_TOKENS)
             part, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
-            self._append(
-                f"tokens-{shard:05}.u{8 * int(self.dtype[-1])}", np.asarray(part, self.dtype).tobytes()
-            )
+            self._append(f"tokens-{shard:05}.u{8 * int(self.dtype[-1])}", np.asarray(part, self.dtype).tobytes())
             self.count += len(part)
 
     def note(self, start: int, answer: int) -> None:
@@ -199,9 +192,7 @@ def write_prepared(
         unused = ["answers.i64"] * (not prompted) + ["starts.i64"] * (count == 1 and not prompted)
         for name in unused:
             (folder / name).unlink()
-        dtypes = {
-            name: "<i8" if name.endswith(".i64") else dtype for name in sorted(writer.open.keys() - unused)
-        }
+        dtypes = {name: "<i8" if name.endswith(".i64") else dtype for name in sorted(writer.open.keys() - unused)}
         manifest = {
             "format_version": FORMAT_VERSION,
             "tokens": writer.count,
@@ -209,8 +200,7 @@ def write_prepared(
             "text_bytes": text_bytes,
         }
         entries = {
-            name: {"dtype": kind, "hash": fingerprint(_map(folder / name, kind))}
-            for name, kind in dtypes.items()
+            name: {"dtype": kind, "hash": fingerprint(_map(folder / name, kind))} for name, kind in dtypes.items()
         }
         files.write_text(folder / "tokenizer.json", tokenizer.definition)
         files.write_json(folder / MANIFEST, manifest | {"tokenizer": tokenizer.settings, "files": entries})

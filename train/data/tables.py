@@ -33,14 +33,10 @@ def _find(names: Sequence[str], wanted: str | None) -> list[str]:
 
 
 def text_fields(names: Sequence[str], wanted: str | None, where: str, or_only: bool = False) -> list[str]:
-    found = _find(names, wanted) or [
-        plain(name) for name in names if or_only and len(names) == 1 and not wanted
-    ]
+    found = _find(names, wanted) or [plain(name) for name in names if or_only and len(names) == 1 and not wanted]
     if not found:
         problem = f"there is no field {wanted!r}" if wanted else "it is not clear which field holds the text"
-        raise UserError(
-            f"{where}: {problem}. Choose with --text-field from: {', '.join(n[:40] for n in names[:20])}."
-        )
+        raise UserError(f"{where}: {problem}. Choose with --text-field from: {', '.join(n[:40] for n in names[:20])}.")
     for name in found:
         if sum(plain(other) == name for other in names) > 1:
             raise UserError(f"{where}: more than one field is named {name!r}. Rename all but one.")
@@ -50,9 +46,7 @@ def text_fields(names: Sequence[str], wanted: str | None, where: str, or_only: b
 def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
         if len(line) > MAX_RECORD:
-            raise UserError(
-                f"{path}, line {number}: a record is limited to {MAX_RECORD:,} characters. Split it."
-            )
+            raise UserError(f"{path}, line {number}: a record is limited to {MAX_RECORD:,} characters. Split it.")
         yield line
 
 
@@ -82,9 +76,7 @@ def _header(path: Path, wanted: str | None, encoding: str | None) -> tuple[int, 
     tries = [(number, s, _cells(line, s)) for number, line in enumerate(lines) for s in separators]
     named = [t for t in tries if _find(t[2], wanted)]
     if not named and any(cells for *_, cells in tries):
-        widest = max(
-            tries, key=lambda t: len(t[2]) * all(len(cell) < 40 for cell in t[2]) - t[0] / 2 if t[2] else -99
-        )
+        widest = max(tries, key=lambda t: len(t[2]) * all(len(cell) < 40 for cell in t[2]) - t[0] / 2 if t[2] else -99)
         where = f"{path} is a table (if not, pass --data-format text), line {widest[0] + 1}"
         text_fields(widest[2], wanted, where)
     return max(named, key=lambda t: (len(t[2]) > 1, -t[0], len(t[2])), default=(0, ",", []))[:2]
@@ -117,9 +109,7 @@ def read_csv(path: Path, wanted: str | None, encoding: str | None) -> Iterator[R
     rows = _rows(path, encoding, skip, **dialect)
     _, header = next(rows, (0, []))
     columns = (
-        {name: [*map(plain, header)].index(name) for name in text_fields(header, wanted, str(path))}
-        if header
-        else {}
+        {name: [*map(plain, header)].index(name) for name in text_fields(header, wanted, str(path))} if header else {}
     )
     width = max((n for n, name in enumerate(header, 1) if name.strip()), default=0)
     for line, row in rows:

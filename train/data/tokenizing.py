@@ -77,7 +77,7 @@ def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> int | None:
 def _cut(blocks: Iterable[str], tokenizer: Tokenizer, source: str) -> Iterator[tuple[str, str]]:
     """(text, the text just before it) for pieces of a little over PIECE characters."""
     pending, before, searched = "", "", PIECE
-    for block in (block[i : i + PIECE] for block in blocks for i in range(0, len(block), PIECE)):
+    for block in (text[i : i + PIECE] for text in blocks for i in range(0, len(text), PIECE)):
         pending += block
         while len(pending) > searched + MARGIN:
             cut = _find_cut(pending, searched, tokenizer)
@@ -98,9 +98,7 @@ def _pieces(documents: Iterable[Document], tokenizer: Tokenizer, anywhere: bool)
     for document in documents:
         texts = [document.blocks] if document.prompt is None else [[document.prompt], document.blocks]
         for opens, blocks in zip(("document", "completion"), texts, strict=False):
-            cuts = (
-                ((block, "") for block in blocks) if anywhere else _cut(blocks, tokenizer, str(document.path))
-            )
+            cuts = ((block, "") for block in blocks) if anywhere else _cut(blocks, tokenizer, str(document.path))
             for number, (text, before) in enumerate(cuts):
                 tokenizer.check_characters(text, str(document.path))
                 yield Piece(text, before, None if number else opens)  # type: ignore[arg-type]
@@ -115,9 +113,7 @@ def tokenize(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[tu
         return
     while batch := _take(pieces):
         joined = _encode(tokenizer, [piece.before + piece.text for piece in batch])
-        for piece, ids, known in zip(
-            batch, joined, _encode(tokenizer, [p.before for p in batch]), strict=True
-        ):
+        for piece, ids, known in zip(batch, joined, _encode(tokenizer, [p.before for p in batch]), strict=True):
             if ids[: len(known)] != known:
                 raise UserError(
                     f"This tokenizer cannot be run in pieces near {piece.text[:40]!r}. Split the file there."

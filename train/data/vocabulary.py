@@ -85,9 +85,7 @@ def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tok
             f"A BPE vocabulary holds all 256 bytes, so model.vocab_size must be at least {256 + len(special)}."
         )
     backend = _byte_level(models.BPE())
-    trainer = trainers.BpeTrainer(
-        vocab_size=size - len(special), initial_alphabet=byte_symbols(), show_progress=False
-    )
+    trainer = trainers.BpeTrainer(vocab_size=size - len(special), initial_alphabet=byte_symbols(), show_progress=False)
     backend.train_from_iterator(_sample(documents), trainer)
     return _finish(backend, special)
 

@@ -48,13 +48,7 @@ class Windows:
     """Tokens `start` to `stop` as windows of `length`, plus `overlap` tokens that the next one starts with."""
 
     def __init__(self, tokens: Tokens, start: int, stop: int, length: int, overlap: int) -> None:
-        self.tokens, self.start, self.stop, self.length, self.width = (
-            tokens,
-            start,
-            stop,
-            length,
-            length + overlap,
-        )
+        self.tokens, self.start, self.stop, self.length, self.width = (tokens, start, stop, length, length + overlap)
         self.spans = None if tokens.answers is None else self._pack()
         self.whole = (stop - start - overlap) // length if self.spans is None else len(self.spans)
         self.count = -(-(stop - start - overlap) // length) if self.spans is None else len(self.spans)
@@ -67,9 +61,7 @@ class Windows:
         ends = [*starts[first + 1 : last].tolist(), self.stop]
         spans: list[list[int]] = []
         long = 0
-        for begin, answer, end in zip(
-            starts[first:last].tolist(), answers[first:last].tolist(), ends, strict=False
-        ):
+        for begin, answer, end in zip(starts[first:last].tolist(), answers[first:last].tolist(), ends, strict=False):
             if spans and end - spans[-1][0] <= self.width:
                 spans[-1][1] = end
                 continue
@@ -128,9 +120,7 @@ def split(
     cut = len(train) if val is not None else int(len(train) * (1 - fraction))
     if train.answers is not None and train.starts is not None and cut < len(train):  # between two examples
         before = train.starts[1:][train.starts[1:] <= cut]
-        cut = (
-            int(before[-1]) if len(before) else int(train.starts[1]) if len(train.starts) > 1 else len(train)
-        )
+        cut = int(before[-1]) if len(before) else int(train.starts[1]) if len(train.starts) > 1 else len(train)
     training = Windows(train, 0, cut, length, overlap)
     if training.whole < 1:
         raise UserError(
@@ -140,9 +130,7 @@ def split(
     if val is None and cut == len(train):
         return training, None
     validation = (
-        Windows(train, cut, len(train), length, overlap)
-        if val is None
-        else Windows(val, 0, len(val), length, overlap)
+        Windows(train, cut, len(train), length, overlap) if val is None else Windows(val, 0, len(val), length, overlap)
     )
     if validation.count < 1:
         raise UserError("The validation set is too short to score. Give more text, or raise --val-fraction.")

@@ -58,17 +58,15 @@ def cache_size(tokens: int) -> int:
 def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
     zero, hidden = np.zeros((), np.int32), np.zeros((batch, config.d_model), jnp.dtype(config.dtype))
     tokens = np.full((batch, size), -1, np.int32)
-    state = State(
-        empty_cache(config, batch, size), hidden, zero, zero, tokens, np.zeros(batch, bool), np.False_
-    )
+    arrays: tuple[Any, ...] = hidden, zero, zero, tokens, np.zeros(batch, bool), np.False_
+    state = State(empty_cache(config, batch, size), *arrays)
     return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
 
 
 def _shardings(state: State, mesh: Mesh) -> Any:
     """Only keys and values are split: the host reads the rest."""
     return jax.tree.map(
-        lambda x: NamedSharding(mesh, partition(mesh, x.shape, ("batch", "heads") if x.ndim == 4 else ())),
-        state,
+        lambda x: NamedSharding(mesh, partition(mesh, x.shape, ("batch", "heads") if x.ndim == 4 else ())), state
     )
 
 
@@ -92,9 +90,7 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
 
 
 @functools.partial(jax.jit, static_argnames=("config", "mesh"), donate_argnames="state")
-def advance(
-    params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None
-) -> State:
+def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
     """Read what is left of the prompts, then decode until step `until` or until every row is done."""
     chunk = min(max(state.cache.capacity // 8, 16), 512)
 
@@ -111,13 +107,9 @@ def advance(
     def choose(state: State) -> State:
         logits = unembed(params, state.hidden, config)
         keys = jax.vmap(
-            lambda s: jax.random.fold_in(
-                jax.random.wrap_key_data(s[:2], impl="threefry2x32"), s[2] + state.step
-            )
+            lambda s: jax.random.fold_in(jax.random.wrap_key_data(s[:2], impl="threefry2x32"), s[2] + state.step)
         )
-        token = draw(
-            keys(request.streams), jnp.where(request.decodable[None], logits, -jnp.inf), *request.sampling
-        )
+        token = draw(keys(request.streams), jnp.where(request.decodable[None], logits, -jnp.inf), *request.sampling)
         return dataclasses.replace(
             state,
             tokens=state.tokens.at[:, state.step].set(jnp.where(state.done, -1, token)),

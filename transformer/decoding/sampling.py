@@ -27,9 +27,7 @@ def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[
 
 
 @jax.jit
-def draw(
-    keys: PRNGKeyArray, logits: Float[Array, "B V"], temperature: Array, top_k: Array, top_p: Array
-) -> Array:
+def draw(keys: PRNGKeyArray, logits: Float[Array, "B V"], temperature: Array, top_k: Array, top_p: Array) -> Array:
     """`sample` with one key per row, and top_k = 0 for no filter."""
 
     def random() -> Int[Array, " B"]:

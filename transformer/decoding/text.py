@@ -98,15 +98,11 @@ class Decoder:
         limit = self.config.max_len
         size = cache_size(max(min(len(r.prompt) + r.budget, limit) for r in replies))
         while any(r.stop_reason is None and r.budget for r in replies):
-            request = jax.device_put(self._request(replies, size))
+            request = self._request(replies, size)
             state, step = initial_state(self.config, len(replies), size, self.mesh), 0
             while True:
-                state = advance(
-                    self.params, state, request, np.int32(min(step + stride, size)), self.config, self.mesh
-                )
-                tokens, reached, done, broken = jax.device_get(
-                    (state.tokens, state.step, state.done, state.broken)
-                )
+                state = advance(self.params, state, request, np.int32(min(step + stride, size)), self.config, self.mesh)
+                tokens, reached, done, broken = jax.device_get((state.tokens, state.step, state.done, state.broken))
                 if broken:
                     raise UserError("The model's logits are NaN. Its weights, or an edit, are not finite.")
                 for reply, row in zip(replies, tokens[:, step:reached].tolist(), strict=True):
@@ -129,21 +125,13 @@ class Decoder:
             budgets[row] = min(reply.budget - len(reply.tokens), max(1, limit - len(context)))
         streams = np.array([(self.seed % 2**32, r.number, len(r.tokens)) for r in replies], np.uint32)
         decodable, ends = (np.isin(np.arange(vocab), ids) for ids in (self.tokenizer.ids, self.ends))
-        return Request(
-            prompt,
-            lengths,
-            budgets,
-            streams,
-            decodable,
-            ends,
-            np.array(self.sampling, np.float32),
-            self.edits,
-        )  # type: ignore[arg-type]
+        arrays = jax.device_put(
+            (prompt, lengths, budgets, streams, decodable, ends, np.array(self.sampling, np.float32))
+        )
+        return Request(*arrays, edits=self.edits)  # type: ignore[misc]
 
 
-def plan_replies(
-    prompts: list[list[int]], max_new_tokens: int | None, limit: int, slide: bool
-) -> list[Reply]:
+def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, limit: int, slide: bool) -> list[Reply]:
     """Refuse what does not fit the context, unless the caller asked to slide."""
     if max_new_tokens is not None and (max_new_tokens < 0 or max_new_tokens % 1):
         raise UserError(f"max_new_tokens must be a whole number from 0 up, got {max_new_tokens}.")
@@ -154,9 +142,7 @@ def plan_replies(
     if slide:
         return replies
     if max_new_tokens is None:
-        replies = [
-            dataclasses.replace(r, budget=min(r.budget, max(1, limit - len(r.prompt)))) for r in replies
-        ]
+        replies = [dataclasses.replace(r, budget=min(r.budget, max(1, limit - len(r.prompt)))) for r in replies]
     for reply in replies:
         if (total := len(reply.prompt) + reply.budget) > limit:
             raise UserError(

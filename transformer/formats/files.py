@@ -15,9 +15,7 @@ from transformer.errors import UserError
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     if "://" in str(path):
-        raise UserError(
-            f"{path} is a URL, and only folders are supported. Mount the bucket and give its path."
-        )
+        raise UserError(f"{path} is a URL, and only folders are supported. Mount the bucket and give its path.")
     return Path(path).expanduser()
 
 
@@ -73,9 +71,7 @@ def sync(path: Path) -> None:
 
 def require_empty(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(
-            f"{path} already exists and is not empty. Choose a new folder; nothing was overwritten."
-        )
+        raise UserError(f"{path} already exists and is not empty. Choose a new folder; nothing was overwritten.")
 
 
 @contextlib.contextmanager

@@ -28,9 +28,7 @@ def from_torch(encoder: Any, *, causal: bool = False) -> tuple[Params, Config]:
         raise UserError(f"from_torch takes a torch.nn.TransformerEncoder, got a {type(encoder).__name__}.")
     config, *others = (_config(layer, encoder, causal) for layer in encoder.layers)
     if any(other != config for other in others):
-        raise UserError(
-            "The encoder's layers differ in their settings, and a Config describes only one kind."
-        )
+        raise UserError("The encoder's layers differ in their settings, and a Config describes only one kind.")
     layers = [_layer(layer) for layer in encoder.layers]
     flat = {f"blocks/{path}": np.stack([layer[path] for layer in layers]) for path in layers[0]}
     if (final := encoder.norm) is not None:
@@ -50,7 +48,7 @@ def _numpy(tensor: Any) -> np.ndarray:
 
 def _layer(layer: Any) -> dict[str, np.ndarray]:
     state = {name: _numpy(tensor) for name, tensor in layer.state_dict().items()}
-    flat = {}
+    flat: dict[str, np.ndarray] = {}
     for kind, ours in (("weight", "kernel"), ("bias", "bias")):
         if (fused := state.pop(f"self_attn.in_proj_{kind}", None)) is not None:
             flat |= {f"attn/{name}/{ours}": x.T for name, x in zip("qkv", np.split(fused, 3), strict=True)}
@@ -66,9 +64,7 @@ def _config(layer: Any, encoder: Any, causal: bool) -> Config:
     import torch
     from torch.nn import functional
 
-    standard = (
-        type(layer).forward is torch.nn.TransformerEncoderLayer.forward and not layer.self_attn.add_zero_attn
-    )
+    standard = type(layer).forward is torch.nn.TransformerEncoderLayer.forward and not layer.self_attn.add_zero_attn
     if not standard or not all(isinstance(n, torch.nn.LayerNorm) for n in (layer.norm1, layer.norm2)):
         raise UserError("from_torch takes only PyTorch's own TransformerEncoderLayer, unchanged.")
     known = {

@@ -52,9 +52,7 @@ class RunFolder:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise UserError(
-                f"Another trainer is writing to {self.path}. Stop it, or choose another --out."
-            ) from None
+            raise UserError(f"Another trainer is writing to {self.path}. Stop it, or choose another --out.") from None
         try:
             yield
         finally:
@@ -94,9 +92,7 @@ class RunFolder:
             raise UserError(f"{self.path} has no checkpoint yet. Let training reach its first one.")
         chosen = {"latest": lambda: steps[-1], "best": self.best_step}.get(str(step), lambda: step)()
         if chosen is None:
-            raise UserError(
-                f"No checkpoint in {self.path} has a validation loss, so none is best. Use latest."
-            )
+            raise UserError(f"No checkpoint in {self.path} has a validation loss, so none is best. Use latest.")
         if str(chosen) not in map(str, steps):
             raise UserError(f"{self.path} has no step {step!r}. Use latest, best, or one of {steps}.")
         return self.checkpoint(int(chosen))

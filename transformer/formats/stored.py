@@ -46,17 +46,13 @@ def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
     """Where each weight should be put, and as what."""
     here = SingleDeviceSharding(jax.local_devices()[0])
     shardings = jax.tree.map(lambda _: here, spec) if mesh is None else spec_shardings(spec, mesh)
-    return jax.tree.map(
-        lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings
-    )
+    return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
 
 
 def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
     run = RunFolder(path)
     if not run.exists and step != "latest":
-        raise UserError(
-            f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps."
-        )
+        raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps.")
     folder = run.find(step) if run.exists else path
     with _reading(folder):
         manifest = checkpoint.verify(folder, skip="state")
@@ -73,16 +69,12 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
         if not adapters:
             return trees["params"]
         merged = lora.merge(trees["params"], trees["lora"], adapters["scale"])
-        return jax.tree.map(
-            lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, trees["params"]
-        )
+        return jax.tree.map(lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, trees["params"])
 
     return config, tokenizer, manifest["details"], read
 
 
-def save_stored(
-    path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any
-) -> None:
+def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:
     files.require_empty(path)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     trees = {"params": jax.tree.map(jnp.asarray, params)}

@@ -58,9 +58,7 @@ class Tokenizer:
 
     @functools.cached_property
     def special_ids(self) -> dict[str, int]:
-        return {
-            token.content: i for i, token in self.backend.get_added_tokens_decoder().items() if token.special
-        }
+        return {token.content: i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
 
     def role(self, role: str) -> str | None:
         """The text of the "eos_token", "bos_token", "mask_token" or "pad_token", if there is one."""
@@ -74,7 +72,7 @@ class Tokenizer:
     @property
     def end_ids(self) -> list[int]:
         """The ids that end a generated text."""
-        return sorted({*self.settings.get("end_ids", ()), self.role_id("eos_token")} - {None})
+        return sorted(i for i in {*self.settings.get("end_ids", ()), self.role_id("eos_token")} if i is not None)
 
     @functools.cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
@@ -82,9 +80,7 @@ class Tokenizer:
         encoding = self.backend.encode("a")
         added = encoding.special_tokens_mask
         first = added.index(0) if 0 in added else len(added)
-        return encoding.ids[:first], [
-            i for i, flag in zip(encoding.ids[first:], added[first:], strict=True) if flag
-        ]
+        return encoding.ids[:first], [i for i, flag in zip(encoding.ids[first:], added[first:], strict=True) if flag]
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """`add_special` wraps the text as the model expects. "[MASK]" stays text unless `parse_special`."""
@@ -101,9 +97,7 @@ class Tokenizer:
         numbers = [int(i) for i in ids]
         for number in numbers:
             if not 0 <= number < self.vocab_size:
-                raise UserError(
-                    f"Token id {number} is out of range: it must be from 0 to {self.vocab_size - 1}."
-                )
+                raise UserError(f"Token id {number} is out of range: it must be from 0 to {self.vocab_size - 1}.")
         return self.backend.decode(numbers, skip_special_tokens=False)
 
     def check_characters(self, text: str, source: str = "the text") -> None:
@@ -115,20 +109,10 @@ class Tokenizer:
             raise UserError(f"{source} holds half of a surrogate pair, which is not valid Unicode.")
         unknown = self._unknown_id
         pieces = [e.ids for e in self.backend.encode_batch_fast(fresh, add_special_tokens=False)]
-        lost = [
-            c
-            for c, ids in zip(fresh, pieces, strict=True)
-            if (unknown in ids if unknown is not None else not ids)
-        ]
-        lost = [
-            c
-            for c in lost
-            if self.backend.normalizer is None or self.backend.normalizer.normalize_str(c).strip()
-        ]
+        lost = [c for c, ids in zip(fresh, pieces, strict=True) if (unknown in ids if unknown is not None else not ids)]
+        lost = [c for c in lost if self.backend.normalizer is None or self.backend.normalizer.normalize_str(c).strip()]
         if lost:
-            listed = ", ".join(map(repr, lost[:10])) + (
-                f" and {len(lost) - 10} more" if len(lost) > 10 else ""
-            )
+            listed = ", ".join(map(repr, lost[:10])) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
             problem = f"The tokenizer does not know {listed} in {source}"
             if unknown is None:
                 raise UserError(f"{problem}. Remove them, or train with --tokenizer byte or bpe.")
@@ -148,19 +132,12 @@ class Tokenizer:
         if not typed:
             return self.encode(self._render(messages), parse_special=True)
         # Break each typed special token with a noncharacter, which is taken out again after the split.
-        special = re.compile(
-            "(" + "|".join(map(re.escape, sorted(self.special_ids, key=len, reverse=True))) + ")"
-        )
+        special = re.compile("(" + "|".join(map(re.escape, sorted(self.special_ids, key=len, reverse=True))) + ")")
         broken = [
-            {**m, "content": special.sub(lambda hit: hit[0][0] + "\ufdd0" + hit[0][1:], m["content"])}
-            for m in messages
+            {**m, "content": special.sub(lambda hit: hit[0][0] + "\ufdd0" + hit[0][1:], m["content"])} for m in messages
         ]
         pieces = enumerate(special.split(self._render(broken)))
-        return [
-            i
-            for n, piece in pieces
-            for i in self.encode(piece.replace("\ufdd0", ""), parse_special=n % 2 == 1)
-        ]
+        return [i for n, piece in pieces for i in self.encode(piece.replace("\ufdd0", ""), parse_special=n % 2 == 1)]
 
     def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
         import jinja2.sandbox
@@ -169,9 +146,7 @@ class Tokenizer:
         if isinstance(template, list):
             template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
         if not template:
-            raise UserError(
-                "This model has no chat template. Use an instruction-tuned model, or a plain prompt."
-            )
+            raise UserError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
 
         def refuse(message: str) -> None:
             raise jinja2.TemplateError(message)
@@ -180,15 +155,10 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        sandbox.globals |= {
-            "raise_exception": refuse,
-            "strftime_now": lambda f: datetime.datetime.now().strftime(f),
-        }
+        sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda f: datetime.datetime.now().strftime(f)}
         roles = {role: self.role(role) or "" for role in USUAL_NAMES}
         try:
-            return sandbox.from_string(template).render(
-                messages=messages, add_generation_prompt=True, **roles
-            )
+            return sandbox.from_string(template).render(messages=messages, add_generation_prompt=True, **roles)
         except Exception as error:  # a template can fail in any way that Python can
             raise UserError(f"The model's chat template failed: {error}") from None
 

@@ -17,9 +17,7 @@ def attention_scores(
     """q k^T / sqrt(K), in float32. Each of the G key heads serves H/G neighbouring query heads."""
     batch, length, heads, size = q.shape
     grouped = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, size)
-    scores = jnp.einsum(
-        "bgtk,bgsk->bgts", grouped, k, precision=precision(q), preferred_element_type="float32"
-    )
+    scores = jnp.einsum("bgtk,bgsk->bgts", grouped, k, precision=precision(q), preferred_element_type="float32")
     return scores.reshape(batch, heads, length, -1) * (size**-0.5 if scale is None else scale)
 
 
@@ -92,16 +90,12 @@ def dot_product_attention(
 
 def _check(q: Array, k: Array, mask: Array | None, bias: Array | None) -> None:
     if q.ndim != 4 or k.ndim != 4 or q.shape[::3] != k.shape[::3] or q.shape[2] % k.shape[2]:
-        raise UserError(
-            f"q must be [B,T,H,K] and k [B,S,G,K], with G dividing H. Got {q.shape} and {k.shape}."
-        )
+        raise UserError(f"q must be [B,T,H,K] and k [B,S,G,K], with G dividing H. Got {q.shape} and {k.shape}.")
     if mask is not None and mask.dtype != bool:
         raise UserError(f"mask must be boolean (True attends), got {mask.dtype}. Additive terms go in bias.")
     if bias is not None and bias.dtype == bool:
         raise UserError("bias is added to the scores, so it cannot be boolean. Pass it as mask.")
     full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     for name, x in (("mask", mask), ("bias", bias)):
-        if x is not None and (
-            x.ndim != 4 or any(n not in (1, m) for n, m in zip(x.shape, full, strict=True))
-        ):
+        if x is not None and (x.ndim != 4 or any(n not in (1, m) for n, m in zip(x.shape, full, strict=True))):
             raise UserError(f"{name} must have rank 4 and broadcast to [B,H,T,S] = {full}, got {x.shape}.")

@@ -52,9 +52,7 @@ def run_block(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
 
     def residual(name: str, x: Hidden) -> Hidden:
         pre = config.norm_position == "pre"
-        update = _run_part(
-            name, params.get(name, {}), norm(params[f"{name}_norm"], x, config) if pre else x, call
-        )
+        update = _run_part(name, params.get(name, {}), norm(params[f"{name}_norm"], x, config) if pre else x, call)
         x = constrain(x + call.dropout(f"{name}_out", call.tap(f"{name}_out", update)), "batch")
         return x if pre else norm(params[f"{name}_norm"], x, config)
 
@@ -63,9 +61,7 @@ def run_block(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
 
 
 def _part(name: str, config: Config) -> Part:
-    return (
-        (config.attention_part or ATTENTION) if name == "attn" else (config.feed_forward_part or FEED_FORWARD)
-    )
+    return (config.attention_part or ATTENTION) if name == "attn" else (config.feed_forward_part or FEED_FORWARD)
 
 
 def _run_part(name: str, params: Params, x: Hidden, call: Call) -> Hidden:
@@ -75,9 +71,7 @@ def _run_part(name: str, params: Params, x: Hidden, call: Call) -> Hidden:
         update = part.apply(params, x, call.config, call)
     if getattr(update, "shape", None) != x.shape:
         got = f"shape {update.shape}" if hasattr(update, "shape") else f"a {type(update).__name__}"
-        raise UserError(
-            f"The part {part.name!r} returned {got}. It must return its input's shape, {x.shape}."
-        )
+        raise UserError(f"The part {part.name!r} returned {got}. It must return its input's shape, {x.shape}.")
     if name == "attn" and call.stored is not None and call.written is None:
         raise UserError(f"The part {part.name!r} never calls call.attend, so it cannot use a KV cache.")
     return update.astype(x.dtype)
@@ -116,9 +110,7 @@ def multi_head_attention(
         return _run_part("attn", params, *start(x, config, attention_mask=attention_mask, **inputs))
     context = as_hidden("context", context, config)
     if segment_ids is not None or len(context) != len(x):
-        raise UserError(
-            "Cross-attention needs one context per row, and takes attention_mask for segment_ids."
-        )
+        raise UserError("Cross-attention needs one context per row, and takes attention_mask for segment_ids.")
     x, call = start(x, config, **inputs)
     real = as_mask("context_mask", context_mask, context.shape[:2])
     index = count_tokens(context.shape[1], real, None)
@@ -129,9 +121,7 @@ def multi_head_attention(
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def feed_forward(
-    params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None
-) -> Hidden:
+def feed_forward(params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None) -> Hidden:
     """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
     check_params(params, _part("mlp", config).weights(config))
     return _run_part("mlp", params, *start(x, config, dropout_key=dropout_key))

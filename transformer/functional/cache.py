@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +43,7 @@ class Cache:
         length = jnp.broadcast_to(jnp.asarray(length, jnp.int32), self.length.shape)
         valid = (length >= 0) & (length <= self.length)
         if (known := concrete(valid)) is not None and not known.all():
-            raise UserError(
-                f"Cannot truncate rows of length {self.length} to {length}: they only get shorter."
-            )
+            raise UserError(f"Cannot truncate rows of length {self.length} to {length}: they only get shorter.")
         keep = (jnp.arange(self.capacity)[None] < length[:, None])[:, None, :, None]
         layers = jax.tree.map(lambda x: jnp.where(keep, x, 0), self.layers)
         return Cache(layers, self.positions, jnp.where(valid, length, self.capacity + 1))
@@ -58,12 +57,12 @@ def init_cache(config: Config, batch: int, length: int) -> Cache:
     return empty_cache(config, batch, length, jnp)
 
 
-def empty_cache(config: Config, batch: int, length: int, arrays: object = np) -> Cache:
+def empty_cache(config: Config, batch: int, length: int, arrays: ModuleType = np) -> Cache:
     """`init_cache` on the host by default, where it compiles nothing."""
     require_causal(config, "A KV cache")
     if batch < 1 or length < 1:
         raise UserError(f"A cache needs at least one row and one slot, got batch={batch}, length={length}.")
-    zeros = arrays.zeros  # type: ignore[attr-defined]
+    zeros = arrays.zeros
     shape, dtype = (batch, config.kv_heads, length, config.head_size), jnp.dtype(config.dtype)
     layers = tuple((zeros(shape, dtype), zeros(shape, dtype)) for _ in range(config.num_layers))
     return Cache(layers, zeros((batch, length), np.int32), zeros(batch, np.int32))
@@ -79,10 +78,8 @@ def require_causal(config: Config, what: str) -> None:
 
 def reserve(cache: Cache, queries: Side) -> tuple[Cache, Int[Array, "B T"], Side]:
     """Make room for new tokens. Returns the longer cache, the tokens' slots, and the keys to attend to."""
-    slots, added = queries.index, queries.index.shape[1]
-    if queries.real is not None:
-        slots, added = jnp.where(queries.real, slots, cache.capacity), queries.real.sum(1)
-    length = (cache.length + added).astype(jnp.int32)
+    real = jnp.ones(queries.index.shape, bool) if queries.real is None else queries.real
+    slots, length = jnp.where(real, queries.index, cache.capacity), cache.length + real.sum(1, dtype=jnp.int32)
     rows = jnp.arange(len(length))[:, None]
     positions = cache.positions.at[rows, slots].set(queries.position.astype(jnp.int32), mode="drop")
     return Cache(cache.layers, positions, length), slots, Side(jnp.arange(cache.capacity)[None], positions)

@@ -82,9 +82,7 @@ class Call:
             at, to = mask.queries.position[:, None, :, None], mask.keys.position[:, None, None, :]
             modified = self.config.score_mod(scores, head, at, to)
             if jnp.shape(modified) != scores.shape:
-                raise UserError(
-                    f"score_mod returned shape {jnp.shape(modified)} for scores of {scores.shape}."
-                )
+                raise UserError(f"score_mod returned shape {jnp.shape(modified)} for scores of {scores.shape}.")
             scores = modified.astype(jnp.float32)
         weights = self.tap("attn_weights", masked_softmax(self.tap("attn_scores", scores), mask.dense()))
         rate = self._rate(self.config.attention_dropout)
@@ -133,10 +131,7 @@ def begin(
     dropout_key: PRNGKeyArray | None = None,
 ) -> tuple[Call, Cache | None]:
     """Work out once what all the layers of a [B,T] pass share. The cache comes back with its new lengths."""
-    segment_ids, positions = (
-        checks.as_array("segment_ids", segment_ids),
-        checks.as_array("positions", positions),
-    )
+    segment_ids, positions = (checks.as_array("segment_ids", segment_ids), checks.as_array("positions", positions))
     checks.check_ids("segment_ids", segment_ids, shape)
     checks.check_ids("positions", positions, shape)
     real = checks.as_mask("mask", mask, shape)

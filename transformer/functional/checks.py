@@ -25,9 +25,7 @@ def as_array(name: str, x: Any) -> Any:
     try:
         return jnp.asarray(x)
     except (TypeError, ValueError):
-        raise UserError(
-            f"{name} must be a rectangular array of numbers. Pad short rows, and pass mask."
-        ) from None
+        raise UserError(f"{name} must be a rectangular array of numbers. Pad short rows, and pass mask.") from None
 
 
 def check_range(name: str, ids: Any, size: int, real: Any = None, hint: str = "") -> None:

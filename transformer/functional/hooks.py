@@ -112,11 +112,7 @@ def _layers(layers: Any, config: Config) -> Any:
     """Layer numbers from 0, where -1 is the last."""
     known = concrete(layers)
     if known is not None:
-        check_range(
-            "Layer",
-            np.where(known >= -config.num_layers, abs(known) * (known >= 0), known),
-            config.num_layers,
-        )
+        check_range("Layer", np.where(known >= -config.num_layers, abs(known) * (known >= 0), known), config.num_layers)
     return layers + config.num_layers * (layers < 0)
 
 
@@ -128,9 +124,7 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
             raise UserError(f"edits must hold Edit values, such as Edit.zero('head_out'), got {edit!r}.")
         check_range("Head", edit.heads, config.kv_heads if "G" in SITES[edit.site] else config.num_heads)
         check_range("Position", edit.positions, length or 2**31)
-        checked.append(
-            edit if edit.layers is None else dataclasses.replace(edit, layers=_layers(edit.layers, config))
-        )
+        checked.append(edit if edit.layers is None else dataclasses.replace(edit, layers=_layers(edit.layers, config)))
     return tuple(checked)
 
 
@@ -157,12 +151,8 @@ def apply_edit(edit: Edit, x: Array, layer: Array | int, positions: Int[Array, "
     if hasattr(value, "ndim") and edit.function in (_replace, operator.add, operator.mul):
         if value.ndim == x.ndim + 1 and len(value) in (1, depth):
             value = value[0] if len(value) == 1 else value[layer]
-        if value.ndim > x.ndim or any(
-            n not in (1, m) for n, m in zip(value.shape[::-1], x.shape[::-1], strict=False)
-        ):
-            raise UserError(
-                f"An edit's value of shape {value.shape} does not fit {edit.site!r}, which is {x.shape}."
-            )
+        if value.ndim > x.ndim or any(n not in (1, m) for n, m in zip(value.shape[::-1], x.shape[::-1], strict=False)):
+            raise UserError(f"An edit's value of shape {value.shape} does not fit {edit.site!r}, which is {x.shape}.")
         value = jnp.broadcast_to(value, x.shape)
     new = edit.function(x) if value is None else edit.function(x, value)
     if jnp.shape(new) != x.shape:

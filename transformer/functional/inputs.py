@@ -17,9 +17,7 @@ def check_inputs(config: Config, cache: Cache | None = None, **given: Any) -> di
     inputs = {"embeddings": None} | {name: as_array(name, x) for name, x in given.items()}
     tokens, embeddings = inputs["tokens"], inputs["embeddings"]
     if (tokens is None) == (embeddings is None):
-        raise UserError(
-            "Pass tokens or embeddings, one and not both: forward(params, None, config, embeddings=x)."
-        )
+        raise UserError("Pass tokens or embeddings, one and not both: forward(params, None, config, embeddings=x).")
     if tokens is not None and config.vocab_size is None:
         raise UserError("This Config has no token table. Set vocab_size, or pass embeddings=.")
     check_ids("tokens", tokens)
@@ -56,9 +54,7 @@ def _check_cache(cache: Cache, config: Config, batch: int, segment_ids: Any) -> 
         )
 
 
-def _check_lengths(
-    config: Config, shape: tuple[int, ...], inputs: dict[str, Any], cache: Cache | None
-) -> None:
+def _check_lengths(config: Config, shape: tuple[int, ...], inputs: dict[str, Any], cache: Cache | None) -> None:
     limited = config.positions == "learned" and inputs["positions"] is None
     if cache is None and (not limited or shape[1] <= config.max_len):
         return

@@ -45,8 +45,7 @@ def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
     cudnn = {
         "it needs an NVIDIA GPU": needs.platform != "gpu",
         "it needs dtype bfloat16": config.dtype != "bfloat16",
-        "it needs a head size that is a multiple of 8, up to 128": config.head_size % 8
-        or config.head_size > 128,
+        "it needs a head size that is a multiple of 8, up to 128": config.head_size % 8 or config.head_size > 128,
         "it needs an even length": needs.length % 2,
     }
     splash = {
@@ -127,9 +126,7 @@ def cudnn(
     implementation: Any = "cudnn",
 ) -> Float[Array, "B T H K"]:
     """cuDNN's flash attention. Anything but causality and a causal window reaches it as a dense mask."""
-    attend = functools.partial(
-        jax.nn.dot_product_attention, is_causal=mask.causal, implementation=implementation
-    )
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=mask.causal, implementation=implementation)
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     regular = mask.keys.real is None and mask.keys.segment is None and mask.pattern is None
     if regular and (mask.window is None or mask.causal):

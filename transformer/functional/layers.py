@@ -36,14 +36,10 @@ def _product_turned(rows: Float[Array, "N I"], kernel: Float[Array, "O I"]) -> F
     """For decoding on a CPU. XLA streams the weights up to twice as fast as a batch of slabs."""
     count = math.gcd(len(kernel), 8 if len(rows) == 1 else 2 if len(rows) <= 64 else 1)
     both, split = jnp.broadcast_to(rows, (count, *rows.shape)), kernel.reshape(count, -1, kernel.shape[1])
-    return jnp.einsum("hni,hoi->nho", both, split.astype(rows.dtype), precision=precision(rows)).reshape(
-        len(rows), -1
-    )
+    return jnp.einsum("hni,hoi->nho", both, split.astype(rows.dtype), precision=precision(rows)).reshape(len(rows), -1)
 
 
-def normalize(
-    params: Params, x: Float[Array, "*batch D"], eps: float, centre: bool
-) -> Float[Array, "*batch D"]:
+def normalize(params: Params, x: Float[Array, "*batch D"], eps: float, centre: bool) -> Float[Array, "*batch D"]:
     """LayerNorm if `centre`, else RMSNorm, in float32."""
     y = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     if centre:

@@ -39,9 +39,7 @@ def _check_targets(targets: Any, shape: tuple[int, ...], vocab_size: int) -> Arr
 
 
 def cross_entropy(
-    logits: Float[Array, "*batch V"],
-    targets: Int[ArrayLike, "*batch"],
-    mask: Bool[ArrayLike, "*batch"] | None = None,
+    logits: Float[Array, "*batch V"], targets: Int[ArrayLike, "*batch"], mask: Bool[ArrayLike, "*batch"] | None = None
 ) -> Float[Array, ""]:
     """The mean loss in nats over targets that are not negative and not masked out."""
     labels = _check_targets(targets, logits.shape[:-1], logits.shape[-1])
@@ -69,7 +67,7 @@ def _chunk_loss(head: Params, hidden: Hidden, targets: Array, config: Config) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _chunked_loss(head: Params, hidden: Array, targets: Array, config: Config) -> Array:
-    return jax.lax.map(lambda chunk: _chunk_loss(head, *chunk, config), (hidden, targets)).sum()
+    return jax.lax.map(lambda chunk: _chunk_loss(head, chunk[0], chunk[1], config), (hidden, targets)).sum()
 
 
 @_chunked_loss.defjvp
@@ -82,10 +80,8 @@ def _chunked_loss_jvp(config: Config, primals: Any, tangents: Any) -> tuple[Arra
         return jax.tree.map(jnp.add, total, by_head), (loss, by_hidden)
 
     by_head, (losses, by_hidden) = jax.lax.scan(step, jax.tree.map(jnp.zeros_like, head), (hidden, targets))
-    terms = jax.tree.map(
-        lambda g, t: (g.astype(jnp.float32) * t).sum(), (by_head, by_hidden), tuple(tangents[:2])
-    )
-    return losses.sum(), sum(jax.tree.leaves(terms))
+    terms = jax.tree.map(lambda g, t: (g.astype(jnp.float32) * t).sum(), (by_head, by_hidden), tuple(tangents[:2]))
+    return losses.sum(), jax.tree.reduce(jnp.add, terms)
 
 
 def counted_targets(batch: Mapping[str, Any]) -> Int[Array, "B T"]:
@@ -105,10 +101,8 @@ def language_model_loss(
     if "targets" not in batch:
         raise UserError(f"The batch needs 'tokens' and 'targets', but has {sorted(batch)}.")
     names = ("embeddings", "mask", "attention_mask", "segment_ids", "token_type_ids", "positions")
-    inputs = {name: batch.get(name) for name in names}
-    hidden = forward(
-        params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs
-    ).hidden
+    inputs: dict[str, Any] = {name: batch.get(name) for name in names}
+    hidden = forward(params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs).hidden
     _check_targets(batch["targets"], hidden.shape[:2], config.vocab_size or 1)
     targets = counted_targets(batch)
     head = {"head": params.get("head", {})}

@@ -78,11 +78,7 @@ def unembed(params: Params, hidden: Float[Array, "*batch D"], config: Config) ->
         raise UserError("This model has no head, so it has no logits. Use its hidden states.")
     x = hidden.astype(config.dtype).reshape(-1, hidden.shape[-1])
     if config.head == "mlm":
-        x = norm(
-            params["head"]["norm"],
-            ACTIVATIONS[config.activation](linear(params["head"]["transform"], x)),
-            config,
-        )
+        x = norm(params["head"]["norm"], ACTIVATIONS[config.activation](linear(params["head"]["transform"], x)), config)
     table = params["embed" if config.tie_embeddings else "head"]["tokens"].astype(x.dtype)
     if "decoding_head" in params:  # the same table, laid out for a few rows
         logits = linear(params["decoding_head"], x)[:, : len(table)]
@@ -112,7 +108,7 @@ def _forward(
     call, cache = _begin(inputs, config)
     call = dataclasses.replace(call, capture=capture, edits=edits)
     x = _embed(params, inputs, config, call)
-    hidden, stored, activations = run_stack(params, x, config, call, cache and cache.layers)
+    hidden, stored, activations = run_stack(params, x, config, call, None if cache is None else cache.layers)
     if "embed" in dict(capture):
         activations["embed"] = call.seen["embed"]
     if cache is not None and stored is not None:
@@ -190,12 +186,7 @@ def embed(
 ) -> Hidden:
     """Each token's row of the table, plus its position."""
     inputs = check_inputs(
-        config,
-        tokens=tokens,
-        mask=mask,
-        segment_ids=segment_ids,
-        token_type_ids=token_type_ids,
-        positions=positions,
+        config, tokens=tokens, mask=mask, segment_ids=segment_ids, token_type_ids=token_type_ids, positions=positions
     )
     return _embed_alone(params, inputs | {"dropout_key": dropout_key}, config)
 

@@ -47,29 +47,21 @@ def run_stack(params: Params, x: Hidden, config: Config, call: Call, stored: Sto
     scan = scan and not isinstance(params["blocks"], list | tuple)
     if config.remat != "none":
         layer = jax.checkpoint(layer, policy=REMAT_POLICIES[config.remat], prevent_cse=not scan)
-    x, stored, captures = (_scan if scan else _loop)(
-        jax.jit(layer), params, x, stored, chosen, config.num_layers
-    )
+    x, stored, captures = (_scan if scan else _loop)(jax.jit(layer), params, x, stored, chosen, config.num_layers)
     return norm(params["final_norm"], x, config) if config.final_norm else x, stored, captures
 
 
-def _loop(
-    layer: Callable[..., Any], params: Params, x: Hidden, stored: Stored, chosen: Chosen, depth: int
-) -> Result:
+def _loop(layer: Callable[..., Any], params: Params, x: Hidden, stored: Stored, chosen: Chosen, depth: int) -> Result:
     written, seen = [], []
     for index, weights in enumerate(unstack_params(params)["blocks"]):
         x, cached, sites = layer(x, weights, np.int32(index), stored and stored[index])
         written.append(cached)
         seen.append(sites)
-    captures = {
-        site: jnp.stack([seen[i][site] for i in layers or range(depth)]) for site, layers in chosen.items()
-    }
+    captures = {site: jnp.stack([seen[i][site] for i in layers or range(depth)]) for site, layers in chosen.items()}
     return x, stored and tuple(written), captures
 
 
-def _scan(
-    layer: Callable[..., Any], params: Params, x: Hidden, stored: Stored, chosen: Chosen, depth: int
-) -> Result:
+def _scan(layer: Callable[..., Any], params: Params, x: Hidden, stored: Stored, chosen: Chosen, depth: int) -> Result:
     inputs = (
         params["blocks"],
         jnp.arange(depth, dtype=jnp.int32),

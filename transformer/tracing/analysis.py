@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -66,11 +66,9 @@ def patching_sweep(
     if over not in ("heads", "positions") or site == "embed":
         raise UserError("A sweep is over 'heads' or 'positions', at a site inside the blocks.")
     if np.shape(clean) != np.shape(corrupted):
-        raise UserError(
-            f"clean and corrupted must have one shape, got {np.shape(clean)} and {np.shape(corrupted)}."
-        )
+        raise UserError(f"clean and corrupted must have one shape, got {np.shape(clean)} and {np.shape(corrupted)}.")
     site = site or ("head_out" if over == "heads" else "resid")
     Edit.zero(site, **{over: 0})  # refuses an unknown site, or one with no heads
-    absent = dict(mask=mask, segment_ids=None, token_type_ids=None, positions=None)
+    absent: dict[str, Any] = dict(mask=mask, segment_ids=None, token_type_ids=None, positions=None)
     first, second = (check_inputs(config, tokens=tokens, **absent) for tokens in (clean, corrupted))
     return _sweep(params, first["tokens"], second["tokens"], first["mask"], config, metric, site, over)

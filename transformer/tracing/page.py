@@ -23,17 +23,11 @@ def _packed(x: np.ndarray, dtype: str = "<f4") -> dict[str, object]:
 def render(trace: "Trace", layer: int, head: int, token: int) -> str:
     sites, config, visible = trace.activations, trace.config, trace.visible
     if (pairs := sites["attn_weights"][..., 0, 0].size * int(visible.sum())) > MAX_PAIRS:
-        raise UserError(
-            f"A page holds up to {MAX_PAIRS:,} attention weights, and this text has {pairs:,}. Shorten it."
-        )
+        raise UserError(f"A page holds up to {MAX_PAIRS:,} attention weights, and this text has {pairs:,}. Shorten it.")
     vectors = {name: sites[name] for name in ("embed", "q", "k", "v", "head_out")}
-    vectors |= {"rows": trace.token_rows} | (
-        {} if trace.position_rows is None else {"added": trace.position_rows}
-    )
+    vectors |= {"rows": trace.token_rows} | ({} if trace.position_rows is None else {"added": trace.position_rows})
     arrays = {name: _packed(x[..., :DIMENSIONS]) for name, x in vectors.items()}
-    arrays |= {
-        name: _packed(np.linalg.norm(sites[name], axis=-1)) for name in ("attn_out", "mlp_out", "resid")
-    }
+    arrays |= {name: _packed(np.linalg.norm(sites[name], axis=-1)) for name in ("attn_out", "mlp_out", "resid")}
     # Only visible pairs are stored. `slots` says where each is, or -1.
     arrays["slots"] = _packed(np.where(visible, visible.cumsum().reshape(visible.shape) - 1, -1), "<i4")
     arrays["scores"] = _packed(sites["attn_scores"][:, :, visible])
@@ -47,15 +41,12 @@ def render(trace: "Trace", layer: int, head: int, token: int) -> str:
         "headSize": sites["q"].shape[-1],
         "arrays": arrays,
         "lens": [
-            [[(piece_label(p), round(chance, 4)) for p, chance in top] for top in row]
-            for row in trace.predictions
+            [[(piece_label(p), round(chance, 4)) for p, chance in top] for top in row] for row in trace.predictions
         ],
         "similarity": list(trace.similarity.items()),
         "view": {"layer": layer, "head": head, "token": token},
     }
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("transformer.tracing", "assets"), autoescape=True
-    )
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("transformer.tracing", "assets"), autoescape=True)
     return templates.get_template("page.html").render(
         text=printable(trace.text), compared=printable(trace.compared or ""), config=config, data=data
     )

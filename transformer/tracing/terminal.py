@@ -15,9 +15,7 @@ DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
 
 
 def _vector(x: np.ndarray) -> str:
-    return (
-        "[" + " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS]) + (" …]" if len(x) > DIMENSIONS else "]")
-    )
+    return "[" + " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS]) + (" …]" if len(x) > DIMENSIONS else "]")
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -61,9 +59,9 @@ def _attention(trace: "Trace", layer: int, head: int, token: int, labels: list[s
         ]
         for s in shown
     )
-    rest = [
-        f"  and {len(seen) - len(shown)} more keys, with weight {max(0, 1 - weights[shown].sum()):.3f} in all"
-    ] * (len(seen) > KEYS)
+    rest = [f"  and {len(seen) - len(shown)} more keys, with weight {max(0, 1 - weights[shown].sum()):.3f} in all"] * (
+        len(seen) > KEYS
+    )
     return [
         f"Layer {layer}, head {head}, token {token} {labels[token]}",
         f"  query        {_vector(at['q'][token, head])}",
@@ -74,17 +72,11 @@ def _attention(trace: "Trace", layer: int, head: int, token: int, labels: list[s
 
 
 def _layers(trace: "Trace", token: int, labels: list[str]) -> list[str]:
-    sizes = [
-        np.linalg.norm(trace.activations[site][:, token], axis=-1)
-        for site in ("attn_out", "mlp_out", "resid")
-    ]
+    sizes = [np.linalg.norm(trace.activations[site][:, token], axis=-1) for site in ("attn_out", "mlp_out", "resid")]
     tops = [
-        "  ".join(f"{piece_label(p)} {chance:.0%}" for p, chance in layer[token][:3])
-        for layer in trace.predictions
+        "  ".join(f"{piece_label(p)} {chance:.0%}" for p, chance in layer[token][:3]) for layer in trace.predictions
     ]
-    rows = (
-        [i, *(f"{size[i]:8.2f}" for size in sizes), *tops[i : i + 1]] for i in range(trace.config.num_layers)
-    )
+    rows = ([i, *(f"{size[i]:8.2f}" for size in sizes), *tops[i : i + 1]] for i in range(trace.config.num_layers))
     header = ["layer", "attention", "feed-forward", "  stream", *["top predictions"] * bool(tops)]
     return [
         f"Token {token} {labels[token]} by layer: the length of each update, and of the residual stream",
@@ -94,10 +86,7 @@ def _layers(trace: "Trace", token: int, labels: list[str]) -> list[str]:
 
 def _comparison(trace: "Trace") -> list[str]:
     stages = ["table", *range(trace.config.num_layers)]
-    rows = (
-        [stage, *(f"{cosines[i]:.3f}" for cosines in trace.similarity.values())]
-        for i, stage in enumerate(stages)
-    )
+    rows = ([stage, *(f"{cosines[i]:.3f}" for cosines in trace.similarity.values())] for i, stage in enumerate(stages))
     return [
         f"Cosine with the same word in: {printable(trace.compared or '')}",
         *_table(["layer", *trace.similarity], rows),
@@ -111,6 +100,4 @@ def render(trace: "Trace", layer: int, head: int, token: int) -> str:
         _attention(trace, layer, head, token, labels),
         _layers(trace, token, labels),
     ]
-    return "\n\n".join(
-        "\n".join(lines) for lines in sections + ([_comparison(trace)] if trace.similarity else [])
-    )
+    return "\n\n".join("\n".join(lines) for lines in sections + ([_comparison(trace)] if trace.similarity else []))

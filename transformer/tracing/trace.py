@@ -80,15 +80,11 @@ class Trace:
 
 @functools.partial(jax.jit, static_argnames="config")
 def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[str, Any]:
-    out = forward(
-        params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None
-    )
+    out = forward(params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None)
     sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
     sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
     length, table = tokens.shape[1], params["embed"]
-    added = (
-        sinusoids(jnp.arange(length)[None], config.d_model)[0] if config.positions == "sinusoidal" else None
-    )
+    added = sinusoids(jnp.arange(length)[None], config.d_model)[0] if config.positions == "sinusoidal" else None
     numbers = {
         "sites": sites,
         "rows": table["tokens"][tokens[0]],
@@ -99,9 +95,7 @@ def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[
 
         def top(resid: Array) -> Any:
             return tuple(
-                jax.lax.top_k(
-                    jax.nn.softmax(logit_lens(params, resid, config)), min(TOP, config.vocab_size or 0)
-                )
+                jax.lax.top_k(jax.nn.softmax(logit_lens(params, resid, config)), min(TOP, config.vocab_size or 0))
             )
 
         numbers["top"] = jax.lax.map(top, sites["resid"])
@@ -130,9 +124,7 @@ def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str
 
 
 def _cosines(a: np.ndarray, b: np.ndarray) -> list[float]:
-    return (
-        (a * b).sum(-1) / np.maximum(np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1), 1e-30)
-    ).tolist()
+    return ((a * b).sum(-1) / np.maximum(np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1), 1e-30)).tolist()
 
 
 def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None) -> Trace:

@@ -38,11 +38,7 @@ GPT2 = Family(
     | linear("blocks/mlp/down", "h.{}.mlp.c_proj", SAME)
     | norm("final_norm", "ln_f")
     | table("head/tokens", "lm_head"),
-    required={
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
-    },
+    required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     ignored=r"h\.\d+\.attn\.(masked_)?bias",  # a stored causal mask
     write=lambda config: {"embd_pdrop": config.dropout},
 )
@@ -73,10 +69,7 @@ def _write_rope(config: Config) -> dict[str, Any]:
     scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_factor}
     if config.rope_scaling == "llama3":
         scaling |= {theirs: getattr(config, ours) for ours, theirs in LLAMA3_ROPE.items()}
-    return {
-        "rope_theta": config.rope_theta,
-        "rope_scaling": None if config.rope_scaling == "none" else scaling,
-    }
+    return {"rope_theta": config.rope_theta, "rope_scaling": None if config.rope_scaling == "none" else scaling}
 
 
 def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,9 +78,7 @@ def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
     sliding = {kind == "sliding_attention" for kind in settings.get("layer_types") or ()}
     sliding = sliding or {layer >= first for layer in (0, depth - 1)}
     if window is not None and len(sliding) > 1:
-        raise UserError(
-            "use_sliding_window on only some layers (layer_types, max_window_layers) is not supported."
-        )
+        raise UserError("use_sliding_window on only some layers (layer_types, max_window_layers) is not supported.")
     return _read_rope(settings) | {"window": window if True in sliding else None}
 
 

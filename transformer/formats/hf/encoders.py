@@ -60,16 +60,10 @@ ROBERTA = dataclasses.replace(
     | norm("head/norm", "lm_head.layer_norm")
     | table("head/tokens", "lm_head.decoder")
     | {"head/bias": ("lm_head.bias", SAME)},
-    required={
-        **BERT.required,
-        "pad_token_id": 1,
-        "hidden_act": "gelu",
-    },  # the head's activation is always GELU
+    required={**BERT.required, "pad_token_id": 1, "hidden_act": "gelu"},  # the head's activation is always GELU
     aliases={"lm_head.decoder.bias": "lm_head.bias"},
     read=lambda settings: {"max_len": settings.get("max_position_embeddings", 512) - 2},
-    write=lambda config: (
-        BERT.write(config) | {"max_position_embeddings": config.max_len + 2, "pad_token_id": 1}
-    ),
+    write=lambda config: BERT.write(config) | {"max_position_embeddings": config.max_len + 2, "pad_token_id": 1},
 )
 
 XLM_ROBERTA = dataclasses.replace(

@@ -34,37 +34,23 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
         )
     for name in settings.get("architectures") or ():
         if name not in family.architectures:
-            raise UserError(
-                f"The architecture {name} is not supported. These are: {', '.join(family.architectures)}."
-            )
-    for key, only in {
-        "quantization_config": None,
-        "auto_map": None,
-        "pruned_heads": {},
-        **family.required,
-    }.items():
+            raise UserError(f"The architecture {name} is not supported. These are: {', '.join(family.architectures)}.")
+    for key, only in {"quantization_config": None, "auto_map": None, "pruned_heads": {}, **family.required}.items():
         if settings.get(key, only) not in (only, None):
-            raise UserError(
-                f"The setting {key}={settings[key]!r} is not supported: it would change the result."
-            )
+            raise UserError(f"The setting {key}={settings[key]!r} is not supported: it would change the result.")
     fields = {"mlp_dropout": 0.0, **family.fixed}
     fields |= {ours: settings.get(key, default) for ours, (key, default) in family.settings.items()}
     if str(fields["activation"]) not in ACTIVATIONS:
         raise UserError(
             f"The activation {fields['activation']!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
         )
-    return family, Config(
-        **fields | {"activation": ACTIVATIONS[fields["activation"]]} | family.read(settings)
-    )
+    fields["activation"] = ACTIVATIONS[fields["activation"]]
+    return family, Config(**fields | family.read(settings))
 
 
 def _explicit(config: Config) -> dict[str, Any]:
     """A Config's fields, with each "same as that one" spelled out."""
-    record = to_record(config) | {
-        "num_kv_heads": config.kv_heads,
-        "head_dim": config.head_size,
-        "d_ff": config.ff_size,
-    }
+    record = to_record(config) | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "d_ff": config.ff_size}
     follows = {"qkv_bias": config.bias, "mlp_bias": config.bias, "attention_dropout": config.dropout}
     return record | {name: value for name, value in follows.items() if record[name] is None}
 
@@ -84,9 +70,7 @@ def _misfits(family: Family, config: Config) -> list[str]:
         return [str(error)] * len(to_record(config))
 
     def fits(name: str, value: Any) -> bool:
-        zeros = name.endswith("bias") or (
-            name == "num_token_types" and theirs[name] == 1
-        )  # can stand for none
+        zeros = name.endswith("bias") or (name == "num_token_types" and theirs[name] == 1)  # can stand for none
         unused = name in TRAINING_ONLY or (name.startswith("rope_") and config.positions != "rotary")
         return unused or value == theirs[name] or (zeros and not value) or (name, value) == ("head", "none")
 
@@ -97,13 +81,9 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
     """The config.json of the first family that computes the same function."""
     for name in CODE:
         if getattr(config, name) is not None:
-            raise UserError(
-                f"A model with its own {name} fits no Hugging Face family. Save it with format='orbax'."
-            )
+            raise UserError(f"A model with its own {name} fits no Hugging Face family. Save it with format='orbax'.")
     if config.vocab_size is None:
-        raise UserError(
-            "A model with vocab_size=None fits no Hugging Face family. Save it with format='orbax'."
-        )
+        raise UserError("A model with vocab_size=None fits no Hugging Face family. Save it with format='orbax'.")
     misfits = {name: _misfits(family, config) for name, family in FAMILIES.items()}
     closest = min(misfits, key=lambda name: (len(misfits[name]), name != preferred))
     if misfits[closest]:

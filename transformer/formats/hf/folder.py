@@ -20,19 +20,13 @@ def open_hf(folder: Path) -> Opened:
     settings = read_json(folder / "config.json")
     family, config = read_config(settings)
     tensors = Tensors(folder, family)
-    if (
-        settings.get("architectures") != [family.architectures[1]]
-        or config.tie_embeddings
-        or not config.causal
-    ):
+    if settings.get("architectures") != [family.architectures[1]] or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
     tokenizer = read_tokenizer(folder) if (folder / "tokenizer.json").exists() else None
     if tokenizer is not None:
         generation = folder / "generation_config.json"
-        ends = (read_json(generation) if generation.exists() else {}).get(
-            "eos_token_id", settings.get("eos_token_id")
-        )
+        ends = (read_json(generation) if generation.exists() else {}).get("eos_token_id", settings.get("eos_token_id"))
         tokenizer.settings["end_ids"] = [ends] if isinstance(ends, int) else ends or []
     details = {"family": family.model_type} | _read_pooling(folder)
     return config, tokenizer, details, functools.partial(tensors.load, config)
@@ -66,12 +60,8 @@ def _read_pooling(folder: Path) -> dict[str, Any]:
 
 def _write_pooling(folder: Path, pooling: dict[str, Any], width: int) -> None:
     if "unsupported" in pooling or pooling["mode"] not in POOLING.values():
-        raise UserError(
-            "This model's sentence-transformers modules are not supported, so an export would lose them."
-        )
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | (
-        {"Normalize": "2_Normalize"} if pooling["normalize"] else {}
-    )
+        raise UserError("This model's sentence-transformers modules are not supported, so an export would lose them.")
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling["normalize"] else {})
     modules = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (kind, path) in enumerate(paths.items())
@@ -84,15 +74,10 @@ def _write_pooling(folder: Path, pooling: dict[str, Any], width: int) -> None:
     write_json(folder / "sentence_bert_config.json", limits)
 
 
-def save_hf(
-    path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]
-) -> None:
+def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
     settings = write_config(config, details.get("family"))
     family, theirs = read_config(settings)
-    ids = {
-        f"{role}_id": tokenizer and tokenizer.role_id(role)
-        for role in ("bos_token", "eos_token", "pad_token")
-    }
+    ids = {f"{role}_id": tokenizer and tokenizer.role_id(role) for role in ("bos_token", "eos_token", "pad_token")}
     with new_folder(path) as folder:
         write_json(folder / "config.json", ids | settings | {"dtype": str(params["embed"]["tokens"].dtype)})
         write_weights(folder, params, family, theirs.replace(head=config.head))

@@ -6,12 +6,7 @@ from pathlib import Path
 
 from transformer.errors import UserError
 
-TOKENIZER_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
@@ -36,16 +31,10 @@ def download(name: str, patterns: list[str]) -> Path:
                 quiet.callback(hub.utils.enable_progress_bars)
             return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:
-        raise UserError(
-            f"{name} is gated. Accept its licence on the Hub, then run `hf auth login`."
-        ) from None
+        raise UserError(f"{name} is gated. Accept its licence on the Hub, then run `hf auth login`.") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (
-            401,
-            403,
-            404,
-        ):
+        if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
             raise UserError(
                 f"{name} is not a folder here, and the Hub has no such model that you may read. "
                 "Check the spelling, or run `hf auth login` for a private one."

@@ -119,9 +119,7 @@ class Tensors:
                     f"The tensor {name} in {self.folder} has shape {shape}; config.json implies {wanted[name]}."
                 )
             if dtype not in ("F32", "F16", "BF16"):
-                raise UserError(
-                    f"The tensor {name} is {dtype}. Only float32, float16 and bfloat16 are supported."
-                )
+                raise UserError(f"The tensor {name} is {dtype}. Only float32, float16 and bfloat16 are supported.")
 
     def load(self, config: Config, dtype: str, mesh: Mesh | None) -> Params:
         """One weight at a time, straight onto its devices."""
@@ -167,11 +165,9 @@ def write_weights(folder: Path, params: Params, family: Family, config: Config) 
     for name, parts in pieces.items():
         shards[total // SHARD_BYTES].append(name)
         total += sum(part.nbytes for part in parts)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
-        file = (
-            "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        )
+        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes wrong data for an array that is not contiguous.
         tensors = {name: np.ascontiguousarray(np.concatenate(pieces[name], -1)) for name in names}
         try:
