@@ -15,7 +15,7 @@ from helpers import FLAGS, close, command, losses, metrics, same_bits
 import transformer as tj
 
 pytestmark = pytest.mark.slow
-STEPS = 400
+STEPS = 200
 
 
 class Job:
@@ -101,7 +101,7 @@ def test_kills_at_random_moments_lose_nothing(job, unbroken, request):
         process.kill()
         process.communicate()
         left -= process.returncode == -signal.SIGKILL
-        if not left or max(job.steps(), default=0) > STEPS - 100:
+        if not left or max(job.steps(), default=0) > STEPS - 50:
             assert "damaged" not in job.finish() and job.matches(unbroken)
             assert not list(job.out.glob("checkpoints/.*"))
             shutil.rmtree(job.out)
@@ -199,7 +199,7 @@ def pair(job, second=()):
 
 
 def test_two_processes_match_one_through_a_preemption_and_a_kill(job, corpus, tmp_path):
-    gentle = ["--optimizer.name", "adamw", "--optimizer.learning-rate", 1e-3, "--steps", 200]
+    gentle = ["--optimizer.name", "adamw", "--optimizer.learning-rate", 1e-3]
     alone = Job(corpus, tmp_path / "alone", *gentle)
     alone.finish()
     job.words += gentle

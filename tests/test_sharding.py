@@ -85,6 +85,7 @@ def test_forward_in_a_users_own_sharded_program():
         (["--model.attention", "cudnn"], "needs an NVIDIA GPU"),
         (["--model.attention", "splash"], "multiple of 128"),
         (["--out", "gs://bucket/run"], "URL"),
+        (["--batch-size", 10**6, "--model.max-len", 8000], "Out of memory.*--micro-batches"),
         (["--coordinator", "127.0.0.1:1"], "go together"),
         (["--model.d-model", 65536, "--model.num-layers", 999], "Out of memory.*--mesh.fsdp"),
     ],

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import psutil
 
+from train.layout import Layout
 from train.terminal import size
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.kernels import Needs, choose_backend
+from transformer.functional.losses import CHUNK_LOGITS
 from transformer.params import model_spec
 from transformer.trees import flatten
 
@@ -51,6 +53,25 @@ def training_backend(config: Config, length: int, platform: str) -> tuple[str, s
 
 def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def activation_bytes(config: Config, length: int, layout: Layout, backend: str) -> int:
+    """A rough count of what the backward pass keeps."""
+    mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
+    rows = layout.rows.shape[1] // (mesh["data"] * mesh["fsdp"])
+    products = (
+        (config.num_heads + config.kv_heads) * 2 * config.head_size + (1 + config.gated) * config.ff_size
+    ) / mesh["tensor"]
+    scores = 8 * config.num_heads * length / mesh["tensor"] * (backend == "plain")
+    whole = item * (4 * config.d_model + 1.5 * products) + scores
+    kept = {
+        "none": whole,
+        "dots": item * (2 * config.d_model + products),
+        "attention": 2 * item * config.d_model,
+        "full": item * config.d_model,
+    }
+    logits = 12 * min(CHUNK_LOGITS, length * (config.vocab_size or 0)) / mesh["tensor"]
+    return int(rows * (length * (config.num_layers * kept[config.remat] + whole) + logits))
 
 
 def device_memory(mesh: jax.sharding.Mesh) -> int | None:

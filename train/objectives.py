@@ -70,6 +70,8 @@ def make_objective(config: Config, tokenizer: Tokenizer | None, mask_rate: float
         return NextToken()
     mask_id = None if tokenizer is None else tokenizer.role_id("mask_token")
     if tokenizer is None or mask_id is None:
-        raise UserError("An encoder needs a tokenizer with a mask token. Use char, byte, bpe or a BERT-like one.")
+        raise UserError(
+            "An encoder needs a mask token. Use --tokenizer char, byte, bpe or BERT's, or `prepare --masked`."
+        )
     special = np.array(list(tokenizer.special_ids.values()))
     return Masked(mask_rate, mask_id, special, np.setdiff1d(tokenizer.ids, special))

@@ -20,7 +20,6 @@ from train.recipe import Recipe
 from train.step import Program
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.losses import CHUNK_LOGITS
 from transformer.params import count_params, count_spec, model_spec
 from transformer.profiling import program_bytes
 from transformer.sharding import param_shardings
@@ -83,25 +82,6 @@ def abstract_batch(layout: Layout, length: int) -> dict[str, jax.ShapeDtypeStruc
     return {"tokens": one, "targets": one}
 
 
-def _activation_bytes(config: Config, length: int, layout: Layout, backend: str) -> int:
-    """A rough count of what the backward pass keeps."""
-    mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
-    rows = layout.rows.shape[1] // (mesh["data"] * mesh["fsdp"])
-    products = (
-        (config.num_heads + config.kv_heads) * 2 * config.head_size + (1 + config.gated) * config.ff_size
-    ) / mesh["tensor"]
-    scores = 8 * config.num_heads * length / mesh["tensor"] * (backend == "plain")
-    whole = item * (4 * config.d_model + 1.5 * products) + scores
-    kept = {
-        "none": whole,
-        "dots": item * (2 * config.d_model + products),
-        "attention": 2 * item * config.d_model,
-        "full": item * config.d_model,
-    }
-    logits = 12 * min(CHUNK_LOGITS, length * (config.vocab_size or 0)) / mesh["tensor"]
-    return int(rows * (length * (config.num_layers * kept[config.remat] + whole) + logits))
-
-
 def _compile(program: Program, batch: Any) -> tuple[int, bool]:
     """Bytes per chip, and whether the compiler found room for them."""
     seed, live = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_))
@@ -128,7 +108,7 @@ def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
         "weights": weights + cost.bytes_per_device(program.abstract_frozen),
         "optimizer": cost.bytes_per_device(program.abstract["optimizer"]),
         "gradients": weights,
-        "activations": _activation_bytes(config, length, layout, backend),
+        "activations": cost.activation_bytes(config, length, layout, backend),
     }
     needed, found_room, method = sum(memory.values()), True, "estimate"
     if target and limit and memory["weights"] + memory["optimizer"] <= limit:  # else there is nothing to ask

@@ -71,6 +71,9 @@ class Trainer:
         cost.require_fit(
             "the model with its optimiser's state", cost.bytes_per_device(self.program.abstract), self.mesh
         )
+        # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
+        activations = cost.activation_bytes(self.config, self.length, self.layout, self.backend[0])
+        cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
         self.state: State = {}
         self.queued: collections.deque[jax.Array] = collections.deque()
         self.frozen: Params | None = None

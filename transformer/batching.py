@@ -16,9 +16,9 @@ CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when
 
 
 def bucket(length: int) -> int:
-    """The next of 16, 32, 48, 64, 96, 128, 192, ..."""
-    power = max(16, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if power >= 64 and length <= power * 3 // 4 else power
+    """The next multiple of 16, and past 128 the next of four sizes in each doubling."""
+    step = max(16, (1 << (length - 1).bit_length()) // 8)
+    return -(-length // step) * step
 
 
 def replicas(params: Params, mesh: Mesh | None) -> list[Params]:

@@ -62,9 +62,9 @@ class Tokenizer:
 
     def role(self, role: str) -> str | None:
         """The text of the "eos_token", "bos_token", "mask_token" or "pad_token", if there is one."""
-        named = self.settings.get(role)
-        named = named.get("content") if isinstance(named, dict) else named
-        return named or next((name for name in USUAL_NAMES[role] if name in self.special_ids), None)
+        usual = next((name for name in USUAL_NAMES[role] if name in self.special_ids), None)
+        named = self.settings.get(role, usual)
+        return named.get("content") if isinstance(named, dict) else named
 
     def role_id(self, role: str) -> int | None:
         return None if (name := self.role(role)) is None else self.backend.token_to_id(name)
