@@ -11,7 +11,7 @@ from train import Recipe, fit
 from train.cost import bytes_per_device, flops_per_token
 from train.step import Program
 from train.trainer import Trainer
-from transformer.runtime import training_options
+from transformer.runtime import batch_options
 
 MESHES = {"data": dict(data=8), "fsdp": dict(fsdp=8), "tensor": dict(tensor=8), "2x2x2": dict(data=2, fsdp=2, tensor=2)}
 
@@ -91,7 +91,7 @@ def test_forward_in_a_users_own_sharded_program():
     ],
 )
 def test_what_cannot_run_is_refused_before_compiling(cli, corpus, tmp_path, words, message):
-    training_options("cpu")
+    batch_options("cpu")
     with tj.no_recompile():
         assert re.search(
             message, cli("train", "--data", corpus, "--out", tmp_path / "run", *FLAGS, *words, status=2).err

@@ -1,5 +1,6 @@
 """Running many token sequences of different lengths through few compiled shapes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
+from transformer.config import Config, uses_scan
+from transformer.params import unstack_params
 from transformer.parts import Params
+from transformer.runtime import batch_options
 from transformer.sharding import batch_sharding
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
@@ -21,10 +25,17 @@ def bucket(length: int) -> int:
     return -(-length // step) * step
 
 
-def replicas(params: Params, mesh: Mesh | None) -> list[Params]:
+@functools.cache
+def tuned(function: Callable[..., Array], *static: str) -> Callable[..., Array]:
+    """`function`, jitted for whole batches. Compiler options work only on the outermost jit."""
+    return jax.jit(function, static_argnames=static, compiler_options=batch_options(jax.default_backend()))
+
+
+def replicas(params: Params, config: Config, mesh: Mesh | None) -> list[Params]:
     """The weights on each CPU device, so that each core can run batches of its own."""
     if mesh is not None or jax.default_backend() != "cpu":
         return [params]
+    params = params if uses_scan(config) else unstack_params(params)  # once, not for each batch
     return [jax.device_put(params, device) for device in jax.local_devices()]
 
 

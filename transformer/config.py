@@ -118,6 +118,10 @@ class Config:
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
 
+def uses_scan(config: Config) -> bool:
+    return config.num_layers > SCAN_ABOVE if config.scan is None else config.scan
+
+
 def to_record(config: Config) -> dict[str, Any]:
     """A model's identity as JSON values: no execution settings, and users' code by name."""
     record = {name: getattr(config, name) for name in settings_of(Config) if name not in EXECUTION}

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float
 
-from transformer.batching import map_sequences, replicas
+from transformer.batching import map_sequences, replicas, tuned
 from transformer.config import Config
 from transformer.decoding.loop import decoding_params
 from transformer.decoding.sampling import check_sampling
@@ -95,16 +95,17 @@ class Model:
         if len(contexts) != len(continuations):
             raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
         pairs = [self._split(context, rest) for context, rest in zip(contexts, continuations, strict=True)]
-        return score_tokens(pairs, self._form("replicas", replicas, self._mesh), self.config, self._mesh)
+        return score_tokens(pairs, self._form("replicas", replicas, self.config, self._mesh), self.config, self._mesh)
 
     def embed(self, texts: str | Sequence[str]) -> Float[np.ndarray, "N D"]:
         """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean."""
         pooling = self.details.get("pooling", {"mode": "mean", "normalize": False})
         rows = pooling_inputs([texts] if isinstance(texts, str) else texts, self._text, self.config, pooling)
+        pooled = tuned(pool, "config", "mode", "normalize")
         vectors = map_sequences(
-            lambda params, tokens, _: pool(params, tokens, self.config, pooling["mode"], pooling["normalize"]),
+            lambda params, tokens, _: pooled(params, tokens, self.config, pooling["mode"], pooling["normalize"]),
             [self._checked(row) for row in rows],
-            self._form("replicas", replicas, self._mesh),
+            self._form("replicas", replicas, self.config, self._mesh),
             self._mesh,
         )
         return np.array(vectors, np.float32).reshape(len(rows), self.config.d_model)

@@ -1,11 +1,9 @@
 """One vector for a whole text, from its tokens' hidden states."""
 
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -18,7 +16,6 @@ from transformer.parts import Params
 MODES = ("mean", "cls", "max", "last")
 
 
-@functools.partial(jax.jit, static_argnames=("config", "mode", "normalize"))
 def pool(params: Params, tokens: Int[Array, "B T"], config: Config, mode: str, normalize: bool) -> Float[Array, "B D"]:
     """`tokens` is padded on the left with -1."""
     real = tokens >= 0

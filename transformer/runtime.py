@@ -15,8 +15,8 @@ import platformdirs
 
 from transformer.errors import UserError
 
-# XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows a training step.
-CPU_TRAINING_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows whole batches.
+CPU_BATCH_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
 
@@ -90,15 +90,15 @@ def use_compilation_cache() -> None:
 
 
 @functools.cache
-def training_options(device_platform: str) -> dict[str, Any]:
-    """Compiler options for a training step. They are experimental, so a version that lacks them gets none."""
+def batch_options(device_platform: str) -> dict[str, Any]:
+    """Compiler options for whole batches. They are experimental, so a version that lacks them gets none."""
     if device_platform != "cpu":
         return {}
     try:
-        jax.jit(lambda: 0, compiler_options=CPU_TRAINING_OPTIONS).lower().compile()
+        jax.jit(lambda: 0, compiler_options=CPU_BATCH_OPTIONS).lower().compile()
     except jax.errors.JaxRuntimeError:
         return {}
-    return CPU_TRAINING_OPTIONS
+    return CPU_BATCH_OPTIONS
 
 
 def join_processes(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:

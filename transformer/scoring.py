@@ -1,6 +1,5 @@
 """How likely a continuation is, given its context."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from transformer.batching import map_sequences
+from transformer.batching import map_sequences, tuned
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.losses import chunk_positions, token_losses
@@ -24,7 +23,6 @@ class Score:
     is_greedy: bool  # greedy decoding would have written it
 
 
-@functools.partial(jax.jit, static_argnames="config")
 def _score(
     params: Params, tokens: Int[Array, "B T"], targets: Int[Array, "B C"], config: Config
 ) -> Float[Array, "B 2"]:
@@ -57,6 +55,6 @@ def score_tokens(
         targets = np.full((len(tokens), width), -1, np.int32)
         for row, index in enumerate(indices):
             targets[row, width - len(pairs[index][1]) :] = pairs[index][1]
-        return _score(params, tokens, targets, config)
+        return tuned(_score, "config")(params, tokens, targets, config)
 
     return [Score(-float(loss), bool(missed == 0)) for loss, missed in map_sequences(run, sequences, copies, mesh)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from transformer.config import SCAN_ABOVE, Config
+from transformer.config import Config, uses_scan
 from transformer.errors import UserError
 from transformer.functional.blocks import Hidden, run_block
 from transformer.functional.cache import LayerCache
@@ -43,8 +43,7 @@ def run_stack(params: Params, x: Hidden, config: Config, call: Call, stored: Sto
             raise UserError(f"This model has no site {site!r}: a part of your own must call.tap it.")
         return x, here.written, {site: here.seen[site] for site in chosen}
 
-    scan = config.num_layers > SCAN_ABOVE if config.scan is None else config.scan
-    scan = scan and not isinstance(params["blocks"], list | tuple)
+    scan = uses_scan(config) and not isinstance(params["blocks"], list | tuple)
     if config.remat != "none":
         layer = jax.checkpoint(layer, policy=REMAT_POLICIES[config.remat], prevent_cse=not scan)
     x, stored, captures = (_scan if scan else _loop)(jax.jit(layer), params, x, stored, chosen, config.num_layers)
