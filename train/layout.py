@@ -14,6 +14,7 @@ from train.recipe import MeshSizes
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.params import count_params
+from transformer.runtime import TINY_MODEL
 from transformer.sharding import batch_sharding, make_mesh
 
 REPLICATE_UP_TO = 2**28  # parameters; above this an accelerator run shards its weights by default
@@ -62,7 +63,8 @@ def make_layout(
         usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
         count = min(usable, key=lambda n: math.ceil(rows / n))
         # Cores share one memory bus, so each should update only its own part of the weights.
-        mesh = make_mesh(fsdp=math.gcd(count, config.d_model), devices=devices[:count])
+        fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL else 1
+        mesh = make_mesh(fsdp=fsdp, devices=devices[:count])
     else:
         mesh = make_mesh(fsdp=len(devices) if count_params(config) > REPLICATE_UP_TO else 1, devices=devices)
     ways = mesh.shape["data"] * mesh.shape["fsdp"]

@@ -18,9 +18,9 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.formats.stored import targets
 from transformer.functional.losses import counted_targets, language_model_loss
-from transformer.params import init_from_spec, model_spec
+from transformer.params import count_params, init_from_spec, model_spec
 from transformer.parts import Params
-from transformer.runtime import batch_options
+from transformer.runtime import batch_options, quick_options
 from transformer.sharding import platform_of, spec_shardings, state_shardings
 
 Loss = Callable[[Params, Any, Config, PRNGKeyArray | None], Array]
@@ -61,9 +61,11 @@ class Program:
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         self.abstract_frozen = targets(model_spec(config), "float32", mesh) if recipe.lora_rank else None
-        self.options = batch_options(platform_of(mesh))
-        jit = functools.partial(jax.jit, compiler_options=self.options)
-        self.init = functools.partial(jax.jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
+        platform, parameters = platform_of(mesh), count_params(config)
+        jit = functools.partial(
+            jax.jit, compiler_options=batch_options(platform) | quick_options(platform, parameters, 1)
+        )
+        self.init = functools.partial(jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
 

@@ -17,6 +17,7 @@ from transformer.errors import UserError
 
 # XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows whole batches.
 CPU_BATCH_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
 
@@ -99,6 +100,11 @@ def batch_options(device_platform: str) -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:
         return {}
     return CPU_BATCH_OPTIONS
+
+
+def quick_options(device_platform: str, parameters: int, level: int) -> dict[str, Any]:
+    """Less work for LLVM on a tiny model: level 1 runs as fast, and level 0 suits what runs only briefly."""
+    return {"xla_backend_optimization_level": level} if device_platform == "cpu" and parameters < TINY_MODEL else {}
 
 
 def join_processes(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,9 @@ from transformer.decoding.sampling import draw
 from transformer.functional.cache import Cache, empty_cache
 from transformer.functional.hooks import Edit
 from transformer.functional.network import forward, unembed
+from transformer.params import count_params
 from transformer.parts import Params
+from transformer.runtime import quick_options
 from transformer.sharding import partition
 from transformer.trees import flatten, unflatten
 
@@ -89,7 +92,13 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
     return ready
 
 
-@functools.partial(jax.jit, static_argnames=("config", "mesh"), donate_argnames="state")
+@functools.lru_cache(64)
+def compiled_advance(config: Config, mesh: Mesh | None) -> Callable[[Params, State, Request, Any], State]:
+    """`advance`, jitted. It updates the state, and so the cache, in place."""
+    options = quick_options(jax.default_backend(), count_params(config), 0)
+    return jax.jit(functools.partial(advance, config=config, mesh=mesh), donate_argnums=1, compiler_options=options)
+
+
 def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
     """Read what is left of the prompts, then decode until step `until` or until every row is done."""
     chunk = min(max(state.cache.capacity // 8, 16), 512)
@@ -118,11 +127,17 @@ def advance(params: Params, state: State, request: Request, until: Array, config
             broken=state.broken | jnp.isnan(logits).any(),
         )
 
-    def decode(state: State) -> State:
+    def feed(state: State) -> State:
         latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
-        return choose(run(state, latest, ~state.done[:, None]))
+        return run(state, latest, ~state.done[:, None])
+
+    def behind(state: State) -> Array:
+        return (~state.done & (state.cache.length < request.prompt_length + state.step)).any()
+
+    def decode(state: State) -> State:
+        # The inner loop runs once, or not at all for the first token. Unlike cond, it never copies the cache.
+        return choose(jax.lax.while_loop(behind, feed, state))
 
     state = jax.lax.while_loop(lambda s: s.fed < request.prompt_length.max(), prefill, state)
-    state = jax.lax.while_loop(lambda s: s.step == 0, choose, state)  # unlike cond, it never copies the cache
     state = jax.lax.while_loop(lambda s: (s.step < until) & ~s.done.all(), decode, state)
     return state if mesh is None else jax.lax.with_sharding_constraint(state, _shardings(state, mesh))

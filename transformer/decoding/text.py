@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from transformer.config import Config
-from transformer.decoding.loop import Request, advance, cache_size, initial_state
+from transformer.decoding.loop import Request, cache_size, compiled_advance, initial_state
 from transformer.errors import UserError
 from transformer.formats.tokenizer import Tokenizer
 from transformer.functional.hooks import Edit
@@ -95,13 +95,13 @@ class Decoder:
 
     def _grow(self, replies: list[Reply], stride: int) -> Iterator[None]:
         """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
-        limit = self.config.max_len
+        limit, advance = self.config.max_len, compiled_advance(self.config, self.mesh)
         size = cache_size(max(min(len(r.prompt) + r.budget, limit) for r in replies))
         while any(r.stop_reason is None and r.budget for r in replies):
             request = self._request(replies, size)
             state, step = initial_state(self.config, len(replies), size, self.mesh), 0
             while True:
-                state = advance(self.params, state, request, np.int32(min(step + stride, size)), self.config, self.mesh)
+                state = advance(self.params, state, request, np.int32(min(step + stride, size)))
                 tokens, reached, done, broken = jax.device_get((state.tokens, state.step, state.done, state.broken))
                 if broken:
                     raise UserError("The model's logits are NaN. Its weights, or an edit, are not finite.")
