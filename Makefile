@@ -15,7 +15,7 @@ slow: $(VENV)/.test
 	$(PYTEST) -n 2 -m slow
 
 parity: $(VENV)/.test $(VENV)/.parity
-	$(PYTEST) -m "parity or browser"
+	$(PYTEST) -n 2 -m "parity or browser"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

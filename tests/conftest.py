@@ -30,8 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # The quick tests' programs are tiny, so compiling is nearly all of their time. The others are optimised.
-    jax.config.update("jax_disable_most_optimizations", config.option.markexpr.startswith("not "))
+    # Compiling is nearly all of a tiny program's time. Real models, and the processes we start, are optimised.
+    jax.config.update("jax_disable_most_optimizations", not config.option.markexpr.startswith(("parity", "gpu")))
 
 
 def pytest_unconfigure(config):

@@ -90,7 +90,13 @@ def _cases(length):
     }
 
 
-@pytest.mark.parametrize("case", _cases(128))
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.slow] * (case in ("window", "padding", "segments")))
+        for case in _cases(128)
+    ],
+)
 @pytest.mark.parametrize("backend", ["auto", "blockwise", "splash", "cudnn"])
 def test_back_ends_match_plain_attention(backend, case, monkeypatch):
     monkeypatch.setattr(kernels, "QUERY_BLOCK", 48)

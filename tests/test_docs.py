@@ -25,7 +25,7 @@ def examples(page, hub):
 @pytest.mark.parametrize(
     ("page", "hub"),
     [
-        pytest.param(page, hub, marks=[pytest.mark.parity] * hub)
+        pytest.param(page, hub, marks=[pytest.mark.parity] * hub + [pytest.mark.slow] * (page == "extending.md"))
         for page in PAGES
         for hub in (False, True)
         if examples(page, hub)

@@ -53,6 +53,7 @@ def test_seeds_repeat_and_new_settings_compile_nothing():
         assert MODEL.generate("abc", max_new_tokens=9, top_p=1e-6) == expected
 
 
+@pytest.mark.slow
 def test_200_prompts_of_random_lengths_need_at_most_10_programs():
     model, names = byte_model(max_len=1024, num_layers=1, d_model=8, num_heads=1), []
     with on_compile(lambda name, _: names.append(name)):

@@ -27,19 +27,18 @@ def curve(run):
     return np.array([row["loss"] for row in run.metrics] + [run.val_loss])
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "dropout", "meshes"),
-    [("muon", 0.1, ["2x2x2"])]
-    + [pytest.param(name, rate, MESHES, marks=pytest.mark.slow) for name in ("adamw", "muon") for rate in (0.0, 0.1)],
-)
-def test_every_mesh_gives_the_one_device_loss(corpus, optimizer, dropout, meshes):
+@pytest.mark.slow
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_every_mesh_gives_the_one_device_loss(corpus, optimizer, dropout):
     model = dict(d_model=32, num_heads=8, num_layers=2, dropout=dropout, vocab_size=32, scan=True)
     settings = recipe(corpus, steps=20, batch_size=8, model=model, optimizer={"name": optimizer, "learning_rate": 3e-3})
     expected = curve(on_one_device(settings))
-    for sizes in map(MESHES.get, meshes):
+    for sizes in MESHES.values():
         np.testing.assert_allclose(curve(fit(settings.replace(mesh=sizes))), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_filler_rows_count_for_nothing(corpus):
     settings = recipe(corpus, batch_size=11, model={"dropout": 0.1})
     assert (Trainer(settings).layout.rows < 0).any()
@@ -52,6 +51,7 @@ def test_under_fsdp_8_a_device_holds_at_most_a_seventh(optimizer):
     assert bytes_per_device(state) <= sum(x.nbytes for x in jax.tree.leaves(state)) / 7
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_8_devices_and_1(corpus, tmp_path):
     def interrupt(row):
         if row["step"] in (2, 4):

@@ -108,6 +108,7 @@ def test_an_interrupt_raised_in_a_callback_returns_the_run_so_far(corpus):
     assert (run.step, len(run.metrics), run.out) == (1, 1, None)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept(tmp_path):
     for name, text in (("train", "ab" * 200), ("val", "aabb" * 20)):  # learning one unlearns the other
         (tmp_path / name).write_text(text)
@@ -128,6 +129,7 @@ def test_the_best_checkpoint_is_kept(tmp_path):
     assert same_bits(tj.load(run.out, step="best").params, tj.load(run.out, step=best).params)
 
 
+@pytest.mark.slow
 def test_an_encoder_beats_the_unigram_loss(corpus):
     model = dict(causal=False, positions="rotary", d_model=32, qk_norm=True)
     run = fit(recipe(corpus, model=model, steps=250, batch_size=16, log_every=250, optimizer={"name": "muon"}))
@@ -233,7 +235,7 @@ def test_a_run_that_diverges_stops_and_saves_no_broken_state(corpus, tmp_path):
     assert not list((tmp_path / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_fine_tuning_on_completions(rank, tmp_path):
     base, data = byte_model(num_layers=1), tmp_path / "pairs.jsonl"
     base.save(tmp_path / "base")
