@@ -27,11 +27,12 @@ tpu:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.test .venv-tpu/.tpu
 	.venv-tpu/bin/python -m pytest -q -m tpu
 
-# Installs and downloads nothing: it uses $(PYTHON) as it is.
+# Installs and downloads nothing: it uses the virtual environment if there is one, and else $(PYTHON) as it is.
+gpu: RUN = PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu:
-	TRANSFORMER_TEST_GPU=1 TRANSFORMER_TEST_DATA="$(DATA)" $(PYTHON) -m pytest -q -rs -s -m gpu tests/test_gpu.py
-	@if $(PYTHON) -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then \
-		$(PYTHON) -m train.cli bench train --shape gpt2 --peers --rounds 5; \
+	TRANSFORMER_TEST_GPU=1 TRANSFORMER_TEST_DATA="$(DATA)" $(RUN) -m pytest -q -rs -s -m gpu tests/test_gpu.py
+	@if $(RUN) -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then \
+		$(RUN) -m train.cli bench train --shape gpt2 --peers --rounds 5; \
 	else echo "No GPU: the benchmark is skipped."; fi
 
 $(VENV)/.core: pyproject.toml
