@@ -4,7 +4,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import FLAGS, MODERN, close, random_params, random_tokens, recipe, same_bits
+from helpers import FLAGS, MODERN, SMALL, close, random_params, random_tokens, recipe, same_bits
 
 import transformer as tj
 from train import Recipe, fit
@@ -75,6 +75,13 @@ def test_forward_in_a_users_own_sharded_program():
         out = jax.jit(lambda p, t: tj.forward(p, t, MODERN))(*placed)
     assert out.hidden.addressable_shards[0].data.shape == (1, 8, 16)
     close(out.logits, tj.forward(params, tokens, MODERN).logits)
+
+
+def test_weights_gathered_from_a_mesh_work_without_jit():
+    params = jax.device_put(random_params(SMALL), tj.param_shardings(SMALL, tj.make_mesh(fsdp=8)))
+    with jax.disable_jit():
+        x = tj.embed(jax.device_put(params, jax.devices()[0]), [[1, 2]], SMALL)
+    close(x, tj.embed(random_params(SMALL), [[1, 2]], SMALL))
 
 
 @pytest.mark.parametrize(

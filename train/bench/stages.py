@@ -9,8 +9,9 @@ import numpy as np
 from train.bench.worker import Workload
 from train.plan import planned_model
 from train.recipe_file import read_recipe
+from train.step import Program
 from train.trainer import Trainer, set_up
-from transformer import forward, init_params, use_all_cores
+from transformer import forward, init_params, make_mesh, use_all_cores
 from transformer.model import open_model
 from transformer.profiling import median_seconds, program_bytes, timed
 from transformer.runtime import use_compilation_cache
@@ -26,9 +27,9 @@ def _training_step(source: str, changes: dict[str, Any], data: list[str]) -> tup
     ids = np.random.default_rng(0).integers(config.vocab_size or 0, size=(recipe.batch_size, length))
     recipe = recipe.replace(data=(), val_data=(), tokenizer=None, model={"vocab_size": config.vocab_size})
     trainer = Trainer(recipe, batches=lambda step: {"tokens": ids, "targets": np.roll(ids, -1, 1)})
-    program = trainer.program
+    program, alone = trainer.program, Program(recipe, trainer.config, make_mesh(devices=jax.devices()[:1]))
     arguments = (*trainer.new_state(), trainer.batch(0), program.seed, np.True_)
-    return (program.step, program.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
+    return (program.step, alone.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
 
 
 def _forward_pass(source: str, changes: dict[str, Any]) -> tuple[Subject, Any]:
@@ -68,7 +69,7 @@ def measure(
     if steps:
         facts["step"] = median_seconds(lambda: call(compiled), 7)
     if eager:  # on one device, as code without jit runs
-        arguments = jax.device_put(arguments, jax.devices()[0])
+        arguments = jax.device_put(jax.device_get(arguments))
         with jax.disable_jit():
             facts["eager"] = median_seconds(lambda: call(plain), 3)
     return Workload(lambda count: None, facts=facts)
