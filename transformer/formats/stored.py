@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, make_single_device_sharding
 
 from transformer import lora
 from transformer.config import Config, from_record, to_record
@@ -44,7 +44,7 @@ def is_stored(path: Path) -> bool:
 
 def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
     """Where each weight should be put, and as what."""
-    here = SingleDeviceSharding(jax.local_devices()[0])
+    here = make_single_device_sharding(jax.local_devices()[0])
     shardings = jax.tree.map(lambda _: here, spec) if mesh is None else spec_shardings(spec, mesh)
     return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
 
