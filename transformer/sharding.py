@@ -80,8 +80,8 @@ def state_shardings(state: Any, params: Any, shardings: Any, mesh: Mesh) -> Any:
 
 def mesh_of(x: Array) -> AbstractMesh | None:
     """The mesh that a traced value lives on, if the partitioner is free to place it there."""
-    if not isinstance(x, jax.core.Tracer) or jax.config.jax_disable_jit:  # it is already placed
-        return None
+    if not isinstance(x, jax.core.Tracer) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        return None  # it is already placed
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(x).sharding.mesh if mesh.empty else mesh
     return mesh if mesh.size > 1 and mesh.are_all_axes_auto and set(AXES) <= set(mesh.axis_names) else None
