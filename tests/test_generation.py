@@ -1,12 +1,15 @@
+import re
+
 import jax
 import numpy as np
 import pytest
 import reference
-from helpers import byte_model, close, normal
+from helpers import byte_model, close, normal, random_params
 from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer as tj
+from transformer.decoding import loop
 from transformer.decoding.sampling import _keep_top
 from transformer.profiling import on_compile
 
@@ -71,6 +74,18 @@ def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
     )
     byte_model(max_len=1024, num_layers=1, d_model=8, num_heads=1).generate("hi", max_new_tokens=20)
     assert sizes == [32]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_decoding_never_copies_the_cache(batch):
+    config, rows = byte_model(d_model=128, num_heads=2).config, np.ones(batch, np.int32)
+    params, vocabulary = loop.decoding_params(random_params(config), config, None), np.ones(257, bool)
+    prompt, streams = np.ones((batch, 128), np.int32), np.zeros((batch, 3), np.uint32)
+    request = loop.Request(prompt, rows, rows, streams, vocabulary, vocabulary, np.ones(3, np.float32), ())
+    state = loop.initial_state(config, batch, 128, None)
+    program = loop.compiled_advance(config, None).lower(params, state, request, 1).compile().as_text()
+    made = re.findall(rf"= f32\[{batch},2,128,64\]\S* ([\w-]+)\(", program)
+    assert made and "copy" not in made
 
 
 def test_an_exact_fit_works_and_one_more_raises_unless_it_slides():

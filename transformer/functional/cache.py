@@ -92,6 +92,8 @@ def write(stored: Float[Array, "B G C K"], new: Float[Array, "B T G K"], slots: 
             f"The cache holds {stored.shape[1]} key/value heads of size {stored.shape[3]}, but attention made "
             f"{new.shape[2]} of size {new.shape[3]}. Set num_kv_heads and head_dim to match."
         )
+    if slots.size == 1:  # XLA rewrites a scatter of one slot in a way that copies the cache, so write it twice
+        new, slots = new.repeat(2, 1), slots.repeat(2, 1)
     return jax.vmap(lambda old, x, at: old.at[:, at].set(x.swapaxes(0, 1), mode="drop"))(
         stored, new.astype(stored.dtype), slots
     )
