@@ -1,11 +1,13 @@
 import json
 import math
+import os
+import subprocess
 
 import jax
 import numpy as np
 import pytest
 import reference
-from helpers import FLAGS, byte_model, close, prose, python
+from helpers import FLAGS, byte_model, close, command, prose, python
 
 import transformer as tj
 from train.bench.harness import started, summary
@@ -116,6 +118,12 @@ def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
         "Layer 1, head 2" in cli("trace", saved, "a cat", "--layer", -1, "--head", 2, "--html", tmp_path / "t.html").out
     )
     assert "no head 9" in cli("trace", saved, "a cat", "--head", 9, status=2).err
+
+
+def test_a_narrow_locale_still_gets_the_result(saved):
+    words = command("generate", saved, "--prompt", "é", "--max-new-tokens", 1)
+    done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and done.stdout.startswith(rb"\xe9"), done.stderr
 
 
 def test_benchmark_reports_each_stage_and_restores_the_cache():

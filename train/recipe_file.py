@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -88,11 +89,17 @@ def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None 
         text = file.read(MAX_RECIPE_CHARS + 1)
     if len(text) > MAX_RECIPE_CHARS:
         raise UserError(f"{path} is over {MAX_RECIPE_CHARS:,} characters, too long for a recipe. Corpora go in --data.")
+    if not text.strip():
+        raise UserError(f"{path} is empty. Write a setting in it, or name a built-in recipe: {', '.join(built_in())}.")
     try:
         values = parse(flatten(tomllib.loads(text), separator="."))
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
-        kind = "" if isinstance(error, UserError) else " is not valid TOML"
-        raise UserError(f"{path}{kind}: {error}") from None
+        # Quoted, so that a no-break space or a curly quote shows.
+        place = re.search(r"at line (\d+)", str(error))
+        line = "" if place is None else " in " + ascii(text.split("\n")[int(place[1]) - 1][:80])
+        raise UserError(f"{path} is not valid TOML: {error}{line}.") from None
     changes = parse(flags or {})
     if "dtype" in changes.get("model", {}):
         values.pop("dtype", None)

@@ -6,6 +6,7 @@ They import JAX inside `run`, so that `--help` and a mistyped flag answer at onc
 import argparse
 import errno
 import importlib
+import io
 import logging
 import os
 import signal
@@ -63,6 +64,8 @@ def main(words: Sequence[str] | None = None) -> int:
     """A user's mistake gives one message and status 2. A fault of the machine gives status 1."""
     for noisy in ("absl", "asyncio", "huggingface_hub", "concurrent.futures"):  # their failures reach us as errors
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose a result
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *rest, **more: say(f"note: {message}")

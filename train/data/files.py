@@ -58,9 +58,13 @@ def open_text(
             head = raw.read(8192)
             raw.seek(0)
             encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), encoding or "utf-8")
-            if head.startswith(BINARY_STARTS) or "\0" in head.decode(encoding, "ignore"):
-                hint = " If it is UTF-16, pass --encoding utf-16-le." if head.count(0) > len(head) // 3 else ""
-                raise BinaryFileError(f"{path} is a binary file, not text.{hint}")
+            if head.startswith(BINARY_STARTS):
+                raise BinaryFileError(f"{path} is a binary file, not text.")
+            before, nul, _ = head.decode(encoding, "ignore").partition("\0")
+            if nul:
+                line, wide = before.count("\n") + 1, head.count(0) > len(head) // 3
+                fix = "UTF-16, pass --encoding utf-16-le" if wide else "text, remove them"
+                raise BinaryFileError(f"{path} seems binary: it has NUL characters, from line {line}. If it is {fix}.")
             text = io.TextIOWrapper(raw, encoding)
             try:
                 yield text

@@ -53,7 +53,7 @@ def read_documents(paths: Sequence[Path], reading: Reading, by_line: bool = Fals
             found = True
             yield document
     if not found:
-        raise UserError(f"{', '.join(map(str, paths[:3]))} is empty: it holds no text.")
+        raise UserError(f"{', '.join(map(str, paths[:3]))} holds no text: it is empty, or its text field is.")
 
 
 def detect_format(path: Path, reading: Reading) -> str:
@@ -116,8 +116,9 @@ def _parse_json(text: str, path: Path, line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
         raise UserError(
-            f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno})."
+            f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}) near {near!r}."
         ) from None
     except (RecursionError, ValueError):
         raise UserError(f"{path}, line {line}: the JSON is nested too deeply, or a number is too long.") from None
