@@ -25,6 +25,7 @@ from transformer.formats.files import local_path
 from transformer.formats.run_folder import RunFolder
 from transformer.model import Model
 from transformer.params import count_params, count_spec
+from transformer.profiling import timed
 
 Row = dict[str, Any]
 PROFILED_STEPS = 3
@@ -91,6 +92,7 @@ class _Loop:
     ) -> None:
         self.trainer, self.keeper, self.recipe, self.on_metrics = trainer, keeper, trainer.recipe, on_metrics
         self.step = self.saved = step
+        self.validating = 0.0  # seconds
         self.metrics = keeper.folder.metrics() if keeper else []
         best = keeper.best_loss() if keeper else None
         self.best = math.inf if best is None else best
@@ -117,7 +119,10 @@ class _Loop:
                     keeper.wait()
             count, seconds = self.step - first, time.perf_counter() - began
             speed = count * self.meter.tokens_per_step / seconds
-            self.say(f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation and checkpoints")
+            self.say(
+                f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation "
+                f"({self.validating:.1f} s) and checkpoints"
+            )
         return Run(trainer.model(), self.metrics, self.step, keeper.folder.path if keeper else None, stopped)
 
     def _train(self, requested: Callable[[int], int | None]) -> signal.Signals | None:
@@ -159,7 +164,8 @@ class _Loop:
             raise self._diverged(f"{MAX_STREAK} steps in a row had a loss or gradient that is not finite")
         row, ranked = self.meter.row(step, measured), None
         if validates and trainer.validates:
-            ranked = self._validate(row, last)
+            ranked, seconds = timed(self._validate, row, last)
+            self.validating += seconds
         if logs or "val_loss" in row:
             self.metrics.append(row)
             if self.keeper:

@@ -96,10 +96,10 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
         before = take_turns(workers, 3)
         for seed in range(rounds):
             say(f"Running {recipe} with seed {seed}")
-            seconds, speed, loss = _command(recipe, data, seed)
+            seconds, speed, validating, loss = _command(recipe, data, seed)
             after = take_turns(workers, 3)
             step = {name: statistics.median(before[name] + after[name]) for name in workers}
-            row = {
+            row: Row = {
                 "work": recipe,
                 "seed": seed,
                 "val_loss": loss,
@@ -107,6 +107,7 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
                 "tokens_per_second": speed,
             }
             row["share_of_bare_step"] = speed * step.pop("bare") / workers["bare"].facts["tokens"]
+            row["share_without_validation"] = row["share_of_bare_step"] / (1 - validating)
             if step:
                 row |= {
                     "pytorch_2000_steps_seconds": 2000 * min(step.values()),
@@ -117,7 +118,8 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
     return rows
 
 
-def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, float | None]:
+def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, float, float | None]:
+    """The process's seconds, the loop's tokens/s, validation's share of the loop, and the final loss."""
     with tempfile.TemporaryDirectory() as folder:
         command = [
             sys.executable,
@@ -137,8 +139,9 @@ def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, flo
             command + (["--data", *data] if data else []), env=os.environ | cold, capture_output=True, text=True
         )
         seconds = time.perf_counter() - start
-    speed = re.search(r"([\d,]+) tokens/s with validation", done.stderr)
+    speed = re.search(r"in ([\d.]+) s: ([\d,]+) tokens/s with validation \(([\d.]+) s", done.stderr)
     if done.returncode or speed is None:
         raise UserError(f"The run failed:\n{done.stderr[-1500:]}")
     loss = re.search(r"whole split: ([\d.]+)", done.stdout)
-    return seconds, float(speed[1].replace(",", "")), float(loss[1]) if loss else None
+    validating = float(speed[3]) / (float(speed[1]) + 0.01)  # both are rounded
+    return seconds, float(speed[2].replace(",", "")), validating, float(loss[1]) if loss else None

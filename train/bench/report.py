@@ -22,6 +22,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "share_of_limit": ("of limit", "{:.0%}".format),
     "share_of_bare_step": ("of bare step", "{:.0%}".format),
+    "share_without_validation": ("less validation", "{:.0%}".format),
     "mfu": ("MFU", "{:.1%}".format),
     "pytorch_2000_steps_seconds": ("2,000 PyTorch steps s", "{:.1f}".format),
     "our_speedup": ("our speed", "{:.2f}x".format),

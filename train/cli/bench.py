@@ -37,11 +37,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     encoding.add_argument("source", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL")
     for suite in (compiling, training):
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
-    for suite in (training, decoding, encoding):
-        suite.add_argument(
-            "--rounds", type=_count, metavar="N", help="turns for each contender; default: 9, or 3 with --whole"
-        )
     for suite in (compiling, training, decoding, encoding):
+        suite.add_argument("--rounds", type=_count, metavar="N", help="default: 9; 3 with --whole; 1 for compile")
         suite.add_argument("--peers", action="store_true", help="add the installed peers; compile has none")
         suite.add_argument("--plot", type=Path, metavar="FILE", help="also draw a picture")
         options.add_json(suite)
@@ -51,7 +48,7 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
     from train.bench import compiling, races
 
     if args.suite == "compile":
-        return compiling.sweep(args.source, args.data, args.depths, args.lengths)
+        return compiling.sweep(args.source, args.data, args.depths, args.lengths, args.rounds or 1)
     if args.suite == "train" and args.whole:
         return races.whole(args.whole, args.data, args.peers, args.rounds or 3)
     rounds = args.rounds or 9
