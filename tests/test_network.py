@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer as tj
-from transformer.functional import losses
+from transformer.functional import losses, network
 from transformer.functional.dropout import dropout, fold
 from transformer.functional.positions import count_tokens
 from transformer.params import model_spec
@@ -155,6 +157,24 @@ def test_bfloat16_stays_close_and_float32_asks_for_true_products():
     program = jax.jit(lambda p: tj.forward(p, tokens, MODERN).logits).lower(params).as_text()
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_a_bfloat16_gradient_stays_close_and_has_no_float32_product():
+    params, batch = random_params(SMALL), {"tokens": random_tokens((2, 9)), "targets": random_tokens((2, 9), seed=1)}
+    narrow, wide = (
+        jax.jit(jax.grad(lambda p, config=config: tj.language_model_loss(p, batch, config)))
+        for config in (SMALL.replace(dtype="bfloat16"), SMALL)
+    )
+    close(narrow(params), wide(params), 0.02)
+    operands = re.findall(r"dot_general.* : (\(.*\)) ->", narrow.lower(params).as_text())
+    assert operands and all(pair.count("xbf16>") == 2 for pair in operands)
+
+
+def test_the_rows_that_align_a_gpus_head_change_nothing(monkeypatch):
+    monkeypatch.setattr(network, "platform_of", lambda mesh: "gpu")
+    params, hidden = random_params(SMALL), normal(network.GPU_ROWS + 1, 16)
+    assert "128x16xf32" in tj.unembed.lower(params, hidden, SMALL).as_text()
+    close(tj.unembed(params, hidden, SMALL), hidden.astype(np.float64) @ np.asarray(params["embed"]["tokens"]).T)
 
 
 @pytest.mark.parametrize("rates", [dict(dropout=0.5), dict(attention_dropout=0.5), dict(mlp_dropout=0.5)], ids=str)

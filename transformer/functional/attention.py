@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from transformer.errors import UserError
-from transformer.functional.layers import precision
+from transformer.functional.layers import precision, wide_einsum
 from transformer.functional.masks import clear_padding
 
 
@@ -17,7 +17,7 @@ def attention_scores(
     """q k^T / sqrt(K), in float32. Each of the G key heads serves H/G neighbouring query heads."""
     batch, length, heads, size = q.shape
     grouped = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, size)
-    scores = jnp.einsum("bgtk,bgsk->bgts", grouped, k, precision=precision(q), preferred_element_type="float32")
+    scores = wide_einsum("bgtk,bgsk->bgts", grouped, k)
     return scores.reshape(batch, heads, length, -1) * (size**-0.5 if scale is None else scale)
 
 

@@ -17,6 +17,26 @@ def precision(x: Array) -> jax.lax.Precision:
     return jax.lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
 
 
+def wide_einsum(formula: str, a: Array, b: Array) -> Array:
+    """A product with a float32 result."""
+    if a.dtype == b.dtype == jnp.bfloat16:
+        return _widened(formula, a, b)
+    return jnp.einsum(formula, a, b, precision=precision(a), preferred_element_type="float32")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _widened(formula: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(formula, a, b, precision=precision(a), preferred_element_type="float32")
+
+
+@_widened.defjvp
+def _widened_jvp(formula: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """JAX's own rule would run the backward products in float32, at half of a GPU's rate or less."""
+    (a, b), (da, db) = primals, tangents
+    product = functools.partial(jnp.einsum, formula, precision=precision(a))
+    return _widened(formula, a, b), (product(da, b) + product(a, db)).astype(jnp.float32)
+
+
 def linear(params: Params, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
     """x @ kernel + bias, in x's dtype."""
 

@@ -19,15 +19,16 @@ from transformer.functional.call import Call, begin
 from transformer.functional.checks import as_hidden
 from transformer.functional.hooks import Capture, Captures, Edit, check_capture, check_edits
 from transformer.functional.inputs import check_inputs
-from transformer.functional.layers import ACTIVATIONS, linear, norm, precision
+from transformer.functional.layers import ACTIVATIONS, linear, norm, wide_einsum
 from transformer.functional.masks import clear_padding
 from transformer.functional.positions import sinusoids
 from transformer.functional.stack import run_stack
 from transformer.params import check_params, model_spec, stack_spec
 from transformer.parts import Params
-from transformer.sharding import constrain
+from transformer.sharding import constrain, mesh_of, platform_of
 
 Ids = Int[ArrayLike, "B T"]
+GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +84,8 @@ def unembed(params: Params, hidden: Float[Array, "*batch D"], config: Config) ->
     if "decoding_head" in params:  # the same table, laid out for a few rows
         logits = linear(params["decoding_head"], x)[:, : len(table)]
     else:
-        logits = jnp.einsum("nd,vd->nv", x, table, precision=precision(x), preferred_element_type="float32")
+        extra = -len(table) % GPU_ROWS if len(x) >= GPU_ROWS and platform_of(mesh_of(x)) == "gpu" else 0
+        logits = wide_einsum("nd,vd->nv", x, jnp.pad(table, ((0, extra), (0, 0))) if extra else table)[:, : len(table)]
     if config.head == "mlm":
         logits += params["head"]["bias"][None]
     return logits.reshape(*hidden.shape[:-1], -1)
