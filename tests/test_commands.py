@@ -120,6 +120,24 @@ def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     assert "no head 9" in cli("trace", saved, "a cat", "--head", 9, status=2).err
 
 
+def test_chat_wraps_the_prompt_and_prints_only_the_reply(cli, tmp_path):
+    model = byte_model(tie_embeddings=False)
+    model.tokenizer.settings["chat_template"] = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}>"
+    model.save(tmp_path)
+    (reply,) = model.generate("user: hi>", max_new_tokens=9, temperature=0)
+    words = ["--chat", "--prompt", "hi", "--max-new-tokens", 9, "--temperature", 0]
+    assert reply.text and cli("generate", tmp_path, *words).out == reply.text + "\n"
+
+
+@pytest.mark.slow
+def test_an_encoder_is_fine_tuned_and_scored(cli, corpus, tmp_path):
+    byte_model(causal=False, head="mlm", vocab_size=258, num_layers=1).save(base := tmp_path / "base")
+    settings = ["--steps", 30, "--optimizer.learning-rate", 1e-2, "--optimizer.warmup-steps", 2, "--cpu-devices", 8]
+    cli("train", "--init", base, "--data", corpus, "--out", tmp_path / "run", *settings)
+    before, after = (json.loads(cli("eval", x, "--data", corpus, "--json").out) for x in (base, tmp_path / "run"))
+    assert after["loss"] < 0.7 * before["loss"] and not tj.load(tmp_path / "run").config.causal
+
+
 def test_a_narrow_locale_still_gets_the_result(saved):
     words = command("generate", saved, "--prompt", "é", "--max-new-tokens", 1)
     done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})

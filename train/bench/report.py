@@ -53,21 +53,24 @@ def print_rows(rows: Sequence[Row], machine: Row) -> None:
     )
 
 
+def _plot_compiling(first: Row, works: dict[str, list[Row]], path: Path) -> None:
+    sweeps = [(("loop", "scan"), "layers", "compile_seconds"), (("length",), "length", "step_ms")]
+    sweeps = [sweep for sweep in sweeps if sweep[0][0] in works]
+    with figure(path, 1 + len(sweeps), (4 + 4 * len(sweeps), 3.6)) as (stages, *panels):
+        names = ("trace", "lower", "compile", "cached_compile")
+        stages.bar([name.split("_")[0] for name in names], [first[f"{name}_seconds"] for name in names])
+        stages.set(title=f"Start-up; a step is {first['speedup']:.1f}x faster with jit", ylabel="seconds")
+        for panel, (lines, x, y) in zip(panels, sweeps, strict=True):
+            for work in lines:
+                panel.plot(*([row[key] for row in works[work]] for key in (x, y)), "o-", label=work)
+            panel.set(xlabel=x, ylabel=y.replace("_", ", "), ylim=0)
+            panel.legend(frameon=False).set_visible(len(lines) > 1)
+
+
 def plot_rows(rows: Sequence[Row], path: Path) -> None:
     works = {work: [row for row in rows if row["work"] == work] for work in dict.fromkeys(row["work"] for row in rows)}
     if "compile_seconds" in rows[0]:
-        with figure(path, 3, (12, 3.6)) as (stages, depth, length):
-            names = ("trace", "lower", "compile", "cached_compile")
-            stages.bar([name.split("_")[0] for name in names], [rows[0][f"{name}_seconds"] for name in names])
-            stages.set(title=f"Start-up; a step is {rows[0]['speedup']:.1f}x faster with jit", ylabel="seconds")
-            for work, panel, x, y in (
-                ("loop", depth, "layers", "compile_seconds"),
-                ("scan", depth, "layers", "compile_seconds"),
-                ("length", length, "length", "step_ms"),
-            ):
-                panel.plot(*([row[key] for row in works.get(work, ())] for key in (x, y)), "o-", label=work)
-                panel.set(xlabel=x, ylabel=y.replace("_", ", "))
-            depth.legend(frameon=False)
+        _plot_compiling(rows[0], works, path)
         return
     with figure(path, len(works), (5.5 * len(works), 3)) as panels:
         for panel, (work, members) in zip(panels, works.items(), strict=True):
