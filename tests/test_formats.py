@@ -117,6 +117,17 @@ def test_a_folder_that_would_compute_something_else_is_refused(folder, changes, 
         tj.load(folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "key"), [("generation_config.json", "eos_token_id"), ("sentence_bert_config.json", "max_seq_length")]
+)
+def test_a_quoted_number_in_a_side_file_is_named(tmp_path, file, key):
+    byte_model().save(tmp_path, format="hf")
+    (tmp_path / "modules.json").write_text("[]")
+    (tmp_path / file).write_text(json.dumps({key: "256"}))
+    with pytest.raises(tj.UserError, match=f"{key} in .* whole number"):
+        tj.load(tmp_path)
+
+
 def test_truncated_pickled_and_escaping_weights_are_refused(folder):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])

@@ -27,9 +27,16 @@ def open_hf(folder: Path) -> Opened:
     if tokenizer is not None:
         generation = folder / "generation_config.json"
         ends = (read_json(generation) if generation.exists() else {}).get("eos_token_id", settings.get("eos_token_id"))
-        tokenizer.settings["end_ids"] = [ends] if isinstance(ends, int) else ends or []
+        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        tokenizer.settings["end_ids"] = [_whole(folder, "eos_token_id", end) for end in ends]
     details = {"family": family.model_type} | _read_pooling(folder)
     return config, tokenizer, details, functools.partial(tensors.load, config)
+
+
+def _whole(folder: Path, key: str, value: Any) -> int:
+    if type(value) is not int:
+        raise UserError(f"{key} in {folder} must be a whole number, without quotes. It is {value!r}.")
+    return value
 
 
 def _read_pooling(folder: Path) -> dict[str, Any]:
@@ -54,7 +61,9 @@ def _read_pooling(folder: Path) -> dict[str, Any]:
             pooling["unsupported"] = kind
     if (folder / "sentence_bert_config.json").exists():
         declared = read_json(folder / "sentence_bert_config.json")
-        pooling |= {"max_len": declared.get("max_seq_length"), "lower": bool(declared.get("do_lower_case"))}
+        limit = declared.get("max_seq_length")
+        limit = None if limit is None else _whole(folder, "max_seq_length", limit)
+        pooling |= {"max_len": limit, "lower": bool(declared.get("do_lower_case"))}
     return {"pooling": pooling}
 
 
