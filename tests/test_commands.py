@@ -53,6 +53,8 @@ print(len(jax.devices()), len(caught))
         ("--model.num-heads 3", "not divisible"),
         ("--stpes 3", "Did you mean '--steps'"),
         ("--learning-rate 3", "Did you mean '--optimizer.learning-rate'"),
+        ("--lr 3", "Did you mean '--optimizer.learning-rate'"),
+        ("text.txt", "use --data text.txt"),
         ("--steps many", "whole number"),
         ("tinny", "Did you mean 'tiny'"),
         ("typo.toml", "Unknown recipe key 'model.layers'"),
@@ -117,6 +119,8 @@ def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     assert (
         "Layer 1, head 2" in cli("trace", saved, "a cat", "--layer", -1, "--head", 2, "--html", tmp_path / "t.html").out
     )
+    assert "not a page" in cli("trace", saved, "a", "--html", data, status=2).err and data.read_text()[:4] == "text"
+    assert "no/t.html cannot be written" in cli("trace", saved, "a", "--html", tmp_path / "no/t.html", status=2).err
     assert "no head 9" in cli("trace", saved, "a cat", "--head", 9, status=2).err
 
 
@@ -136,6 +140,14 @@ def test_an_encoder_is_fine_tuned_and_scored(cli, corpus, tmp_path):
     cli("train", "--init", base, "--data", corpus, "--out", tmp_path / "run", *settings)
     before, after = (json.loads(cli("eval", x, "--data", corpus, "--json").out) for x in (base, tmp_path / "run"))
     assert after["loss"] < 0.7 * before["loss"] and not tj.load(tmp_path / "run").config.causal
+
+
+def test_a_run_on_pairs_ends_with_one_answer_to_a_real_prompt(cli, tmp_path):
+    (data := tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2=", "completion": "4"}\n' * 60)
+    printed = cli(
+        "train", "--data", data, "--out", tmp_path / "run", *FLAGS, "--steps", 40, "--optimizer.name", "adamw"
+    )
+    assert "Sample:\n2+2=4\n" in printed.out and "--prompt 2+2= " in printed.err
 
 
 def test_a_narrow_locale_still_gets_the_result(saved):

@@ -289,3 +289,9 @@ def test_compare_groups_seeds(cli, corpus, tmp_path):
         f"{first['val_loss']:.4f} ±" in cli("compare", *folders).out
         and (tmp_path / "curves.png").read_bytes()[1:4] == b"PNG"
     )
+    record = json.loads((folders[2] / "run.json").read_text())
+    record["identity"] |= {"tokenizer": "another", "model.d_model": 512, "optimizer.learning_rate": 0.5}
+    (folders[2] / "run.json").write_text(json.dumps(record))
+    printed = cli("compare", *folders)
+    assert "differ in tokenizer, so their losses are not comparable" in printed.err
+    assert len(printed.out.splitlines()[0].split()) == 6 and "model.d_model=512; " in printed.out

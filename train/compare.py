@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,10 @@ def compare_runs(paths: Sequence[str]) -> list[Group]:
     settings_of = [json.loads(key) for key in members]
     keys = {key for settings in settings_of for key in settings}
     differing = sorted(key for key in keys if len({str(settings.get(key)) for settings in settings_of}) > 1)
+    scored_on = ["val_data", "tokenizer", "model.causal", "mask_rate"]
+    scored_on += [] if settings_of[0].get("val_data") else ["data", "val_fraction"]
+    if unlike := [key for key in scored_on if key in differing]:
+        warnings.warn(f"These runs differ in {' and '.join(unlike)}, so their losses are not comparable.", stacklevel=2)
     groups = []
     for settings, runs in zip(settings_of, members.values(), strict=True):
         names, seeds, parameters, curves, scored = zip(*runs, strict=True)

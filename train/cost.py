@@ -22,7 +22,7 @@ PEAK_TFLOPS = {
 }  # fmt: skip
 MEMORY_ADVICE = (
     "Lower --batch-size or raise --micro-batches; set --model.remat full, --model.attention blockwise or "
-    "--model.dtype bfloat16; or spread the weights with --mesh.fsdp. `transformer plan` shows the sizes."
+    "--model.dtype bfloat16; or spread the weights with --mesh.fsdp."
 )
 
 
@@ -86,5 +86,6 @@ def require_fit(what: str, needed: int, mesh: jax.sharding.Mesh) -> None:
     """Refuse before allocating: a host that runs out of memory kills the process without a word."""
     if (limit := device_memory(mesh)) is not None and needed > limit:
         raise UserError(
-            f"Out of memory: {what} needs {size(needed)} on each device, which has {size(limit)}. {MEMORY_ADVICE}"
+            f"Out of memory: {what} needs {size(needed)} on each device, which has {size(limit)}. {MEMORY_ADVICE} "
+            "`transformer plan` shows the sizes."
         )

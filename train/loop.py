@@ -110,6 +110,7 @@ class _Loop:
             trainer.state, trainer.frozen = restore()
         else:
             self.batch = trainer.batch(self.step)
+            self.say("Compiling the step.")
             trainer.prepare(restore, self.batch)
             bar = progress("step", steps, line_every=2) if hosts.leads() else contextlib.nullcontext(lambda *_: None)
             with hosts.stop_requests() as requested, bar as self.show:
@@ -120,8 +121,7 @@ class _Loop:
             count, seconds = self.step - first, time.perf_counter() - began
             speed = count * self.meter.tokens_per_step / seconds
             self.say(
-                f"Trained {count} steps in {seconds:.1f} s: {speed:,.0f} tokens/s with validation "
-                f"({self.validating:.1f} s) and checkpoints"
+                f"Trained {count} steps in {seconds:.1f} s ({self.validating:.1f} s validating): {speed:,.0f} tokens/s"
             )
         return Run(trainer.model(), self.metrics, self.step, keeper.folder.path if keeper else None, stopped)
 
@@ -135,6 +135,7 @@ class _Loop:
                         profiler.enter_context(jax.profiler.trace(self.keeper.folder.profile))
                     self.measured = self.trainer.step(self.batch)
                     self.step += 1
+                    self.show(self.step, None)
                     if self.step < recipe.steps:  # on its way to the devices while they work
                         self.batch = self.trainer.batch(self.step)
                     if recipe.profile and self.step in (first + 2 + PROFILED_STEPS, recipe.steps):
@@ -214,7 +215,7 @@ class _Loop:
         )
         self.say(
             f"Model: {count_params(config):,} parameters{adapters}; "
-            f"{config.num_layers} layers of width {config.d_model}; {config.dtype}"
+            f"{config.num_layers} layer{'s' * (config.num_layers > 1)} of width {config.d_model}; {config.dtype}"
         )
         if corpus is not None:
             held_out = 0 if corpus.val is None else corpus.val.stop - corpus.val.start

@@ -99,7 +99,8 @@ def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None 
         # Quoted, so that a no-break space or a curly quote shows.
         place = re.search(r"at line (\d+)", str(error))
         line = "" if place is None else " in " + ascii(text.split("\n")[int(place[1]) - 1][:80])
-        raise UserError(f"{path} is not valid TOML: {error}{line}.") from None
+        advice = "" if path.suffix.lower() == ".toml" else f" To train on it, use --data {path}."
+        raise UserError(f"{path} is not valid TOML: {error}{line}.{advice}") from None
     changes = parse(flags or {})
     if "dtype" in changes.get("model", {}):
         values.pop("dtype", None)

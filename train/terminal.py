@@ -29,12 +29,12 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column, name in enumerate(header):
         numeric = all(re.fullmatch(r"(-?\d.*)?", row[column]) for row in rows)
-        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
+        table.add_column(name, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
     for row in rows:
         table.add_row(*row)
     if title:
         show(title)
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(table)
     show("")
 
 
@@ -50,13 +50,13 @@ def duration(seconds: float) -> str:
 
 @contextlib.contextmanager
 def progress(label: str, total: float, line_every: float = 10) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, note="")`: a bar on a terminal, and otherwise a plain line now and then."""
+    """Yields `update(done, note="")`: a bar, or off a terminal a line now and then. None only moves the bar."""
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         last = time.monotonic()
 
-        def line(done: float, note: str = "") -> None:
+        def line(done: float, note: str | None = "") -> None:
             nonlocal last
-            if time.monotonic() - last >= line_every:
+            if note is not None and time.monotonic() - last >= line_every:
                 last = time.monotonic()
                 say(f"{label} {note or f'{min(1, done / total):.0%}'}")
 
@@ -75,4 +75,4 @@ def progress(label: str, total: float, line_every: float = 10) -> Iterator[Calla
         *columns, console=Console(stderr=True), refresh_per_second=2, transient=True, redirect_stdout=False
     ) as bar:
         task = bar.add_task(label, total=total, note="")
-        yield lambda done, note="": bar.update(task, completed=done, note=note)
+        yield lambda done, note="": bar.update(task, completed=done, **({} if note is None else {"note": note}))

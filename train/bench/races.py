@@ -139,9 +139,9 @@ def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, flo
             command + (["--data", *data] if data else []), env=os.environ | cold, capture_output=True, text=True
         )
         seconds = time.perf_counter() - start
-    speed = re.search(r"in ([\d.]+) s: ([\d,]+) tokens/s with validation \(([\d.]+) s", done.stderr)
+    speed = re.search(r"in ([\d.]+) s \(([\d.]+) s validating\): ([\d,]+) tokens/s", done.stderr)
     if done.returncode or speed is None:
         raise UserError(f"The run failed:\n{done.stderr[-1500:]}")
     loss = re.search(r"whole split: ([\d.]+)", done.stdout)
-    validating = float(speed[3]) / (float(speed[1]) + 0.01)  # both are rounded
-    return seconds, float(speed[2].replace(",", "")), validating, float(loss[1]) if loss else None
+    validating = float(speed[2]) / (float(speed[1]) + 0.01)  # both are rounded
+    return seconds, float(speed[3].replace(",", "")), validating, float(loss[1]) if loss else None

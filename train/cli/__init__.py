@@ -5,7 +5,7 @@ They import JAX inside `run`, so that `--help` and a mistyped flag answer at onc
 
 import argparse
 import errno
-import importlib
+import importlib.metadata
 import io
 import logging
 import os
@@ -19,6 +19,7 @@ from train.terminal import say
 from transformer.errors import UserError, suggest
 
 COMMANDS = ("train", "prepare", "generate", "eval", "embed", "export", "compare", "trace", "plan", "bench")
+SHORTHANDS = {"lr": "learning-rate", "wd": "weight-decay", "layers": "num-layers", "heads": "num-heads"}
 MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -27,14 +28,24 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("transformer-jax")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
     parser = Parser(prog="transformer", description="Train, run and inspect transformers in JAX.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"transformer-jax {_version()}")
     group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, argparse.ArgumentParser] = {}
     for name in COMMANDS:
         module = importlib.import_module(f"train.cli.{name}")
         commands[name] = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.arguments(commands[name])
+        if name in ("train", "plan"):  # their flags would fill a screen
+            commands[name].usage = "%(prog)s [RECIPE] [--KEY VALUE ...]"
         commands[name].set_defaults(run=module.run)
     return parser, commands
 
@@ -52,8 +63,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     if unknown:
         known = commands[args.command]._option_string_actions
         word = unknown[0].partition("=")[0]
-        misplaced = [flag for flag in known if flag.endswith("." + word.lstrip("-").replace("_", "-"))]
-        advice = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(word, known)
+        name = word.lstrip("-").replace("_", "-")
+        misplaced = [flag for flag in known if flag.endswith("." + SHORTHANDS.get(name, name))]
+        advice = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(word, known.keys() - {"-h", "--help"})
         raise UserError(
             f"Unknown argument {word!r}. {advice if len(advice) < 80 else f'See `transformer {args.command} --help`.'}"
         )

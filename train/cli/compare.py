@@ -23,12 +23,21 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         show(json.dumps([{key: value for key, value in group.items() if key != "curves"} for group in groups]))
         return
+    # Few, short settings get columns. More would squeeze the results out of a terminal.
+    inline = all(len(_listed(group["settings"])) <= 40 for group in groups)
     rows = []
     for group in groups:
         loss = "" if group["val_loss"] is None else f"{group['val_loss']:.4f}"
         spread = "" if group["val_loss_std"] is None else f" ± {group['val_loss_std']:.4f}"
-        speed, settings = f"{group['tokens_per_second']:,.0f}", group["settings"].values()
+        speed, settings = f"{group['tokens_per_second']:,.0f}", group["settings"].values() if inline else ()
         rows.append(
             ["\n".join(group["runs"]), *settings, len(group["seeds"]), loss + spread, f"{group['parameters']:,}", speed]
         )
-    show_table(["runs", *groups[0]["settings"], "seeds", "validation loss", "parameters", "tokens/s"], rows)
+    names = groups[0]["settings"] if inline else ()
+    show_table(["runs", *names, "seeds", "validation loss", "parameters", "tokens/s"], rows)
+    for group in () if inline else groups:
+        show(f"{group['runs'][0]}: {_listed(group['settings'])}\n")
+
+
+def _listed(settings: dict[str, object]) -> str:
+    return "; ".join(f"{name}={value}" for name, value in settings.items())

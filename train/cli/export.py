@@ -3,7 +3,7 @@
 import argparse
 
 from train.cli import options
-from train.terminal import show
+from train.terminal import say
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,4 +17,4 @@ def run(args: argparse.Namespace) -> None:
 
     require_empty(local_path(args.out))
     options.load_model(args).save(args.out, format=args.format)
-    show(args.out)
+    say(f"Wrote {args.out}")

@@ -26,6 +26,8 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, 
         style: dict[str, Any] = {"metavar": "|".join(choices(field)) or {int: "N", float: "X"}.get(kind, "TEXT")}
         if kind is bool:
             style = {"nargs": "?", "const": "true", "metavar": "BOOL"}
+        elif key in ("out", "init"):
+            style = {"metavar": "DIR" if key == "out" else "MODEL"}
         elif key in ("data", "val_data"):
             style = {"nargs": "+", "action": "extend", "metavar": "PATH"}
         text = field.metadata["help"].partition("; none")[0] if key in required else field.metadata["help"]

@@ -15,6 +15,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     recipe = options.recipe(args)
+    from train.cost import MEMORY_ADVICE
     from train.plan import make_plan
     from transformer.runtime import set_cpu_devices
 
@@ -43,3 +44,5 @@ def run(args: argparse.Namespace) -> None:
         f"Memory: {size(plan['bytes_per_device'])}{limit} per device ({plan['method']}): "
         f"it {'fits' if plan['fits'] else 'does not fit'}"
     )
+    if not plan["fits"]:
+        show(MEMORY_ADVICE)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from train.cli import options
 from train.terminal import say, show
+from transformer.errors import UserError
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.html and args.html.exists() and args.html.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{args.html} already exists and is not a page. Give --html a name that ends in .html.")
     trace = options.load_model(args).trace(args.text, compare=args.compare)
     view = {"layer": args.layer, "head": args.head, "token": args.token}
     show(trace.render(**view))

@@ -67,15 +67,18 @@ def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
     if model.tokenizer is None:
         say(f"Saved in {out}. Next, in Python: transformer.load({str(recipe.out)!r})")
         return
-    prompt = shlex.quote(_readable(model.tokenizer, "The", "the", "a"))
+    asked: list[str] = []
+    with contextlib.suppress(UserError, OSError):  # the data may have gone since the run began
+        asked = _first_prompt(recipe)
+    prompt = shlex.quote(_readable(model.tokenizer, *asked, "The", "the", "a"))
     command = (
         f"generate {out} --prompt {prompt} --max-new-tokens 300 --slide"
         if model.config.causal
         else f"trace {out} {prompt}"
     )
     if sample and model.config.causal:
-        opening = _readable(model.tokenizer, "The" if recipe.init else "\n", " ")
-        settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True, stop_at_eos=False)
+        opening = _readable(model.tokenizer, *asked, "The" if recipe.init else "\n", " ")
+        settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True)
         (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
         show(f"\nSample:\n{(opening + completion.text).strip()}\n")
     launched = Path(sys.argv[0])
@@ -83,6 +86,15 @@ def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
         "transformer" if shutil.which("transformer") or launched.name != "transformer" else shlex.quote(str(launched))
     )
     say(f"Saved in {out}. Next:\n  {program} {command}")
+
+
+def _first_prompt(recipe: Recipe) -> list[str]:
+    """A short prompt from the data, if it consists of prompts and completions."""
+    from train.data.corpus import Source
+    from train.data.records import reading_of
+
+    first = next(Source(recipe.val_data or recipe.data, reading_of(recipe)).documents(), None)
+    return [first.prompt] if first and first.prompt and len(first.prompt) <= 200 else []
 
 
 def _readable(tokenizer: "Tokenizer", *prompts: str) -> str:

@@ -99,9 +99,9 @@ def _from_records(path: Path, records: Iterable[Record], reading: Reading) -> It
             values = [named[name] for name in chosen]
         for value in values:
             if not isinstance(value, str | None):
-                raise UserError(
-                    f"{where}: expected text, found {type(value).__name__} {str(value)[:40]}. See --text-field."
-                )
+                chat = isinstance(value, list) and value and isinstance(value[0], dict)
+                fix = "Write chats as records with a prompt and a completion" if chat else "See --text-field"
+                raise UserError(f"{where}: expected text, found {type(value).__name__} {str(value)[:40]}. {fix}.")
             if value and not value.isascii() and re.search("[\ud800-\udfff]", value):
                 raise UserError(f"{where}: the text holds half of a surrogate pair, which is not valid Unicode.")
         if values[-1] and values[-1].strip():

@@ -34,6 +34,8 @@ def read_json(path: Path, kind: type = dict) -> Any:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file so that a crash leaves the old one or the new one."""
+    if not path.parent.is_dir():
+        raise UserError(f"{path} cannot be written: the folder {path.parent} does not exist.")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

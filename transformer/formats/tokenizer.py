@@ -115,7 +115,9 @@ class Tokenizer:
             listed = ", ".join(map(repr, lost[:10])) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
             problem = f"The tokenizer does not know {listed} in {source}"
             if unknown is None:
-                raise UserError(f"{problem}. Remove them, or train with --tokenizer byte or bpe.")
+                raise UserError(
+                    f"{problem}. Remove them, or train a new model, without --init, with --tokenizer byte or bpe."
+                )
             warnings.warn(f"{problem}; each becomes {self.backend.id_to_token(unknown)}.", stacklevel=3)
         self._checked.update(fresh)
 
