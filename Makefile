@@ -24,8 +24,9 @@ lint: $(VENV)/.lint
 
 # libtpu makes JAX look for a TPU, so it gets an environment of its own.
 tpu:
-	$(MAKE) VENV=.venv-tpu .venv-tpu/.test .venv-tpu/.tpu
-	.venv-tpu/bin/python -m pytest -q -m tpu
+	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/pip install -q -e ".[tpu]" pytest hypothesis
+	.venv-tpu/bin/python -m pytest -q -m tpu tests/test_tpu.py
 
 # Installs and downloads nothing: it uses the virtual environment if there is one, and else $(PYTHON) as it is.
 gpu: RUN = PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -41,6 +42,6 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(addprefix $(VENV)/.,test lint parity tpu): $(VENV)/.%: $(VENV)/.core
+$(addprefix $(VENV)/.,test lint parity): $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install -q -e ".[$*]"
 	@touch $@
