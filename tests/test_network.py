@@ -170,6 +170,17 @@ def test_a_bfloat16_gradient_stays_close_and_has_no_float32_product():
     assert operands and all(pair.count("xbf16>") == 2 for pair in operands)
 
 
+def test_a_frozen_bfloat16_head_has_derivatives_in_both_modes():
+    params, hidden, weights = random_params(SMALL), normal(3, 16), normal(3, 19, seed=1)
+    table = np.asarray(params["embed"]["tokens"], np.float64)
+
+    def logits(x):
+        return tj.unembed(params, x, SMALL.replace(dtype="bfloat16"))
+
+    close(jax.jit(jax.grad(lambda x: (logits(x) * weights).sum()))(hidden), weights @ table, 0.02)
+    close(jax.jvp(logits, (hidden,), (hidden,))[1], hidden @ table.T, 0.02)
+
+
 def test_the_rows_that_align_a_gpus_head_change_nothing(monkeypatch):
     monkeypatch.setattr(network, "platform_of", lambda mesh: "gpu")
     params, hidden = random_params(SMALL), normal(network.GPU_ROWS + 1, 16)

@@ -19,14 +19,14 @@ def precision(x: Array) -> jax.lax.Precision:
 
 def wide_einsum(formula: str, a: Array, b: Array) -> Array:
     """A product with a float32 result."""
-    if a.dtype == b.dtype == jnp.bfloat16:
-        return _widened(formula, a, b)
+    return (_widened if a.dtype == b.dtype == jnp.bfloat16 else _wide)(formula, a, b)
+
+
+def _wide(formula: str, a: Array, b: Array) -> Array:
     return jnp.einsum(formula, a, b, precision=precision(a), preferred_element_type="float32")
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _widened(formula: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(formula, a, b, precision=precision(a), preferred_element_type="float32")
+_widened = jax.custom_jvp(_wide, nondiff_argnums=(0,))
 
 
 @_widened.defjvp
