@@ -124,6 +124,7 @@ def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     assert "no head 9" in cli("trace", saved, "a cat", "--head", 9, status=2).err
 
 
+@pytest.mark.slow
 def test_chat_wraps_the_prompt_and_prints_only_the_reply(cli, tmp_path):
     model = byte_model(tie_embeddings=False)
     model.tokenizer.settings["chat_template"] = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}>"
@@ -142,6 +143,7 @@ def test_an_encoder_is_fine_tuned_and_scored(cli, corpus, tmp_path):
     assert after["loss"] < 0.7 * before["loss"] and not tj.load(tmp_path / "run").config.causal
 
 
+@pytest.mark.slow
 def test_a_run_on_pairs_ends_with_one_answer_to_a_real_prompt(cli, tmp_path):
     (data := tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2=", "completion": "4"}\n' * 60)
     printed = cli(
@@ -150,6 +152,7 @@ def test_a_run_on_pairs_ends_with_one_answer_to_a_real_prompt(cli, tmp_path):
     assert "Sample:\n2+2=4\n" in printed.out and "--prompt 2+2= " in printed.err
 
 
+@pytest.mark.slow
 def test_a_narrow_locale_still_gets_the_result(saved):
     words = command("generate", saved, "--prompt", "é", "--max-new-tokens", 1)
     done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
