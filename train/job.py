@@ -1,27 +1,17 @@
-"""From a recipe to a model's Config, a tokenizer, batches and devices. Mistakes surface here, before compiling."""
+"""From a recipe to the model that a run begins with."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Int
 
-from train.data.corpus import Source, choose_tokenizer
-from train.data.records import reading_of
-from train.data.windows import Windows, scramble, split
-from train.layout import Layout
-from train.objectives import Batch, Objective, check_objective, make_objective
 from train.recipe import Recipe
 from transformer.config import CODE, EXECUTION, Config, to_record
 from transformer.errors import UserError
+from transformer.formats.run_folder import RunFolder
 from transformer.formats.tokenizer import Tokenizer
-from transformer.functional.checks import check_range
 from transformer.model import open_model
 from transformer.parts import Params
 
@@ -39,7 +29,7 @@ class Start:
     read: Callable[[str, Mesh | None], Params] | None = None
 
 
-def open_start(recipe: Recipe, platform: str) -> Start:
+def open_start(recipe: Recipe, platform: str, folder: RunFolder | None = None) -> Start:
     dtype = recipe.dtype if recipe.dtype != "auto" else recipe.model.dtype if platform == "cpu" else "bfloat16"
     asked = recipe.model.replace(dtype=dtype)
     if recipe.init is None:
@@ -60,91 +50,3 @@ def open_start(recipe: Recipe, platform: str) -> Start:
             )
     config = config.replace(**{name: getattr(asked, name) for name in (*DROPOUT, *EXECUTION)})
     return Start(config, min(asked.max_len, config.max_len), tokenizer, details, read)
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """A recipe's data, as batches."""
-
-    name: str
-    train: Windows
-    val: Windows | None
-    objective: Objective
-    vocab_size: int
-    identity: dict[str, str | None]
-
-    def rows(self, seed: int, batch_size: int, step: int, rows: Int[np.ndarray, " N"]) -> Batch:
-        """These rows of this step's batch."""
-        draws = np.where(rows < 0, -1, step * batch_size + rows)
-        return self._batch(self.train, self.train.shuffled(seed, draws), scramble(seed, draws, 1))
-
-    def validation(self, layout: Layout, limit: int | None = None) -> Iterator[Any]:
-        """The whole split, or `limit` evenly spaced windows of it. Neither depends on the seed."""
-        val, width = self.val, layout.rows.shape[1]
-        if val is None:
-            return
-        count = min(val.count, limit or val.count)
-        for first in range(0, count, width):
-            places = np.arange(first, first + width)[None]
-            index = np.where(places < count, places * val.count // count, -1)
-            yield layout.place(lambda rows: self._batch(val, val.in_order(rows), scramble(rows)), index)
-
-    def _batch(self, windows: Windows, rows: Any, keys: np.ndarray) -> Batch:
-        windows.tokens.check_ids(self.vocab_size, rows.ids)
-        return self.objective(rows, keys)
-
-
-def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
-    """The Config with room for all of the tokenizer's ids."""
-    if tokenizer is None:
-        if config.vocab_size is None:
-            raise UserError("Token files do not say how they were made. Pass --tokenizer, or --model.vocab-size.")
-        return config
-    if (config.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
-        raise UserError(
-            f"model.vocab_size={config.vocab_size} is below the tokenizer's {tokenizer.vocab_size}. "
-            "Raise it or leave it out."
-        )
-    return config.replace(vocab_size=config.vocab_size or tokenizer.vocab_size)
-
-
-def open_corpus(recipe: Recipe, start: Start, known: Tokenizer | None = None) -> tuple[Corpus, Start]:
-    """The data, and `start` with its tokenizer and vocabulary. `known` is the tokenizer of a resumed run."""
-    check_objective(recipe.objective, start.config)
-    sources = [Source(paths, reading_of(recipe)) for paths in (recipe.data, *[recipe.val_data] * bool(recipe.val_data))]
-    if start.read is None:
-        tokenizer = known or choose_tokenizer(
-            recipe.tokenizer, sources, start.config.vocab_size, not start.config.causal
-        )
-        start = dataclasses.replace(start, config=sized(start.config, tokenizer), tokenizer=tokenizer)
-    vocab_size = start.config.vocab_size or 0
-    objective = make_objective(start.config, start.tokenizer, recipe.mask_rate)
-    train, *others = tokens = [source.tokens(start.tokenizer) for source in sources]
-    for each in tokens:
-        each.check_ids(vocab_size)
-    val = others[0] if others else None
-    windows = split(train, val, recipe.val_fraction, start.length, objective.overlap)
-    vocabulary = start.tokenizer and json.dumps(start.tokenizer.backend.get_vocab(), sort_keys=True)
-    identity = {
-        "data": train.describe(),
-        "val_data": None if val is None else val.describe(),
-        "tokenizer": vocabulary and f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}",
-    }
-    return Corpus(sources[0].name, *windows, objective, vocab_size, identity), start  # type: ignore[arg-type]
-
-
-def own_batch(batches: Callable[[int], Any], step: int, config: Config, rows: int | None = None) -> Any:
-    """A user's batch on the host, checked as far as it can be."""
-    batch = batches(step)
-    if isinstance(batch, Mapping):
-        batch = {name: np.asarray(x) if isinstance(x, list) else x for name, x in batch.items()}
-    batch = jax.tree.map(np.asarray, batch)
-    sizes = {x.shape[:1] for x in jax.tree.leaves(batch)}
-    if len(sizes) != 1 or sizes in ({()}, {(0,)}) or (rows is not None and sizes != {(rows,)}):
-        raise UserError(
-            f"Each array of each batch needs the same first axis. Step {step} has {jax.tree.map(np.shape, batch)}."
-        )
-    if isinstance(batch, dict) and "tokens" in batch and config.vocab_size:
-        masked = np.shape(batch.get("mask", ())) == batch["tokens"].shape
-        check_range("Token id", batch["tokens"], config.vocab_size, batch["mask"] if masked else None)
-    return batch

@@ -16,7 +16,7 @@ import optax
 from train import cost, hosts
 from train.metrics import Meter, finite
 from train.recipe import Recipe
-from train.resume import Keeper, identity_of, known_tokenizer
+from train.resume import Keeper, identity_of
 from train.step import MAX_STREAK, Loss
 from train.terminal import progress, say
 from train.trainer import Trainer, set_up
@@ -70,7 +70,7 @@ def fit(
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
     try:
-        trainer = Trainer(recipe, loss, optimizer, batches, known_tokenizer(folder, recipe) if folder else None)
+        trainer = Trainer(recipe, loss, optimizer, batches, folder)
         if folder is None:
             return _Loop(trainer, None, 0, on_metrics).run()
         own = {

@@ -13,7 +13,8 @@ from train import cost
 from train.data.corpus import Source, choose_tokenizer
 from train.data.records import reading_of
 from train.data.vocabulary import BPE_SIZE
-from train.job import open_start, sized
+from train.feed import sized
+from train.job import open_start
 from train.layout import Layout, make_layout
 from train.objectives import check_objective
 from train.recipe import Recipe

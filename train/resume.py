@@ -20,7 +20,6 @@ from transformer.config import EXECUTION, to_record
 from transformer.errors import UserError
 from transformer.formats import checkpoint
 from transformer.formats.run_folder import RunFolder
-from transformer.formats.tokenizer import Tokenizer, read_tokenizer
 from transformer.params import count_params
 from transformer.parts import Params
 
@@ -32,16 +31,6 @@ def identity_of(recipe: Recipe, start: Start, data: dict[str, Any]) -> dict[str,
     settings = {key: value for key, value in to_flat(recipe).items() if key in IDENTITY or key.startswith("optimizer.")}
     model = {f"model.{name}": value for name, value in to_record(start.config).items()}
     return data | settings | model | {"window": start.length, "fine-tuning": recipe.init is not None}
-
-
-def known_tokenizer(folder: RunFolder, recipe: Recipe) -> Tokenizer | None:
-    """A run's own tokenizer, where making it again would need the network or a BPE trainer."""
-    if not folder.exists or recipe.tokenizer in (None, "char") or not (folder.path / "tokenizer.json").exists():
-        return None
-    record = folder.read()
-    if record["tokenizer_source"] != [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal]:
-        return None
-    return read_tokenizer(folder.path / "tokenizer.json", record["tokenizer"])
 
 
 class Keeper:

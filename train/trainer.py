@@ -11,13 +11,14 @@ import numpy as np
 import optax
 
 from train import cost
-from train.job import Corpus, open_corpus, open_start, own_batch
+from train.feed import Corpus, open_corpus, own_batch
+from train.job import open_start
 from train.layout import make_layout
 from train.recipe import Recipe
 from train.step import Loss, Program, State
 from transformer import runtime
 from transformer.errors import UserError
-from transformer.formats.tokenizer import Tokenizer
+from transformer.formats.run_folder import RunFolder
 from transformer.model import Model
 from transformer.parts import Params
 from transformer.profiling import program_bytes
@@ -45,12 +46,12 @@ class Trainer:
         loss: Loss | None = None,
         optimizer: optax.GradientTransformation | None = None,
         batches: Callable[[int], Any] | None = None,
-        tokenizer: Tokenizer | None = None,
+        folder: RunFolder | None = None,
     ) -> None:
         """Reads the data and checks the settings. It allocates no weights and compiles nothing."""
         self.recipe, self.batches = recipe, batches
         platform = jax.default_backend()
-        self.start = open_start(recipe, platform)
+        self.start = open_start(recipe, platform, folder)
         self.backend = cost.training_backend(self.start.config, self.start.length, platform)
         self.corpus: Corpus | None = None
         self.batch_size, self.length = recipe.batch_size, self.start.length
@@ -62,7 +63,7 @@ class Trainer:
             self.batch_size, self.length = shape[0], math.prod(shape[1:2])
         self._make_layout(may_fill=loss is None and batches is None)  # a wrong mesh need not wait for tokenising
         if batches is None or recipe.data:
-            self.corpus, self.start = open_corpus(recipe, self.start, tokenizer)
+            self.corpus, self.start = open_corpus(recipe, self.start, folder)
         elif recipe.val_data or recipe.tokenizer not in (None, "char"):
             raise UserError("With your own batches, val_data and tokenizer also need recipe.data.")
         self.config = self.start.config
