@@ -10,6 +10,7 @@ from transformer.errors import UserError
 from transformer.formats import checkpoint
 from transformer.formats.files import local_path
 from transformer.formats.hf import hub
+from transformer.formats.hf.tokenizer_files import read_tokenizer_folder
 from transformer.formats.run_folder import RunFolder
 from transformer.formats.tokenizer import END, MASK, Tokenizer, read_tokenizer
 
@@ -100,6 +101,8 @@ def fetch_tokenizer(source: str) -> Tokenizer:
     if RunFolder(path).exists:
         return read_tokenizer(path / "tokenizer.json", RunFolder(path).read()["tokenizer"])
     try:
-        return read_tokenizer(path if path.exists() else hub.download(source, hub.TOKENIZER_FILES))
+        if path.is_file():
+            return read_tokenizer(path)
+        return read_tokenizer_folder(path if path.exists() else hub.download(source, hub.TOKENIZER_FILES))
     except UserError as error:
         raise UserError(f"--tokenizer takes {', '.join(KINDS)}, a path or a Hub name. {error}") from None

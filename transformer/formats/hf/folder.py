@@ -7,13 +7,19 @@ from typing import Any
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.formats.files import new_folder, read_json, write_json, write_text
+from transformer.formats.hf import hub
 from transformer.formats.hf.families import read_config, write_config
+from transformer.formats.hf.tokenizer_files import read_tokenizer_folder
 from transformer.formats.hf.weights import Tensors, write_weights
 from transformer.formats.stored import Opened
-from transformer.formats.tokenizer import USUAL_NAMES, Tokenizer, read_tokenizer
+from transformer.formats.tokenizer import USUAL_NAMES, Tokenizer
 from transformer.parts import Params
 
 POOLING = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "last"}
+
+
+def download_hf(name: str, revision: str | None) -> Path:
+    return hub.download(name, hub.SETTINGS_FILES + hub.TOKENIZER_FILES + hub.WEIGHT_FILES, revision)
 
 
 def open_hf(folder: Path) -> Opened:
@@ -23,7 +29,7 @@ def open_hf(folder: Path) -> Opened:
     if settings.get("architectures") != [family.architectures[1]] or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
-    tokenizer = read_tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+    tokenizer = read_tokenizer_folder(folder) if (folder / "tokenizer.json").exists() else None
     if tokenizer is not None:
         generation = folder / "generation_config.json"
         ends = (read_json(generation) if generation.exists() else {}).get("eos_token_id", settings.get("eos_token_id"))

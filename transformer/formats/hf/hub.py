@@ -17,7 +17,7 @@ SETTINGS_FILES = [
 WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 
 
-def download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     """The Hub's files that match, or with no network those that were downloaded before."""
     import huggingface_hub as hub
     from huggingface_hub import errors
@@ -29,7 +29,7 @@ def download(name: str, patterns: list[str]) -> Path:
             if hub.try_to_load_from_cache(name, patterns[0]) and not hub.utils.are_progress_bars_disabled():
                 hub.utils.disable_progress_bars()  # they would count files that are already here
                 quiet.callback(hub.utils.enable_progress_bars)
-            return Path(hub.snapshot_download(name, allow_patterns=patterns))
+            return Path(hub.snapshot_download(name, allow_patterns=patterns, revision=revision))
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its licence on the Hub, then run `hf auth login`.") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
