@@ -109,7 +109,8 @@ def _read_token_file(path: Path) -> np.ndarray:
     return array
 
 
-def read_token_files(paths: Sequence[Path]) -> Tokens:
+def read_token_files(paths: Sequence[Path], *, legacy: bool = False) -> Tokens:
+    """With `legacy`, a bare .bin is read as uint16 whatever it holds, as a version-1 run read it."""
     return Tokens(
         str(paths[0]) + (" or a file after it" if paths[1:] else ""), [_read_token_file(path) for path in paths]
     )
@@ -159,7 +160,13 @@ class _Writer:
 
 
 def write_prepared(
-    path: Path, documents: Iterable[Document], tokenizer: Tokenizer, report: Callable[[int], None]
+    path: Path,
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    report: Callable[[int], None],
+    *,
+    parse_special: bool = False,
+    legacy: bool = False,
 ) -> None:
     """Tokenise into a new folder, which appears whole or not at all. `report` is told the bytes done."""
     opening, closing = tokenizer.wrapping
@@ -175,7 +182,7 @@ def write_prepared(
                 writer.add(closing or ([end] if parted and end is not None else []))
                 writer.note(start, answer)
 
-            for piece, ids in tokenize(documents, tokenizer):
+            for piece, ids in tokenize(documents, tokenizer, parse_special=parse_special, legacy=legacy):
                 if piece.opens == "document":
                     if count:
                         close_document(parted=True)

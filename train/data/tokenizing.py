@@ -104,7 +104,9 @@ def _pieces(documents: Iterable[Document], tokenizer: Tokenizer, anywhere: bool)
                 yield Piece(text, before, None if number else opens)  # type: ignore[arg-type]
 
 
-def tokenize(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[tuple[Piece, np.ndarray]]:
+def tokenize(
+    documents: Iterable[Document], tokenizer: Tokenizer, *, parse_special: bool = False, legacy: bool = False
+) -> Iterator[tuple[Piece, np.ndarray]]:
     """Each piece of each document in order, with its ids."""
     lookup = _lookup(tokenizer)
     pieces = _pieces(documents, tokenizer, anywhere=lookup is not None)
