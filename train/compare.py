@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from train.plots import figure
+from train.recipe_file import with_defaults
 from transformer.errors import UserError
 from transformer.formats.run_folder import RunFolder
 
@@ -18,15 +19,19 @@ Group = dict[str, Any]
 def compare_runs(paths: Sequence[str]) -> list[Group]:
     """Groups, best first. A run that stopped early is not averaged with ones that went further."""
     members = defaultdict(list)
+    records = {}
     for path in {Path(path).resolve(): Path(path) for path in paths}.values():
-        folder = RunFolder(path)
-        if not folder.exists:
+        if not RunFolder(path).exists:
             raise UserError(f"{path} is not a run folder. Give the --out of `transformer train`.")
-        record, rows = folder.read(), folder.metrics()
+        records[path] = RunFolder(path).read()
+    known = {key for record in records.values() for key in record["identity"] | record["execution"]}
+    for path, record in records.items():
+        rows = RunFolder(path).metrics()
         scored = [row for row in rows if row.get("val_loss") is not None]
         if not rows:
             raise UserError(f"{path} has logged nothing yet.")
         settings = record["identity"] | record["execution"] | {"steps": record["steps"], "init": record["init"]}
+        settings = with_defaults(settings, known)
         seed = settings.pop("seed")
         settings["stopped at"] = (scored or rows)[-1]["step"] if rows[-1]["step"] < record["steps"] else None
         members[json.dumps(settings, sort_keys=True)].append((str(path), seed, record["parameters"], rows, scored))

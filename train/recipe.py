@@ -53,6 +53,7 @@ class Recipe:
     text_field: str | None = setting(None, "the column or key that holds the text")
     encoding: str | None = setting(None, "for text that is not UTF-8 and has no byte-order mark")
     data_format: Format = setting("auto", "how to read the files; auto goes by name and content")
+    parse_special: bool = setting(False, "special tokens typed in the text become their ids, and can end a document")
     tokenizer: str | None = setting(None, "char, byte, bpe, a Hub name or a path; none: char, or init's")
     objective: Literal["auto", "next_token", "masked"] = setting("auto", "auto follows model.causal")
     mask_rate: float = setting(0.15, "the share of tokens that the masked objective hides", 0.001, 1)

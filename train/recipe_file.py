@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,12 @@ def to_flat(recipe: Recipe) -> dict[str, Any]:
         key: getattr(getattr(recipe, key.split(".")[0]) if "." in key else recipe, field.name)
         for key, field in FIELDS.items()
     }
+
+
+def with_defaults(stored: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """A run's stored settings. One of `keys` that it lacks is newer than the run, and so had its default."""
+    defaults = {key: FIELDS[key].default for key in keys if key in FIELDS}
+    return json.loads(json.dumps(defaults)) | dict(stored)
 
 
 def to_toml(recipe: Recipe) -> str:

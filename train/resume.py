@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +14,7 @@ from train import hosts
 from train.events import Events
 from train.job import Start
 from train.recipe import Recipe
-from train.recipe_file import to_flat, to_toml
+from train.recipe_file import to_flat, to_toml, with_defaults
 from train.step import Program, State
 from train.terminal import say
 from transformer.config import EXECUTION, to_record
@@ -30,7 +31,8 @@ IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lor
 def identity_of(recipe: Recipe, start: Start, data: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in to_flat(recipe).items() if key in IDENTITY or key.startswith("optimizer.")}
     model = {f"model.{name}": value for name, value in to_record(start.config).items()}
-    return data | settings | model | {"window": start.length, "fine-tuning": recipe.init is not None}
+    identity = data | settings | model | {"window": start.length, "fine-tuning": recipe.init is not None}
+    return json.loads(json.dumps(identity))  # as it will be read back, with lists for tuples
 
 
 class Keeper:
@@ -56,7 +58,7 @@ class Keeper:
         folder, recipe, tokenizer = self.folder, self.recipe, self.start.tokenizer
         before = folder.read() if folder.exists else None
         if before is not None:
-            old = before["identity"]
+            old = with_defaults(before["identity"], identity)
             changes = [
                 f"  {key}: was {old.get(key)}, now {identity.get(key)}"
                 for key in old | identity

@@ -11,7 +11,7 @@ from transformer.settings import choices, kinds
 if TYPE_CHECKING:
     from transformer.model import Model
 
-READING = ("text_field", "encoding", "data_format")
+READING = ("text_field", "encoding", "data_format", "parse_special")
 DEVICES = ("cpu_devices", "mesh.data", "mesh.fsdp", "mesh.tensor")
 
 

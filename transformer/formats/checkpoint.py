@@ -54,7 +54,10 @@ def _hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
 def start_save(
     path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokenizer: Tokenizer | None
 ) -> Callable[[], None]:
-    """Copy `trees` off the devices and begin to write. The returned function, on any thread, ends the save."""
+    """Copy `trees` off the devices and begin to write. The returned function, on any thread, ends the save.
+
+    For a run's checkpoints, which have one writer. A saved model goes through `save`.
+    """
     path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     leads = jax.process_index() == 0
@@ -66,24 +69,43 @@ def start_save(
 
     def finish() -> None:
         response.result()
-        if not leads:
-            return
-        if tokenizer is not None:
-            files.write_text(partial / "tokenizer.json", tokenizer.definition)
-        entries = list(partial.rglob("*"))
-        for entry in entries:
-            files.sync(entry)
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            **record,
-            "tokenizer": None if tokenizer is None else tokenizer.settings,
-            "files": _hashes(partial, (e.relative_to(partial).as_posix() for e in entries if e.is_file())),
-        }
-        files.write_json(partial / MANIFEST, manifest | {"sha256": _digest(manifest)})
-        partial.replace(path)
-        files.sync(path.parent)
+        if leads:
+            _seal(partial, record, tokenizer)
+            partial.replace(path)
+            files.sync(path.parent)
 
     return finish
+
+
+def save(path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
+    """Write a new folder, or fill an empty one. Every process calls this, and the first keeps the folder."""
+    files.require_empty(path)
+    staged = files.scratch_of(path) / "orbax"  # Orbax makes its folder itself, and a temporary one beside it
+    if jax.process_index() != 0:
+        _orbax().save_checkpointables(staged, dict(trees))
+        return
+    with files.new_folder(path) as folder:
+        _orbax().save_checkpointables(staged, dict(trees))
+        for entry in list(staged.iterdir()):
+            entry.replace(folder / entry.name)
+        staged.rmdir()
+        _seal(folder, record, tokenizer)
+
+
+def _seal(folder: Path, record: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
+    """Add the tokenizer to what Orbax wrote, and last the manifest."""
+    if tokenizer is not None:
+        files.write_text(folder / "tokenizer.json", tokenizer.definition)
+    entries = list(folder.rglob("*"))
+    for entry in entries:
+        files.sync(entry)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        **record,
+        "tokenizer": None if tokenizer is None else tokenizer.settings,
+        "files": _hashes(folder, (e.relative_to(folder).as_posix() for e in entries if e.is_file())),
+    }
+    files.write_json(folder / MANIFEST, manifest | {"sha256": _digest(manifest)})
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

@@ -1,16 +1,27 @@
 """Small file operations that must be whole or not happen."""
 
 import contextlib
+import errno
+import glob
 import hashlib
 import json
 import os
 import shutil
-import uuid
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+
 from transformer.errors import UserError
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# An existing folder may be a mount point or someone's current folder, so it is filled from within, not replaced.
+INNER_SCRATCH = ".transformer.partial"
+MOVING = f"{INNER_SCRATCH}.moving"  # lists the entries that are on their way out of the scratch folder
+MANIFESTS = ("config.json", "manifest.json", "transformer.json")  # a reader takes a folder with one to be whole
+_claimed: set[tuple[int, Path]] = set()  # by which thread
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -32,13 +43,32 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk in one way. TensorStore and safetensors raise errors of their own kinds for it."""
+    try:
+        yield
+    except Exception as error:
+        code = full_disk_code(error)
+        if code is None:
+            raise
+        raise OSError(code, f"{path} could not be written: the disk is full ({os.strerror(code)}).") from error
+
+
+def full_disk_code(error: Exception) -> int | None:
+    if isinstance(error, UserError):
+        return None
+    return next((code for code in FULL_DISK if os.strerror(code) in str(error)), None)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file so that a crash leaves the old one or the new one."""
     if not path.parent.is_dir():
         raise UserError(f"{path} cannot be written: the folder {path.parent} does not exist.")
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        # To a write-only file, np.save writes through C, which loses the cause of a failure, or all word of it.
+        with writing(path), partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -71,25 +101,140 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def contents(folder: Path) -> set[str]:
+    """The names in a folder, without a new disk's own and those of an unfinished `new_folder`."""
+    names = {entry.name for entry in folder.iterdir() if INNER_SCRATCH not in entry.name}
+    return names - {"lost+found"} - _half_moved(folder)
+
+
+def _half_moved(folder: Path) -> set[str]:
+    try:
+        return set(read_json(folder / MOVING, list))
+    except UserError:
+        return set()
+
+
 def require_empty(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or contents(path)):
         raise UserError(f"{path} already exists and is not empty. Choose a new folder; nothing was overwritten.")
+
+
+def scratch_of(path: Path) -> Path:
+    """Where the output `path` is put together."""
+    path = path.resolve()
+    return path / INNER_SCRATCH if path.is_dir() else path.with_name(f".{path.name}.partial")
+
+
+def _clear_unfinished(path: Path) -> None:
+    """Remove what a writer of `path` left. Only for the holder of its claim."""
+    if path.is_dir():
+        half_moved = _half_moved(path)
+        for entry in list(path.iterdir()):
+            if entry.name in half_moved or entry.name == INNER_SCRATCH:
+                _remove(entry)
+        _remove(path / MOVING)
+        _remove(path / f".{MOVING}.partial")
+        return
+    # Orbax adds a suffix of its own, and the first release put eight hex digits in the name.
+    for pattern in (".partial", ".partial.orbax-*", f".{'[0-9a-f]' * 8}.partial"):
+        for leftover in path.parent.glob(f".{glob.escape(path.name)}{pattern}"):
+            _remove(leftover)
+
+
+@contextlib.contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Be the only writer of the output `path`, and clear what a killed one left. Claims of one thread may nest.
+
+    The claim ends with the process, however that ends.
+    """
+    target = path.resolve()
+    holder = (threading.get_ident(), target)
+    if holder in _claimed:
+        yield
+        return
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    lock_file = Path(f"{scratch_of(target)}.lock")
+    lock = filelock.FileLock(lock_file)
+    try:
+        with writing(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another command is writing {path}. Wait for it, or choose another name.") from None
+    _claimed.add(holder)
+    try:
+        _clear_unfinished(target)
+        yield
+    finally:
+        _claimed.remove(holder)
+        with contextlib.suppress(OSError):
+            _clear_unfinished(target)
+            lock_file.unlink()  # while it is held, so that nobody locks a file that has lost its name
+            for parent in new_parents:
+                parent.rmdir()  # fails, rightly, once the output is in it
+        lock.release()
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Claim `path`, which must not exist. It appears once the block has written it."""
+    refusal = UserError(f"{path} already exists. Choose a new name; nothing was overwritten.")
+    if path.is_dir():
+        raise refusal
+    with claim(path):
+        if path.exists():
+            raise refusal
+        with replacing(path.resolve()) as file:
+            yield file
+            if path.exists():  # made meanwhile by another program
+                raise refusal
+
+
+@contextlib.contextmanager
+def claim_folder(path: Path) -> Iterator[None]:
+    """Claim a folder that is absent or empty. A command does this before the work that leads to `new_folder`."""
+    require_empty(path)  # so that a refusal touches nothing
+    with claim(path):
+        require_empty(path)
+        yield
 
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that takes the name `path` once the block has filled it."""
-    require_empty(path)
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for file in partial.rglob("*"):
-            sync(file)
-        partial.replace(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    """A scratch folder whose files become those of `path` once the block has filled it."""
+    with claim_folder(path), writing(path):
+        target, scratch = path.resolve(), scratch_of(path)
+        scratch.mkdir()
+        try:
+            yield scratch
+            for entry in scratch.rglob("*"):
+                sync(entry)
+            require_empty(path)
+            if scratch.parent == target:
+                _move_up(scratch)
+            else:
+                scratch.replace(target)
+            sync(scratch.parent)
+        finally:
+            _remove(scratch)
+
+
+def _move_up(scratch: Path) -> None:
+    """Several renames are not one step, so a list of them tells the next writer what a killed one left."""
+    folder = scratch.parent
+    names = sorted((entry.name for entry in scratch.iterdir()), key=lambda name: name in MANIFESTS)
+    write_json(folder / MOVING, names)
+    for name in names:
+        (scratch / name).replace(folder / name)
+    scratch.rmdir()
+    (folder / MOVING).unlink()
 
 
 def check_version(record: dict[str, Any], known: int, path: Path) -> None:
