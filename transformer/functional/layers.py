@@ -9,7 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.config import Config
+from transformer.devices import chip_of
 from transformer.parts import Params
+
+GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
 
 
 def precision(x: Array) -> jax.lax.Precision:
@@ -37,23 +40,42 @@ def _widened_jvp(formula: str, primals: tuple[Array, Array], tangents: tuple[Arr
     return _widened(formula, a, b), (product(da, b) + product(a, db)).astype(jnp.float32)
 
 
+def _rows(x: Float[Array, "*batch D"]) -> Array:
+    """A CPU is faster with one batch axis, backward pass included. A TPU would copy x to join them."""
+    return x.reshape(-1, x.shape[-1]) if chip_of(x).platform == "cpu" else x
+
+
+def _spread(vector: Float[Array, " D"], x: Float[Array, "*batch D"]) -> Array:
+    return jax.lax.broadcast_to_rank(vector, x.ndim)
+
+
+def table_logits(table: Float[Array, "V D"], x: Float[Array, "*batch D"]) -> Float[Array, "*batch V"]:
+    """Each vector's product with each row of the table, in float32."""
+    size, table = len(table), table.astype(x.dtype)
+    if chip_of(x).platform == "gpu" and math.prod(x.shape[:-1]) >= GPU_ROWS:
+        table = jnp.pad(table, ((0, -size % GPU_ROWS), (0, 0)))
+    logits = wide_einsum("...d,vd->...v", _rows(x), table)
+    return logits[..., :size].reshape(*x.shape[:-1], size)
+
+
 def linear(params: Params, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
     """x @ kernel + bias, in x's dtype."""
 
     def product(rows: Array, matrix: Array) -> Array:
         return jnp.matmul(rows, matrix.astype(x.dtype), precision=precision(x))
 
-    rows = x.reshape(-1, x.shape[-1])  # XLA's CPU code is faster for one 2-D product, backward pass included
+    rows = _rows(x)
     y = product(rows, params["kernel"]) if "kernel" in params else _product_turned(rows, params["kernel_t"])
     if "lora" in params:
         y += product(product(rows, params["lora"]["a"]), params["lora"]["b"])
     if "bias" in params:
-        y += params["bias"].astype(x.dtype)[None]
+        y += _spread(params["bias"].astype(x.dtype), y)
     return y.reshape(*x.shape[:-1], -1)
 
 
 def _product_turned(rows: Float[Array, "N I"], kernel: Float[Array, "O I"]) -> Float[Array, "N O"]:
     """For decoding on a CPU. XLA streams the weights up to twice as fast as a batch of slabs."""
+    rows = rows.reshape(-1, rows.shape[-1])
     count = math.gcd(len(kernel), 8 if len(rows) == 1 else 2 if len(rows) <= 64 else 1)
     both, split = jnp.broadcast_to(rows, (count, *rows.shape)), kernel.reshape(count, -1, kernel.shape[1])
     return jnp.einsum("hni,hoi->nho", both, split.astype(rows.dtype), precision=precision(rows)).reshape(len(rows), -1)
@@ -61,12 +83,12 @@ def _product_turned(rows: Float[Array, "N I"], kernel: Float[Array, "O I"]) -> F
 
 def normalize(params: Params, x: Float[Array, "*batch D"], eps: float, centre: bool) -> Float[Array, "*batch D"]:
     """LayerNorm if `centre`, else RMSNorm, in float32."""
-    y = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    y = _rows(x).astype(jnp.float32)
     if centre:
         y -= y.mean(-1, keepdims=True)
-    y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * params["scale"][None]
+    y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * _spread(params["scale"], y)
     if "bias" in params:
-        y += params["bias"][None]
+        y += _spread(params["bias"], y)
     return y.astype(x.dtype).reshape(x.shape)
 
 
