@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer as tj
-from transformer.functional import losses, network
+from transformer.devices import Chip
+from transformer.functional import layers, losses
 from transformer.functional.dropout import dropout, fold
 from transformer.functional.positions import count_tokens
 from transformer.params import model_spec
@@ -182,8 +183,8 @@ def test_a_frozen_bfloat16_head_has_derivatives_in_both_modes():
 
 
 def test_the_rows_that_align_a_gpus_head_change_nothing(monkeypatch):
-    monkeypatch.setattr(network, "platform_of", lambda mesh: "gpu")
-    params, hidden = random_params(SMALL), normal(network.GPU_ROWS + 1, 16)
+    monkeypatch.setattr(layers, "chip_of", lambda x: Chip("gpu"))
+    params, hidden = random_params(SMALL), normal(layers.GPU_ROWS + 1, 16)
     assert "128x16xf32" in tj.unembed.lower(params, hidden, SMALL).as_text()
     close(tj.unembed(params, hidden, SMALL), hidden.astype(np.float64) @ np.asarray(params["embed"]["tokens"]).T)
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from train.recipe import Recipe
 from transformer.config import CODE, EXECUTION, Config, to_record
+from transformer.devices import Chip
 from transformer.errors import UserError
 from transformer.formats.run_folder import RunFolder
 from transformer.formats.tokenizer import Tokenizer
@@ -29,9 +30,16 @@ class Start:
     read: Callable[[str, Mesh | None], Params] | None = None
 
 
-def open_start(recipe: Recipe, platform: str, folder: RunFolder | None = None) -> Start:
-    dtype = recipe.dtype if recipe.dtype != "auto" else recipe.model.dtype if platform == "cpu" else "bfloat16"
-    asked = recipe.model.replace(dtype=dtype)
+def compute_dtype(recipe: Recipe, chip: Chip) -> str:
+    if recipe.dtype != "auto":
+        return recipe.dtype
+    return "bfloat16" if chip.has_bfloat16 else recipe.model.dtype
+
+
+def open_start(recipe: Recipe, chip: Chip | str, folder: RunFolder | None = None) -> Start:
+    if isinstance(chip, str):  # a bare platform stands for a recent chip of it
+        chip = Chip(chip, "9.0" if chip == "gpu" else "")
+    asked = recipe.model.replace(dtype=compute_dtype(recipe, chip))
     if recipe.init is None:
         return Start(asked, asked.max_len)
     if recipe.tokenizer is not None:

@@ -19,16 +19,15 @@ from transformer.functional.call import Call, begin
 from transformer.functional.checks import as_hidden
 from transformer.functional.hooks import Capture, Captures, Edit, check_capture, check_edits
 from transformer.functional.inputs import check_inputs
-from transformer.functional.layers import ACTIVATIONS, linear, norm, wide_einsum
+from transformer.functional.layers import ACTIVATIONS, linear, norm, table_logits
 from transformer.functional.masks import clear_padding
 from transformer.functional.positions import sinusoids
 from transformer.functional.stack import run_stack
 from transformer.params import check_params, model_spec, stack_spec
 from transformer.parts import Params
-from transformer.sharding import constrain, mesh_of, platform_of
+from transformer.sharding import constrain
 
 Ids = Int[ArrayLike, "B T"]
-GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
 
 
 @jax.tree_util.register_dataclass
@@ -77,18 +76,17 @@ def unembed(params: Params, hidden: Float[Array, "*batch D"], config: Config) ->
     """float32 logits from final hidden states."""
     if not config.has_head:
         raise UserError("This model has no head, so it has no logits. Use its hidden states.")
-    x = hidden.astype(config.dtype).reshape(-1, hidden.shape[-1])
+    x = hidden.astype(config.dtype)
     if config.head == "mlm":
         x = norm(params["head"]["norm"], ACTIVATIONS[config.activation](linear(params["head"]["transform"], x)), config)
-    table = params["embed" if config.tie_embeddings else "head"]["tokens"].astype(x.dtype)
+    table = params["embed" if config.tie_embeddings else "head"]["tokens"]
     if "decoding_head" in params:  # the same table, laid out for a few rows
-        logits = linear(params["decoding_head"], x)[:, : len(table)]
+        logits = linear(params["decoding_head"], x)[..., : len(table)]
     else:
-        extra = -len(table) % GPU_ROWS if len(x) >= GPU_ROWS and platform_of(mesh_of(x)) == "gpu" else 0
-        logits = wide_einsum("nd,vd->nv", x, jnp.pad(table, ((0, extra), (0, 0))) if extra else table)[:, : len(table)]
+        logits = table_logits(table, x)
     if config.head == "mlm":
-        logits += params["head"]["bias"][None]
-    return logits.reshape(*hidden.shape[:-1], -1)
+        logits += jax.lax.broadcast_to_rank(params["head"]["bias"], logits.ndim)
+    return logits
 
 
 def _begin(inputs: dict[str, Any], config: Config) -> tuple[Call, Cache | None]:
