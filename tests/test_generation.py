@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import transformer as tj
+from transformer import batching
 from transformer.decoding import loop
 from transformer.decoding.sampling import _keep_top
 from transformer.profiling import on_compile
@@ -201,11 +202,90 @@ def test_chat_templates_run_in_a_sandbox_and_typed_special_tokens_stay_text():
         ({"top_k": -2}, "top_k"),
         ({"stop": ""}, "stop"),
         ({"chat": True}, "no chat template"),
+        ({"temperature": None}, "temperature must be a number"),
+        ({"top_p": "0.9"}, "top_p must be one number"),
+        ({"top_k": float("inf")}, "top_k"),
+        ({"seed": "one"}, "seed must be a whole number"),
+        ({"seed": 0.5}, "seed must be a whole number"),
+        ({"seed": jax.random.key(0)}, "seed must be a whole number"),
+        ({"max_new_tokens": "5"}, "max_new_tokens"),
+        ({"max_new_tokens": float("nan")}, "max_new_tokens"),
+        ({"stop": [10]}, r"stop\[0\]"),
+        ({"stop": b"a"}, "stop must be a text"),
     ],
 )
 def test_bad_settings_are_named(options, message):
     with pytest.raises(tj.UserError, match=message):
         MODEL.generate("a", **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: MODEL.generate(None), "prompts must be"),
+        (lambda: MODEL.generate({"role": "user", "content": "a"}), "got a dict"),
+        (lambda: MODEL.generate([[1.5]]), "whole number, got 1.5"),
+        (lambda: MODEL.generate([["a", "b"]]), "whole number, got 'a'"),
+        (lambda: MODEL.generate(np.arange(3)), "Wrap one list"),
+        (lambda: MODEL.stream("a", temprature=0), "Did you mean 'temperature'"),
+        (lambda: MODEL.score("a", None), "continuations must be"),
+        (lambda: MODEL.score([None], ["a"]), r"contexts\[0\]"),
+        (lambda: MODEL.embed({"text": "a"}), "got a dict"),
+        (lambda: MODEL.embed(["a", float("nan")]), r"texts\[1\]"),
+        (lambda: MODEL.tokenizer.decode([[1, 2]]), "whole number"),
+    ],
+)
+def test_bad_inputs_are_named(call, message):
+    with pytest.raises(tj.UserError, match=message):
+        call()
+
+
+def test_no_seed_is_a_fresh_seed_and_arrays_are_lists():
+    first, second = (MODEL.generate("ab", max_new_tokens=20, seed=None, stop_at_eos=False) for _ in range(2))
+    assert first != second
+    from_arrays = MODEL.generate(np.array([[97, 98]]), max_new_tokens=np.int64(9), seed=jax.numpy.array(3))
+    assert from_arrays == MODEL.generate("ab", max_new_tokens=9, seed=3)
+
+
+def test_padding_a_batch_changes_no_draw_and_shares_a_program():
+    prompts = ["abc", "a", "hello", "be"]
+    full = MODEL.generate(prompts, max_new_tokens=20, seed=5)
+    with tj.no_recompile():
+        assert MODEL.generate(prompts[:3], max_new_tokens=20, seed=5) == full[:3]
+
+
+def test_an_edits_rows_follow_the_prompts():
+    prompts, factors = ["hello", "abc", "a"], np.array([1, 1, -1], np.float32).reshape(3, 1, 1)
+    edited = MODEL.generate(prompts, max_new_tokens=8, edits=[tj.Edit.scale("resid", factors, layers=1)], **GREEDY)
+    unchanged = [reply.tokens == greedy(MODEL, p.encode(), 8) for reply, p in zip(edited, prompts, strict=True)]
+    assert unchanged == [True, True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["generate", "embed", "trace"])
+def test_a_long_lived_process_drops_old_programs(method):
+    model, client = byte_model(max_len=4096, num_layers=1, d_model=8, num_heads=1), jax.devices()[0].client
+    calls, kept = {
+        "generate": (
+            [
+                lambda n=n, t=t: model.generate(["x" * t] * n, max_new_tokens=1)
+                for n in range(1, 33)
+                for t in (9, 40, 99, 200)
+            ],
+            loop.KEPT_PROGRAMS,
+        ),
+        "embed": (
+            [lambda n=n, t=t: model.embed(["x" * t] * n) for t in range(8, 700, 24) for n in (1, 2, 64)],
+            batching.KEPT_PROGRAMS,
+        ),
+        "trace": ([lambda t=t: model.trace("x" * t) for t in range(1, 141)], batching.KEPT_PROGRAMS),
+    }[method]
+    calls[0]()
+    before, compiled = len(client.live_executables()), []
+    with on_compile(lambda name, _: compiled.append(name)):
+        for call in calls:
+            call()
+    assert len(client.live_executables()) - before <= kept < len(compiled)
 
 
 def test_an_encoder_neither_generates_nor_scores():

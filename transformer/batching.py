@@ -3,7 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from transformer.runtime import batch_options
 from transformer.sharding import batch_sharding
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
+KEPT_PROGRAMS = 128  # each holds about 90 memory mappings, and Linux allows a process 65,530
 
 
 def bucket(length: int) -> int:
@@ -25,10 +27,33 @@ def bucket(length: int) -> int:
     return -(-length // step) * step
 
 
-@functools.cache
-def tuned(function: Callable[..., Array], *static: str) -> Callable[..., Array]:
-    """`function`, jitted for whole batches. Compiler options work only on the outermost jit."""
-    return jax.jit(function, static_argnames=static, compiler_options=batch_options(jax.default_backend()))
+def shapes_of(arguments: Any) -> tuple[Any, ...]:
+    """What a program is compiled for: the arguments' structure, and each array's shape, type and place."""
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = [(np.shape(x), getattr(x, "dtype", type(x)), getattr(x, "sharding", None)) for x in leaves]
+    return structure, tuple(arrays)
+
+
+@functools.lru_cache(KEPT_PROGRAMS)
+def _jitted(function: Callable[..., Any], static: tuple[str, ...], key: Hashable) -> Callable[..., Any]:
+    """JAX keeps a function's programs while the function lives, so each `key` gets a copy that can be dropped."""
+    copy = functools.wraps(function)(functools.partial(function))
+    return jax.jit(copy, static_argnames=static, compiler_options=batch_options(jax.default_backend()))
+
+
+def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+    """`function(params, *arrays, *static)`, jitted for whole batches. Only the latest programs are kept.
+
+    Compiler options work only on the outermost jit.
+    """
+
+    def call(params: Params, *arguments: Any) -> Any:
+        count = len(arguments) - len(static)
+        one_weight = jax.tree.leaves(params)[0]  # each CPU device's replica needs a program of its own
+        key = shapes_of((one_weight, arguments[:count])), arguments[count:]
+        return _jitted(function, static, key)(params, *arguments)
+
+    return call
 
 
 def replicas(params: Params, config: Config, mesh: Mesh | None) -> list[Params]:

@@ -1,6 +1,9 @@
 """Model and load: text in, text out."""
 
+import inspect
 import os
+import secrets
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,19 +13,20 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float
 
+from transformer.arguments import as_list, as_texts, whole_number
 from transformer.batching import map_sequences, replicas, tuned
 from transformer.config import Config
 from transformer.decoding.loop import decoding_params
 from transformer.decoding.sampling import check_sampling
 from transformer.decoding.text import Completion, Decoder, Reply, plan_replies
-from transformer.errors import UserError
+from transformer.errors import UserError, suggest
 from transformer.formats import stored
 from transformer.formats.files import local_path
-from transformer.formats.hf import hub
-from transformer.formats.hf.folder import open_hf, save_hf
-from transformer.formats.tokenizer import Tokenizer
+from transformer.formats.hf.folder import save_hf
+from transformer.formats.joins import encode_joins
+from transformer.formats.sources import open_model
+from transformer.formats.tokenizer import Tokenizer, checked_ids
 from transformer.functional.cache import require_causal
-from transformer.functional.checks import check_range
 from transformer.functional.hooks import Edit, check_edits
 from transformer.params import check_params, count_params, model_spec
 from transformer.parts import Params
@@ -58,7 +62,7 @@ class Model:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
-        seed: int = 0,
+        seed: int | None = 0,
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
         chat: bool = False,
@@ -67,13 +71,11 @@ class Model:
     ) -> list[Completion]:
         """Continue each prompt: a text, a list of ids, or a list of chat messages.
 
-        Temperature 0 is greedy. `max_new_tokens` defaults to 128, or to what fits. `chat` wraps a text as
-        a user's message. With `slide`, a full context drops its older half instead of raising.
+        Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
+        fits. `chat` wraps a text as a user's message. With `slide`, a full context drops its older half.
         """
         decoder = self._decoder(temperature, top_k, top_p, seed, stop, stop_at_eos, edits)
-        return decoder.complete(
-            self._replies([prompts] if isinstance(prompts, str) else prompts, max_new_tokens, chat, slide)
-        )
+        return decoder.complete(self._replies(as_list("prompts", prompts), max_new_tokens, chat, slide))
 
     def stream(
         self,
@@ -85,22 +87,28 @@ class Model:
         **options: Any,
     ) -> Iterator[str]:
         """`generate`'s text for one prompt, in pieces as it is written. No piece splits a character."""
+        known = inspect.signature(self.generate).parameters.keys() - {"prompts"}
+        if unknown := sorted(options.keys() - known):
+            raise UserError(f"stream has no argument {unknown[0]!r}. {suggest(unknown[0], sorted(known))}")
         return self._decoder(**options).stream(*self._replies([prompt], max_new_tokens, chat, slide))
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
         """The log-probability of each continuation after its context. One context may serve them all."""
         self._require_decoder("Scoring")
-        continuations = [continuations] if isinstance(continuations, str) else continuations
-        contexts = [contexts] * len(continuations) if isinstance(contexts, str) else contexts
+        continuations = as_texts("continuations", continuations)
+        contexts = [contexts] * len(continuations) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(continuations):
             raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
-        pairs = [self._split(context, rest) for context, rest in zip(contexts, continuations, strict=True)]
+        for text in (*contexts, *continuations):
+            self._text.check_characters(text)
+        joins = encode_joins(list(zip(contexts, continuations, strict=True)), self._text.encode_batch)
+        pairs = [(self._checked(self._context(first)), self._checked(rest)) for first, rest in joins]
         return score_tokens(pairs, self._form("replicas", replicas, self.config, self._mesh), self.config, self._mesh)
 
     def embed(self, texts: str | Sequence[str]) -> Float[np.ndarray, "N D"]:
         """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean."""
         pooling = self.details.get("pooling", {"mode": "mean", "normalize": False})
-        rows = pooling_inputs([texts] if isinstance(texts, str) else texts, self._text, self.config, pooling)
+        rows = pooling_inputs(as_texts("texts", texts), self._text, self.config, pooling)
         pooled = tuned(pool, "config", "mode", "normalize")
         vectors = map_sequences(
             lambda params, tokens, _: pooled(params, tokens, self.config, pooling["mode"], pooling["normalize"]),
@@ -159,74 +167,63 @@ class Model:
         if not self.config.has_head:
             raise UserError(f"{what} needs logits, and this model has no head.")
 
-    def _checked(self, ids: Sequence[Any]) -> list[int]:
-        check_range("Token id", np.array(ids, int), self.config.vocab_size or 0)
-        return [int(i) for i in ids]
+    def _checked(self, ids: Iterable[Any]) -> list[int]:
+        return checked_ids(ids, self.config.vocab_size or 0)
 
     def _context(self, ids: list[int]) -> list[int]:
         """The model's opening tokens and `ids`. An empty text starts a new document."""
-        opening = [i for i in (self._text.role_id("bos_token"), self._text.role_id("eos_token")) if i is not None]
-        ids = self._text.wrapping[0] + ids or opening[:1]
+        opened = self._text.wrapping[0] + ids
+        if opened:
+            return opened
+        for role in ("bos_token", "eos_token"):
+            if (start := self._text.role_id(role)) is not None:
+                return [start]
+        raise UserError(
+            "The prompt or context has no token of its own, and this tokenizer has no start token. Give more text."
+        )
+
+    def _prompt_ids(self, prompt: Any, chat: bool) -> list[int]:
+        if isinstance(prompt, str) and not chat:
+            return self._context(self._text.encode(prompt))
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes) or not prompt:
+            raise UserError("Each prompt is a text, a list of ids or a list of messages. Wrap one list as [list].")
+        if not any(isinstance(item, Mapping) for item in prompt):
+            if chat:
+                warnings.warn("chat=True has no effect on a prompt that is a list of ids.", stacklevel=2)
+            return list(prompt)
+        ids = self._text.encode_chat(prompt)
         if not ids:
-            raise UserError("The text is empty, and this tokenizer has no start token. Give at least one character.")
+            raise UserError("The model's chat template wrote nothing for these messages. Check their roles.")
         return ids
 
-    def _split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """As lm-evaluation-harness does, a context's trailing space belongs to the continuation."""
-        head = context.rstrip() if continuation and context.strip() else context
-        first, whole = self._text.encode(head), self._text.encode(context + continuation)
-        if whole[: len(first)] == first and (plain := self._text.encode(context)) == whole[: len(plain)]:
-            first = plain  # the tokens already part at the boundary
-        rest = (
-            whole[len(first) :]
-            if whole[: len(first)] == first
-            else self._text.encode(context[len(head) :] + continuation)
-        )
-        return self._checked(self._context(first)), self._checked(rest)
-
-    def _replies(self, prompts: Iterable[Any], max_new_tokens: int | None, chat: bool, slide: bool) -> list[Reply]:
-        def ids(prompt: Any) -> list[int]:
-            if isinstance(prompt, str):
-                return ids([{"role": "user", "content": prompt}]) if chat else self._context(self._text.encode(prompt))
-            if isinstance(prompt, Mapping) or not hasattr(prompt, "__len__") or len(prompt) == 0:
-                raise UserError("Each prompt is a text, a list of ids or a list of messages. Wrap one list as [list].")
-            return self._text.encode_chat(prompt) if isinstance(prompt[0], Mapping) else prompt
-
-        return plan_replies([self._checked(ids(p)) for p in prompts], max_new_tokens, self.config.max_len, slide)
+    def _replies(self, prompts: list[Any], max_new_tokens: int | None, chat: bool, slide: bool) -> list[Reply]:
+        rows = [self._checked(self._prompt_ids(prompt, chat)) for prompt in prompts]
+        return plan_replies(rows, max_new_tokens, self.config.max_len, slide)
 
     def _decoder(
         self,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
-        seed: int = 0,
+        seed: int | None = 0,
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
         edits: Iterable[Edit] = (),
     ) -> Decoder:
         self._require_decoder("Generation")
         check_sampling(temperature, top_k, top_p)
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)
+        stops = [] if stop is None else as_texts("stop", stop)
         if "" in stops:
             raise UserError("A stop string cannot be empty.")
         ends, sampling = self._text.end_ids if stop_at_eos else [], (temperature, top_k or 0, top_p or 1)
         params = self._form("decoding", decoding_params, self.config, self._mesh)
-        edits = check_edits(edits, self.config, self.config.max_len)
+        edits = check_edits(edits or (), self.config, self.config.max_len)
         return Decoder(params, self.config, self._text, self._mesh, sampling, seed, stops, ends, edits)
-
-
-def open_model(source: str | os.PathLike[str], step: int | str = "latest", parts: stored.Parts = ()) -> stored.Opened:
-    """Check a model and read all but its weights."""
-    path = local_path(source)
-    if not path.exists():
-        path = hub.download(str(source), hub.SETTINGS_FILES + hub.TOKENIZER_FILES + hub.WEIGHT_FILES)
-    if stored.is_stored(path):
-        return stored.open_stored(path, step, parts)
-    if not (path / "config.json").is_file():
-        raise UserError(f"{source} is not a run folder, a saved model or a Hugging Face folder with config.json.")
-    if step != "latest":
-        raise UserError(f"{source} is one pretrained model, so it has no step {step!r}. Only run folders have steps.")
-    return open_hf(path)
 
 
 def load(
@@ -236,16 +233,19 @@ def load(
     mesh: Mesh | None = None,
     step: int | str = "latest",
     parts: stored.Parts = (),
+    revision: str | None = None,
 ) -> Model:
     """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
 
     `dtype` sets weights and compute; None means float32. `step` is "latest", "best" or a number.
     `parts` supplies the Parts and the score_mod that the model was built with.
+    `revision` is a Hub model's branch, tag or commit.
     """
     for _ in range(3):
         try:
-            config, tokenizer, details, read = open_model(source, step, parts)
-            config = config.replace(dtype="float32" if dtype is None else dtype)
+            config, tokenizer, details, read = open_model(source, step, parts, revision)
+            if dtype is not None:
+                config = config.replace(dtype=dtype)
             return Model(read(config.dtype, mesh), config, tokenizer, details=details)
         except stored.VanishedError as error:  # a live trainer pruned it, so there is a newer one
             vanished = error

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ from transformer.sharding import partition
 from transformer.trees import flatten, unflatten
 
 SMALLEST_CACHE = 32
+BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
+KEPT_PROGRAMS = 24  # each holds about 400 memory mappings, and Linux allows a process 65,530
 
 
 @jax.tree_util.register_dataclass
@@ -58,6 +60,11 @@ def cache_size(tokens: int) -> int:
     return max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
 
 
+def batch_size(rows: int) -> int:
+    """The next of a few sizes, so that few programs serve them all."""
+    return next(size for size in BATCH_SIZES if size >= rows)
+
+
 def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
     zero, hidden = np.zeros((), np.int32), np.zeros((batch, config.d_model), jnp.dtype(config.dtype))
     tokens = np.full((batch, size), -1, np.int32)
@@ -83,7 +90,10 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
         turn = on_host and path.endswith("/kernel") and not path.startswith(own)
         # NumPy does this without compiling. A CPU reads [out, in] fastest: see `linear`.
         for layer, x in zip(layers, np.asarray(weight) if on_host else jnp.unstack(weight), strict=True):
-            layer[path + "_t" * turn] = jax.device_put(np.ascontiguousarray(x.T) if turn else x)
+            if turn:
+                layer[path + "_t"] = jax.device_put(np.ascontiguousarray(x.T))
+            else:
+                layer[path] = jax.device_put(x)
     ready = {**params, "blocks": [unflatten(layer) for layer in layers]}
     if on_host and config.dtype == "float32":
         table = params["embed" if config.tie_embeddings else "head"]["tokens"]
@@ -92,9 +102,14 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
     return ready
 
 
-@functools.lru_cache(64)
-def compiled_advance(config: Config, mesh: Mesh | None) -> Callable[[Params, State, Request, Any], State]:
-    """`advance`, jitted. It updates the state, and so the cache, in place."""
+@functools.lru_cache(KEPT_PROGRAMS)
+def compiled_advance(
+    config: Config, mesh: Mesh | None, shapes: Hashable = ()
+) -> Callable[[Params, State, Request, Any], State]:
+    """`advance`, jitted. It updates the state, and so the cache, in place.
+
+    A jitted function keeps its programs while it lives, so each of the `shapes` gets one of its own.
+    """
     options = quick_options(jax.default_backend(), count_params(config), 0)
     return jax.jit(functools.partial(advance, config=config, mesh=mesh), donate_argnums=1, compiler_options=options)
 

@@ -40,9 +40,14 @@ def draw(keys: PRNGKeyArray, logits: Float[Array, "B V"], temperature: Array, to
 
 
 def check_sampling(temperature: Any, top_k: Any, top_p: Any) -> None:
+    if temperature is None:
+        raise UserError("temperature must be a number, got None. 0 is greedy, and 1 leaves the chances as they are.")
+    for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p)):
+        if (known := concrete(value)) is not None and (known.size != 1 or known.dtype.kind in "OSUc"):
+            raise UserError(f"{name} must be one number, got {value!r}.")
     if (known := concrete(temperature)) is not None and not 0 <= known < 1e30:
         raise UserError(f"temperature must be a finite number from 0 (greedy) up, got {temperature}.")
-    if (known := concrete(top_k)) is not None and (known < 0 or known % 1):
+    if (known := concrete(top_k)) is not None and not (0 <= known < 1e30 and known % 1 == 0):
         raise UserError(f"top_k must be a positive whole number, or None for no filter, got {top_k}.")
     if (known := concrete(top_p)) is not None and not 0 < known <= 1:
         raise UserError(f"top_p must be above 0 and at most 1, got {top_p}.")

@@ -1,9 +1,11 @@
 """Tokenizer: a Hugging Face `tokenizers` pipeline, and what its special tokens are for."""
 
-import datetime
 import functools
+import itertools
 import json
+import operator
 import re
+import secrets
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +14,10 @@ from typing import Any
 import tokenizers
 
 from transformer.errors import UserError
-from transformer.formats.files import read_json
 
 END, MASK = "<|endoftext|>", "<|mask|>"
+REPLACEMENT = "\ufffd"  # stands for bytes that are no character
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how a tokenizer with byte fallback names a byte
 # For folders whose tokenizer_config.json leaves a role to its tokenizer class.
 USUAL_NAMES = {
     "eos_token": (END, "</s>", "<|end_of_text|>"),
@@ -60,6 +63,11 @@ class Tokenizer:
     def special_ids(self) -> dict[str, int]:
         return {token.content: i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
 
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the special tokens that are typed in a text."""
+        return any_of(self.special_ids)
+
     def role(self, role: str) -> str | None:
         """The text of the "eos_token", "bos_token", "mask_token" or "pad_token", if there is one."""
         usual = next((name for name in USUAL_NAMES[role] if name in self.special_ids), None)
@@ -86,19 +94,28 @@ class Tokenizer:
         """`add_special` wraps the text as the model expects. "[MASK]" stays text unless `parse_special`."""
         if not isinstance(text, str):
             raise UserError(f"Expected text, got a {type(text).__name__}.")
-        plain = text
-        if parse_special:
-            plain = functools.reduce(lambda rest, name: rest.replace(name, ""), self.special_ids, text)
-        self.check_characters(plain)
+        self.check_characters(self.special_pattern.sub("", text) if parse_special else text)
         backend = self._parsing_backend if parse_special else self.backend
         return backend.encode(text, add_special_tokens=add_special).ids
 
+    def encode_batch(self, texts: list[str], *, parse_special: bool = False) -> list[list[int]]:
+        """`encode` on all cores, for texts that have been through `check_characters`."""
+        backend = self._parsing_backend if parse_special else self.backend
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
     def decode(self, ids: Iterable[int]) -> str:
-        numbers = [int(i) for i in ids]
-        for number in numbers:
-            if not 0 <= number < self.vocab_size:
-                raise UserError(f"Token id {number} is out of range: it must be from 0 to {self.vocab_size - 1}.")
-        return self.backend.decode(numbers, skip_special_tokens=False)
+        """Bytes that are no character become U+FFFD, and the characters beside them stay."""
+        numbers = checked_ids(ids, self.vocab_size)
+        text = self.backend.decode(numbers, skip_special_tokens=False)
+        if REPLACEMENT not in text or not self._has_byte_fallback:
+            return text
+        tokens = filter(None, map(self.backend.id_to_token, numbers))
+        return self.backend.decoder.decode(_mend_bytes(tokens))
+
+    @functools.cached_property
+    def _has_byte_fallback(self) -> bool:
+        decoder = self.backend.decoder
+        return decoder is not None and "<0x41>" not in decoder.decode(["<0x41>"])
 
     def check_characters(self, text: str, source: str = "the text") -> None:
         """Refuse characters that would vanish, and warn of those that become the unknown token."""
@@ -128,55 +145,96 @@ class Tokenizer:
         name = getattr(self.backend.model, "unk_token", None)
         return self.backend.token_to_id(name) if name else None
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a conversation up to the assistant's turn. Only the template can write special tokens."""
-        typed = [name for name in self.special_ids if any(name in m["content"] for m in messages)]
-        if not typed:
-            return self.encode(self._render(messages), parse_special=True)
-        # Break each typed special token with a noncharacter, which is taken out again after the split.
-        special = re.compile("(" + "|".join(map(re.escape, sorted(self.special_ids, key=len, reverse=True))) + ")")
-        broken = [
-            {**m, "content": special.sub(lambda hit: hit[0][0] + "\ufdd0" + hit[0][1:], m["content"])} for m in messages
-        ]
-        pieces = enumerate(special.split(self._render(broken)))
-        return [i for n, piece in pieces for i in self.encode(piece.replace("\ufdd0", ""), parse_special=n % 2 == 1)]
+        from transformer.formats.chat import render_chat
 
-    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        import jinja2.sandbox
+        def to_alias(text: str) -> str:
+            return self.special_pattern.sub(lambda found: self._aliases[found[0]], text)
 
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        if not template:
-            raise UserError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
+        text = render_chat(messages, self.settings, self._named_tokens(), escape=to_alias)
+        names = {alias: name for name, alias in self._aliases.items()}
+        typed = any_of(names)
+        if not typed.search(text):
+            return self.encode(text, parse_special=True)
+        # Swap them: what was typed is text again, and the template's own tokens are aliases, which are parsed.
+        # The conversation is still tokenised whole, so no piece of it is taken for the start of a text.
+        self.check_characters(typed.sub(lambda found: names[found[0]], self.special_pattern.sub("", text)))
+        swaps = names | self._aliases
+        swapped = any_of(swaps).sub(lambda found: swaps[found[0]], text)
+        backend = self._alias_backend
+        real_ids = {backend.token_to_id(alias): self.special_ids[name] for alias, name in names.items()}
+        return [real_ids.get(i, i) for i in backend.encode(swapped, add_special_tokens=False).ids]
 
-        def refuse(message: str) -> None:
-            raise jinja2.TemplateError(message)
+    def _named_tokens(self) -> dict[str, str]:
+        """What a template knows as bos_token, unk_token and so on. One that the model lacks is undefined."""
+        named = {key: token for key, token in self.settings.items() if key.endswith("_token")}
+        if not any(isinstance(token, str | dict) for token in named.values()):  # our own tokenizers name none
+            named = {role: self.role(role) for role in USUAL_NAMES}
+        for key in ("extra_special_tokens", "model_specific_special_tokens"):
+            if isinstance(self.settings.get(key), Mapping):
+                named |= self.settings[key]
+        texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in named.items()}
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
 
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda f: datetime.datetime.now().strftime(f)}
-        roles = {role: self.role(role) or "" for role in USUAL_NAMES}
-        try:
-            return sandbox.from_string(template).render(messages=messages, add_generation_prompt=True, **roles)
-        except Exception as error:  # a template can fail in any way that Python can
-            raise UserError(f"The model's chat template failed: {error}") from None
+    @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        """A name for each special token that no message holds, in characters that no filter changes."""
+        secret = secrets.randbits(128)
+        return {name: f"[{secret}:{number}]" for name, number in self.special_ids.items()}
+
+    @functools.cached_property
+    def _alias_backend(self) -> tokenizers.Tokenizer:
+        backend = self._build(parse_special=False)
+        for token in backend.get_added_tokens_decoder().values():
+            if token.special:
+                rules = {rule: getattr(token, rule) for rule in ("single_word", "lstrip", "rstrip", "normalized")}
+                backend.add_tokens([tokenizers.AddedToken(self._aliases[token.content], **rules)])
+        return backend
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size})"
 
 
-def read_tokenizer(path: Path, settings: Mapping[str, Any] | None = None) -> Tokenizer:
-    """From a tokenizer.json, or from a folder that holds one with its settings."""
-    file = path / "tokenizer.json" if path.is_dir() else path
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of these texts that fits. With no texts, it finds nothing."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def checked_ids(ids: Iterable[Any], vocab_size: int) -> list[int]:
+    """Token ids as plain numbers. One that is not whole, or is outside the vocabulary, is refused."""
+    if hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise UserError(f"Expected a list of token ids, got a {type(ids).__name__}.")
+    numbers = []
+    for given in ids:
+        try:
+            number = int(given) if isinstance(given, float) and given.is_integer() else operator.index(given)
+        except TypeError:
+            raise UserError(f"A token id must be a whole number, got {given!r:.40}.") from None
+        if not 0 <= number < vocab_size:
+            raise UserError(f"Token id {number} is out of range: it must be from 0 to {vocab_size - 1}.")
+        numbers.append(number)
+    return numbers
+
+
+def _mend_bytes(tokens: Iterable[str]) -> list[str]:
+    """Spell U+FFFD for each stray byte. Left in, it would make the library discard its whole run of bytes."""
+    mended: list[str] = []
+    for are_bytes, run in itertools.groupby(tokens, lambda token: BYTE_TOKEN.fullmatch(token) is not None):
+        if are_bytes:
+            text = bytes(int(token[3:5], 16) for token in run).decode(errors="surrogateescape")
+            valid = re.sub("[\udc80-\udcff]", REPLACEMENT, text).encode()
+            mended += [f"<0x{byte:02X}>" for byte in valid]
+        else:
+            mended += run
+    return mended
+
+
+def read_tokenizer(file: Path, settings: Mapping[str, Any] | None = None) -> Tokenizer:
+    """From one tokenizer.json."""
     if not file.is_file():
         raise UserError(f"{file} is missing. With transformers, AutoTokenizer's save_pretrained writes one.")
-    settings = dict(settings or {})
-    if path.is_dir():
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            settings |= read_json(path / name) if (path / name).is_file() else {}
-        if (path / "chat_template.jinja").is_file():
-            settings["chat_template"] = (path / "chat_template.jinja").read_text(encoding="utf-8")
     return Tokenizer(file.read_text(encoding="utf-8-sig", errors="replace"), settings)

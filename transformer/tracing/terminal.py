@@ -59,9 +59,10 @@ def _attention(trace: "Trace", layer: int, head: int, token: int, labels: list[s
         ]
         for s in shown
     )
-    rest = [f"  and {len(seen) - len(shown)} more keys, with weight {max(0, 1 - weights[shown].sum()):.3f} in all"] * (
-        len(seen) > KEYS
-    )
+    rest = []
+    if len(seen) > KEYS:
+        weight = max(0, 1 - weights[shown].sum())
+        rest.append(f"  and {len(seen) - len(shown)} more keys, with weight {weight:.3f} in all")
     return [
         f"Layer {layer}, head {head}, token {token} {labels[token]}",
         f"  query        {_vector(at['q'][token, head])}",
@@ -77,7 +78,9 @@ def _layers(trace: "Trace", token: int, labels: list[str]) -> list[str]:
         "  ".join(f"{piece_label(p)} {chance:.0%}" for p, chance in layer[token][:3]) for layer in trace.predictions
     ]
     rows = ([i, *(f"{size[i]:8.2f}" for size in sizes), *tops[i : i + 1]] for i in range(trace.config.num_layers))
-    header = ["layer", "attention", "feed-forward", "  stream", *["top predictions"] * bool(tops)]
+    header = ["layer", "attention", "feed-forward", "  stream"]
+    if tops:
+        header.append("top predictions")
     return [
         f"Token {token} {labels[token]} by layer: the length of each update, and of the residual stream",
         *_table(header, rows),

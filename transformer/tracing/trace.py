@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer.arguments import whole_number
+from transformer.batching import tuned
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.formats.files import write_text
@@ -61,6 +63,7 @@ class Trace:
 
     def _view(self, layer: int, head: int, token: int | None) -> tuple[int, ...]:
         chosen = {"layer": layer, "head": head, "token": self.last_token if token is None else token}
+        chosen = {name: whole_number(name, index) for name, index in chosen.items()}
         counts = (self.config.num_layers, self.activations["q"].shape[2], len(self.ids))
         for (name, index), count in zip(chosen.items(), counts, strict=True):
             if not -count <= index < count:
@@ -78,7 +81,6 @@ class Trace:
         return f"Trace({len(self.ids)} tokens, {self.config.num_layers} layers)"
 
 
-@functools.partial(jax.jit, static_argnames="config")
 def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[str, Any]:
     out = forward(params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None)
     sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
@@ -107,9 +109,8 @@ def _run(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tup
     if not 0 < len(ids) <= limit:
         raise UserError(f"A trace of this model takes 1 to {limit} tokens, and the text has {len(ids)}.")
     check_range("Token id", np.array(ids), config.vocab_size or 0)
-    return tokenizer.backend.encode(text), jax.device_get(
-        _numbers(params, np.array([ids]), config.replace(attention="plain"))
-    )
+    numbers = tuned(_numbers, "config")(params, np.array([ids]), config.replace(attention="plain"))
+    return tokenizer.backend.encode(text), jax.device_get(numbers)
 
 
 def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str, Float[np.ndarray, "L+1 D"]]:
