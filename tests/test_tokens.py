@@ -112,6 +112,40 @@ def test_ready_token_files(tmp_path):
             read_token_files([tmp_path / name])
 
 
+@pytest.mark.parametrize(("dtype", "name"), [("<u4", "uint32"), ("<i4", "uint32"), ("<i8", "int64")])
+@pytest.mark.parametrize("vocabulary_size", [4, 50_257, 262_144])
+def test_a_bin_of_wider_ids_is_refused(tmp_path, dtype, name, vocabulary_size):
+    ids = np.random.default_rng(0).integers(vocabulary_size, size=200)
+    ids.astype(dtype).tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match=f"seems to hold {name}"):
+        read_token_files([tmp_path / "a.bin"])
+    assert len(read_token_files([tmp_path / "a.bin"], legacy=True)) == 100 * np.dtype(dtype).itemsize
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 2, 4, 65, 256, 50_257]), st.integers(100, 104), st.integers(0, 200))
+def test_a_bin_of_uint16_ids_is_read(tmp_path_factory, seed, vocabulary_size, count, padding):
+    ids = np.pad(np.random.default_rng(seed).integers(vocabulary_size, size=count), (0, padding))
+    ids.astype("<u2").tofile(path := tmp_path_factory.mktemp("ids") / "a.bin")
+    assert read_token_files([path]).shards[0].tolist() == ids.tolist()
+
+
+def test_empty_and_misnamed_arrays(tmp_path):
+    np.save(tmp_path / "none.npy", np.zeros(0, np.int32))
+    np.save(tmp_path / "some.npy", np.arange(4))
+    (tmp_path / "blank.npy").touch()
+    (tmp_path / "some.bin").write_bytes((tmp_path / "some.npy").read_bytes())
+    for name, message in (("none.npy", "is empty"), ("blank.npy", "not a whole .npy"), ("some.bin", "Rename it")):
+        with pytest.raises(UserError, match=message):
+            read_token_files([tmp_path / name])
+    with pytest.warns(UserWarning, match="none.npy is empty"):
+        assert read_token_files([tmp_path / "none.npy", tmp_path / "some.npy"]).read(np.arange(4)).tolist() == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+
 def test_offsets_past_2_to_the_32(tmp_path):
     with (tmp_path / "huge.bin").open("wb") as file:  # sparse
         file.seek(2 * (2**32 + 160))

@@ -11,7 +11,8 @@ from train.data.corpus import Source
 from train.data.files import find_files
 from train.data.records import Reading, read_documents
 from train.data.shards import Tokens
-from train.data.windows import read_rows, scramble
+from train.data.windows import scramble
+from train.eval_windows import EvalWindows
 from train.layout import make_layout
 from train.objectives import check_objective, make_objective
 from train.recipe import MeshSizes
@@ -19,6 +20,7 @@ from train.step import batch_weight
 from train.terminal import progress
 from transformer.batching import ACCELERATOR_TOKENS, CPU_TOKENS, bucket
 from transformer.errors import UserError
+from transformer.formats.tokenizer import BYTE_TOKEN, REPLACEMENT, Tokenizer
 from transformer.functional.losses import language_model_loss
 from transformer.model import Model
 from transformer.sharding import param_shardings
@@ -31,26 +33,39 @@ def _unscored_bytes(model: Model, tokens: Tokens) -> int:
         tokens.read(np.zeros(1, int) if tokens.starts is None else tokens.starts), return_counts=True
     )
     special = model.tokenizer.special_ids.values()
-    return sum(
-        int(n) * len(model.tokenizer.decode([i]).encode()) for i, n in zip(ids, counts, strict=True) if i not in special
-    )
+    total = 0
+    for token, count in zip(ids.tolist(), counts.tolist(), strict=True):
+        if token not in special:
+            total += count * _token_bytes(model.tokenizer, token)
+    return total
+
+
+def _token_bytes(tokenizer: Tokenizer, token: int) -> int:
+    text = tokenizer.decode([token])
+    if REPLACEMENT not in text:
+        return len(text.encode())
+    name = str(tokenizer.backend.id_to_token(token))  # of part of a character: a symbol for each byte, or <0xE2>
+    return 1 if BYTE_TOKEN.fullmatch(name) else len(name)
 
 
 def evaluate(
     model: Model, source: Source, window: int | None = None, stride: int | None = None, sizes: MeshSizes | None = None
 ) -> dict[str, Any]:
-    """Windows start `stride` apart, and each scores the tokens that no earlier one did."""
+    """The mean loss of a text's tokens, each scored once: see `EvalWindows`."""
     config = model.config
     check_objective("auto", config)
     objective = make_objective(config, model.tokenizer)
     window = min(config.max_len, 1024) if window is None else window
-    stride = (max(1, window // 2) if config.causal else window) if stride is None else stride
+    if stride is None:
+        stride = max(1, window // 2) if config.causal else window
     if not 1 <= stride <= window <= config.max_len:
         raise UserError(
             f"It must hold that 1 <= --stride ({stride}) <= --window ({window}) <= the context ({config.max_len})."
         )
     tokens = source.tokens(model.tokenizer)
-    count = 1 + max(0, math.ceil((len(tokens) - objective.overlap - window) / stride))
+    opening, closing = ([], []) if model.tokenizer is None else model.tokenizer.wrapping
+    windows = EvalWindows(tokens, window, stride, objective.overlap, opening, [] if config.causal else closing)
+    count = windows.count
     length = min(window, bucket(len(tokens)))
     budget = CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
     width = jax.device_count() * max(1, min(budget // length, count // jax.device_count()))
@@ -58,12 +73,9 @@ def evaluate(
     params = jax.device_put(model.params, param_shardings(config, layout.mesh))
 
     def read(index: np.ndarray) -> dict[str, np.ndarray]:
-        begin = np.where(index < count, index * stride, 0)
-        rows = read_rows(tokens, begin, np.where(index < count, len(tokens), 0), length + objective.overlap)
+        rows = windows.read(index, length + objective.overlap)
         tokens.check_ids(config.vocab_size or 0, rows.ids)
-        batch = objective(rows, scramble(index))
-        batch["targets"][index > 0, : window - stride] = -1
-        return batch
+        return objective(rows, scramble(index))
 
     @jax.jit
     def score(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
@@ -81,7 +93,7 @@ def evaluate(
     result = {"loss": total / counted, "perplexity": math.exp(min(total / counted, 700)), "bits_per_byte": None}
     if config.causal and tokens.text_bytes and tokens.answers is None:
         result["bits_per_byte"] = total / math.log(2) / max(1, tokens.text_bytes - _unscored_bytes(model, tokens))
-    return result | {"tokens": int(counted), "window": window, "stride": stride}
+    return result | {"tokens": int(counted), "window": window, "stride": windows.stride}
 
 
 def read_texts(patterns: Sequence[str], reading: Reading) -> list[str]:

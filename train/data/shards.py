@@ -1,7 +1,8 @@
-"""Token files: our prepared folders, nanoGPT's .bin, llm.c's shards and .npy arrays. All are memory-mapped."""
+"""A corpus as token ids, and the prepared folder that holds them. It is memory-mapped."""
 
 import contextlib
 import hashlib
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from train.data.records import Document
+from train.data.special import TypedTokens, warn_unparsed
+from train.data.token_files import map_array, read_token_file, sampled
 from train.data.tokenizing import tokenize
 from transformer.errors import UserError
 from transformer.formats import files
@@ -18,22 +21,13 @@ from transformer.formats.tokenizer import Tokenizer, read_tokenizer
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SHARD_TOKENS = 2**28
-SCAN_ITEMS = 2**27  # a longer array is checked by even samples, so that a run starts at once
-LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
-
-
-def _sampled(array: np.ndarray) -> Iterable[np.ndarray]:
-    block = 2**16
-    if len(array) <= SCAN_ITEMS:
-        return (array[i : i + 16 * block] for i in range(0, len(array), 16 * block))
-    return (array[i : i + block] for i in np.linspace(0, len(array) - block, 256, dtype=np.int64))
 
 
 def fingerprint(*arrays: np.ndarray | None) -> str:
     digest = hashlib.sha256()
     for array in (array for array in arrays if array is not None):
         digest.update(f"{len(array)}:".encode())
-        for block in _sampled(array):
+        for block in sampled(array):
             digest.update(block.tobytes())
     return digest.hexdigest()
 
@@ -64,7 +58,7 @@ class Tokens:
 
     def check_ids(self, vocab_size: int, ids: np.ndarray | None = None) -> None:
         """Check `ids`, or else the shards."""
-        for block in (b for shard in self.shards for b in _sampled(shard)) if ids is None else [ids]:
+        for block in (b for shard in self.shards for b in sampled(shard)) if ids is None else [ids]:
             if block.size and (block.min() < 0 or block.max() >= vocab_size):
                 bad = block.min() if block.min() < 0 else block.max()
                 raise UserError(
@@ -76,44 +70,15 @@ class Tokens:
         return f"{len(self):,} tokens, hash {fingerprint(*self.shards, self.starts, self.answers)[:16]}"
 
 
-def _map(path: Path, dtype: str, offset: int = 0) -> np.ndarray:
-    size = path.stat().st_size - offset
-    if size <= 0 or size % np.dtype(dtype).itemsize:
-        raise UserError(
-            f"{path} is empty or truncated: {size} bytes are not a whole number of {np.dtype(dtype)} tokens."
-        )
-    return np.asarray(np.memmap(path, dtype, "r", offset))
-
-
-def _read_token_file(path: Path) -> np.ndarray:
-    if path.suffix.lower() not in (".npy", ".bin"):
-        raise UserError(f"{path} is compressed, and token files are memory-mapped. Decompress it first.")
-    if path.suffix.lower() == ".npy":
-        try:
-            array = np.asarray(np.lib.format.open_memmap(path, "r"))
-        except (ValueError, EOFError) as error:
-            raise UserError(f"{path} is not a whole .npy array of token ids: {error}") from None
-        if array.dtype.kind not in "iu" or array.ndim != 1:
-            raise UserError(f"{path} must hold one row of integer ids, but holds {array.dtype} {array.shape}.")
-        return array
-    magic, version, count = (*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0)[:3]
-    if magic not in {known for known, _ in LLMC_DTYPES}:
-        return _map(path, "<u2")
-    if (magic, version) not in LLMC_DTYPES:
-        raise UserError(f"{path} is an llm.c shard of version {version}, which is not supported.")
-    array = _map(path, LLMC_DTYPES[magic, version], 1024)
-    if len(array) != count % 2**32:
-        raise UserError(
-            f"{path} is truncated or damaged: its header counts {count:,} tokens, and it holds {len(array):,}."
-        )
-    return array
-
-
 def read_token_files(paths: Sequence[Path], *, legacy: bool = False) -> Tokens:
     """With `legacy`, a bare .bin is read as uint16 whatever it holds, as a version-1 run read it."""
-    return Tokens(
-        str(paths[0]) + (" or a file after it" if paths[1:] else ""), [_read_token_file(path) for path in paths]
-    )
+    arrays = [read_token_file(path, legacy) for path in paths]
+    empty = [path for path, array in zip(paths, arrays, strict=True) if not len(array)]
+    if len(empty) == len(paths):
+        raise UserError(f"{paths[0]} is empty: it holds no token ids.")
+    if empty:
+        warnings.warn(f"{empty[0]} is empty: it holds no token ids.", stacklevel=2)
+    return Tokens(str(paths[0]) + (" or a file after it" if paths[1:] else ""), arrays)
 
 
 def is_prepared(path: Path) -> bool:
@@ -126,12 +91,14 @@ def read_prepared(folder: Path) -> tuple[Tokens, Tokenizer]:
     arrays = {}
     for name, entry in manifest["files"].items():
         path = folder / Path(name).name
-        if not path.is_file() or fingerprint(array := _map(path, entry["dtype"])) != entry["hash"]:
+        if not path.is_file() or fingerprint(array := map_array(path, entry["dtype"])) != entry["hash"]:
             raise UserError(f"{path} is missing or damaged. Run `transformer prepare` again.")
         arrays[name] = array
     shards = [array for name, array in arrays.items() if name.startswith("tokens")]
     tokens = Tokens(str(folder), shards, arrays.get("starts.i64"), arrays.get("answers.i64"), manifest["text_bytes"])
-    return tokens, read_tokenizer(folder / "tokenizer.json", manifest["tokenizer"])
+    tokenizer = read_tokenizer(folder / "tokenizer.json", manifest["tokenizer"])
+    warn_unparsed(manifest.get("unparsed_token"), tokenizer)
+    return tokens, tokenizer
 
 
 class _Writer:
@@ -159,6 +126,42 @@ class _Writer:
         self._append("answers.i64", answer.to_bytes(8, "little"))
 
 
+class _Documents:
+    """Writes documents between their opening and closing tokens, unless the text has typed those itself."""
+
+    def __init__(self, writer: _Writer, tokenizer: Tokenizer, typed: TypedTokens) -> None:
+        self.writer = writer
+        self.opening, self.closing = tokenizer.wrapping
+        self.end = tokenizer.role_id("eos_token")
+        self.parsed = bool(typed.parsed)
+        self.typed_ends = {tokenizer.special_ids[name] for name in typed.ends}
+        self.count = self.start = self.answer = 0
+        self.last: int | None = None  # the latest id of the open document's text
+
+    def open(self, first_ids: np.ndarray) -> None:
+        if self.count:
+            self.close(parted=True)
+        self.count += 1
+        self.start = self.answer = self.writer.count
+        self.last = None
+        if not (self.parsed and first_ids[: len(self.opening)].tolist() == self.opening):
+            self.writer.add(self.opening)
+
+    def add(self, ids: np.ndarray) -> None:
+        self.writer.add(ids)
+        if len(ids):
+            self.last = int(ids[-1])
+
+    def close(self, parted: bool) -> None:
+        closing = self.closing
+        if not closing and parted and self.end is not None:
+            closing = [self.end]
+        is_closed = self.parsed and (self.last in self.typed_ends or [self.last] == closing)
+        if not is_closed:
+            self.writer.add(closing)
+        self.writer.note(self.start, self.answer)
+
+
 def write_prepared(
     path: Path,
     documents: Iterable[Document],
@@ -169,45 +172,45 @@ def write_prepared(
     legacy: bool = False,
 ) -> None:
     """Tokenise into a new folder, which appears whole or not at all. `report` is told the bytes done."""
-    opening, closing = tokenizer.wrapping
-    end = tokenizer.role_id("eos_token")
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    text_bytes = count = start = answer = 0
+    typed = TypedTokens(tokenizer, parse_special)
+    read_bytes = text_bytes = sources = 0
     prompted = False
     with files.new_folder(path) as folder:
         with contextlib.ExitStack() as stack:
             writer = _Writer(folder, dtype, stack)
-
-            def close_document(parted: bool) -> None:
-                writer.add(closing or ([end] if parted and end is not None else []))
-                writer.note(start, answer)
-
-            for piece, ids in tokenize(documents, tokenizer, parse_special=parse_special, legacy=legacy):
-                if piece.opens == "document":
-                    if count:
-                        close_document(parted=True)
-                    count, start, answer = count + 1, writer.count, writer.count
-                    writer.add(opening)
-                elif piece.opens == "completion":
-                    answer, prompted = writer.count, True
-                writer.add(ids)
-                text_bytes += len(piece.text.encode())
-                report(text_bytes)
-            close_document(parted=count > 1 or prompted)
+            written = _Documents(writer, tokenizer, typed)
+            for piece, ids in tokenize(documents, tokenizer, typed=typed, legacy=legacy):
+                if piece.opens == "completion":
+                    written.answer, prompted = writer.count, True
+                elif piece.opens is not None:
+                    written.open(ids)
+                    sources += piece.opens == "document"
+                written.add(ids)
+                size = len(piece.text.encode())
+                read_bytes += size
+                # A special token stands for no text, so it has no share in bits per byte.
+                text_bytes += len(tokenizer.special_pattern.sub("", piece.text).encode()) if parse_special else size
+                report(read_bytes)
+            written.close(parted=sources > 1 or prompted)
         if not writer.count:
             raise UserError("The data holds no tokens.")
-        unused = ["answers.i64"] * (not prompted) + ["starts.i64"] * (count == 1 and not prompted)
+        unused = set()
+        if not prompted:
+            unused = {"answers.i64", "starts.i64"} if written.count == 1 else {"answers.i64"}
         for name in unused:
             (folder / name).unlink()
         dtypes = {name: "<i8" if name.endswith(".i64") else dtype for name in sorted(writer.open.keys() - unused)}
         manifest = {
             "format_version": FORMAT_VERSION,
             "tokens": writer.count,
-            "documents": count,
+            "documents": written.count,
             "text_bytes": text_bytes,
+            "unparsed_token": None if legacy else typed.unparsed,
         }
         entries = {
-            name: {"dtype": kind, "hash": fingerprint(_map(folder / name, kind))} for name, kind in dtypes.items()
+            name: {"dtype": kind, "hash": fingerprint(map_array(folder / name, kind))} for name, kind in dtypes.items()
         }
         files.write_text(folder / "tokenizer.json", tokenizer.definition)
         files.write_json(folder / MANIFEST, manifest | {"tokenizer": tokenizer.settings, "files": entries})
+    warn_unparsed(None if legacy else typed.unparsed, tokenizer)

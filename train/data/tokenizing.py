@@ -1,17 +1,20 @@
 """Tokenising in pieces, on all cores, with the result of one pass over the whole text."""
 
+import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from train.data.records import Document
+from train.data.special import TypedTokens
 from train.data.vocabulary import byte_symbols
 from transformer.errors import UserError
+from transformer.formats.joins import Encode, encode_joins
 from transformer.formats.tokenizer import Tokenizer
 
 PIECE = 2**15  # characters
@@ -25,7 +28,8 @@ BOUNDARIES = (re.compile(r"(?<=\w)(?=\W)"), re.compile(r"(?<=\S)(?=\s)"))
 class Piece:
     text: str
     before: str = ""  # what precedes it: some tokenizers treat the start of a text specially
-    opens: Literal["document", "completion"] | None = None
+    opens: Literal["document", "section", "completion"] | None = None  # a section follows a typed end token
+    joint: int | None = None  # where in `text` a prompt gives way to its completion
 
 
 def _lookup(tokenizer: Tokenizer) -> Callable[[str], np.ndarray] | None:
@@ -59,28 +63,33 @@ def _lookup(tokenizer: Tokenizer) -> Callable[[str], np.ndarray] | None:
     return None
 
 
-def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    return [encoding.ids for encoding in tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
+def _with_special(lookup: Callable[[str], np.ndarray], tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """`lookup`, with the special tokens as their ids."""
+    parts, start = [], 0
+    for found in tokenizer.special_pattern.finditer(text):
+        parts += [lookup(text[start : found.start()]), np.array([tokenizer.special_ids[found[0]]], np.uint32)]
+        start = found.end()
+    return np.concatenate([*parts, lookup(text[start:])])
 
 
-def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> int | None:
+def _find_cut(text: str, start: int, encode: Encode) -> int | None:
     """A word's end past `start` at which the tokens on the left do not depend on what follows."""
     for boundary in BOUNDARIES:
         for match in itertools.islice(boundary.finditer(text, start, len(text) - MARGIN), 64):
             left = text[max(0, match.start() - MARGIN) : match.start()]
-            alone, joined = _encode(tokenizer, [left, left + text[match.start() : match.start() + MARGIN]])
+            alone, joined = encode([left, left + text[match.start() : match.start() + MARGIN]])
             if joined[: len(alone)] == alone:
                 return match.start()
     return None
 
 
-def _cut(blocks: Iterable[str], tokenizer: Tokenizer, source: str) -> Iterator[tuple[str, str]]:
+def _cut(blocks: Iterable[str], encode: Encode, source: str) -> Iterator[tuple[str, str]]:
     """(text, the text just before it) for pieces of a little over PIECE characters."""
     pending, before, searched = "", "", PIECE
     for block in (text[i : i + PIECE] for text in blocks for i in range(0, len(text), PIECE)):
         pending += block
         while len(pending) > searched + MARGIN:
-            cut = _find_cut(pending, searched, tokenizer)
+            cut = _find_cut(pending, searched, encode)
             if cut is None:
                 searched = len(pending) - MARGIN
                 break
@@ -94,33 +103,89 @@ def _cut(blocks: Iterable[str], tokenizer: Tokenizer, source: str) -> Iterator[t
     yield pending, before
 
 
-def _pieces(documents: Iterable[Document], tokenizer: Tokenizer, anywhere: bool) -> Iterator[Piece]:
-    for document in documents:
-        texts = [document.blocks] if document.prompt is None else [[document.prompt], document.blocks]
-        for opens, blocks in zip(("document", "completion"), texts, strict=False):
-            cuts = ((block, "") for block in blocks) if anywhere else _cut(blocks, tokenizer, str(document.path))
-            for number, (text, before) in enumerate(cuts):
-                tokenizer.check_characters(text, str(document.path))
-                yield Piece(text, before, None if number else opens)  # type: ignore[arg-type]
+class _Cutter:
+    """From documents to pieces. Without `encode`, any cut between two characters will do."""
+
+    def __init__(self, encode: Encode | None, typed: TypedTokens) -> None:
+        self.encode, self.typed = encode, typed
+
+    def _pieces(self, blocks: Iterable[str], source: str, opens: Any) -> Iterator[Piece]:
+        cuts = ((block, "") for block in blocks) if self.encode is None else _cut(blocks, self.encode, source)
+        for text, before in cuts:
+            yield Piece(text, before, opens)
+            opens = None
+
+    def plain(self, blocks: Iterable[str], source: str) -> Iterator[Piece]:
+        for number, section in enumerate(self.typed.split(blocks)):
+            yield from self._pieces(section, source, "section" if number else "document")
+
+    def apart(self, prompt: str, blocks: Iterable[str], source: str) -> Iterator[Piece]:
+        yield from self._pieces(self.typed.watch([prompt]), source, "document")
+        yield from self._pieces(self.typed.watch(blocks), source, "completion")
+
+    def joined(self, prompt: str, blocks: Iterable[str], source: str) -> Iterator[Piece]:
+        """The pieces of the whole text. The first that reaches the prompt's end has the joint."""
+        left: int | None = len(prompt)
+        for piece in self._pieces(self.typed.watch(itertools.chain([prompt], blocks)), source, "document"):
+            if left is None:
+                yield piece
+            elif left > len(piece.text):
+                left -= len(piece.text)
+                yield piece
+            else:
+                yield replace(piece, joint=left)
+                left = None
 
 
 def tokenize(
-    documents: Iterable[Document], tokenizer: Tokenizer, *, parse_special: bool = False, legacy: bool = False
+    documents: Iterable[Document], tokenizer: Tokenizer, *, typed: TypedTokens | None = None, legacy: bool = False
 ) -> Iterator[tuple[Piece, np.ndarray]]:
-    """Each piece of each document in order, with its ids."""
+    """Each piece of each document in order, with its ids. `typed` says whether special tokens are parsed.
+
+    With `legacy`, a prompt and its completion are tokenised apart, as they were for a version-1 run.
+    """
+    typed = typed or TypedTokens(tokenizer, parse_special=False)
+    parse_special = bool(typed.parsed)
+    encode = functools.partial(tokenizer.encode_batch, parse_special=parse_special)
     lookup = _lookup(tokenizer)
-    pieces = _pieces(documents, tokenizer, anywhere=lookup is not None)
-    if lookup is not None:
-        yield from ((piece, lookup(piece.text)) for piece in pieces)
-        return
-    while batch := _take(pieces):
-        joined = _encode(tokenizer, [piece.before + piece.text for piece in batch])
-        for piece, ids, known in zip(batch, joined, _encode(tokenizer, [p.before for p in batch]), strict=True):
-            if ids[: len(known)] != known:
-                raise UserError(
-                    f"This tokenizer cannot be run in pieces near {piece.text[:40]!r}. Split the file there."
-                )
-            yield piece, np.array(ids[len(known) :], np.uint32)
+    cutter = _Cutter(encode if lookup is None else None, typed)
+    cut_pair = cutter.apart if legacy or lookup is not None else cutter.joined  # a table has nothing to merge
+
+    def checked_pieces() -> Iterator[Piece]:
+        for document in documents:
+            source = str(document.path)
+            if document.prompt is None:
+                cuts = cutter.plain(document.blocks, source)
+            else:
+                cuts = cut_pair(document.prompt, document.blocks, source)
+            for piece in cuts:
+                plain = tokenizer.special_pattern.sub("", piece.text) if parse_special else piece.text
+                tokenizer.check_characters(plain, source)
+                yield piece
+
+    pieces = checked_pieces()
+    if lookup is None:
+        while batch := _take(pieces):
+            yield from _encode_pieces(batch, encode)
+    else:
+        for piece in pieces:
+            yield piece, _with_special(lookup, tokenizer, piece.text) if parse_special else lookup(piece.text)
+
+
+def _encode_pieces(batch: list[Piece], encode: Encode) -> Iterator[tuple[Piece, np.ndarray]]:
+    """A piece with a joint comes out as two: the prompt's end, and the completion's start."""
+    pairs = [(p.before + p.text[: p.joint], p.text[p.joint :]) for p in batch if p.joint is not None]
+    joins = iter(encode_joins(pairs, encode))
+    others = iter(encode([piece.before + piece.text for piece in batch if piece.joint is None]))
+    for piece, known in zip(batch, encode([piece.before for piece in batch]), strict=True):
+        first, rest = (next(others), []) if piece.joint is None else next(joins)
+        ids = first + rest
+        if ids[: len(known)] != known:
+            raise UserError(f"This tokenizer cannot be run in pieces near {piece.text[:40]!r}. Split the file there.")
+        cut = max(len(first), len(known))
+        yield Piece(piece.text[: piece.joint], piece.before, piece.opens), np.array(ids[len(known) : cut], np.uint32)
+        if piece.joint is not None:
+            yield Piece(piece.text[piece.joint :], opens="completion"), np.array(ids[cut:], np.uint32)
 
 
 def _take(pieces: Iterator[Piece]) -> list[Piece]:

@@ -1,0 +1,88 @@
+"""Token files that other programs write: nanoGPT's .bin, llm.c's shards and .npy arrays. All are memory-mapped."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from transformer.errors import UserError
+
+SCAN_ITEMS = 2**27  # a longer array is checked by even samples, so that a run starts at once
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
+LARGEST_VOCABULARY = 2**19
+
+
+def sampled(array: np.ndarray) -> Iterable[np.ndarray]:
+    block = 2**16
+    if len(array) <= SCAN_ITEMS:
+        return (array[i : i + 16 * block] for i in range(0, len(array), 16 * block))
+    return (array[i : i + block] for i in np.linspace(0, len(array) - block, 256, dtype=np.int64))
+
+
+def map_array(path: Path, dtype: str, offset: int = 0) -> np.ndarray:
+    size = path.stat().st_size - offset
+    if size <= 0 or size % np.dtype(dtype).itemsize:
+        raise UserError(
+            f"{path} is empty or truncated: {size} bytes are not a whole number of {np.dtype(dtype)} tokens."
+        )
+    return np.asarray(np.memmap(path, dtype, "r", offset))
+
+
+def _could_be(halves: np.ndarray, dtype: str) -> bool:
+    """Whether these uint16 values are as plausible as ids of a wider type.
+
+    A wide id's upper half is 0. In the largest vocabularies it may be a few, but then its lower half ranges
+    far higher, which sets it apart from the uint16 ids of a tiny vocabulary.
+    """
+    if halves.nbytes % np.dtype(dtype).itemsize:
+        return False
+    highest = highest_lower_half = 0
+    for block in sampled(halves.view(dtype)):
+        highest = max(highest, int(block.max()))
+        if highest >= LARGEST_VOCABULARY:
+            return False
+        highest_lower_half = max(highest_lower_half, int((block % 2**16).max()))
+    return 0 < highest < 2**16 or highest_lower_half >= 2**8
+
+
+def _check_width(path: Path, halves: np.ndarray) -> None:
+    """A bare .bin does not state its type, and wider ids would be read as two or four times as many tokens."""
+    if halves[:3].tobytes() == np.lib.format.MAGIC_PREFIX:
+        raise UserError(f"{path} is a NumPy array with a header. Rename it to end in .npy.")
+    for dtype, name in (("<u8", "int64"), ("<u4", "uint32")):
+        if _could_be(halves, dtype):
+            raise UserError(
+                f"{path} seems to hold {name} ids, but a .bin file is read as uint16. Save it as a .npy file, "
+                f"which states its type: np.save('tokens.npy', np.memmap({str(path)!r}, '{name}', 'r'))."
+            )
+
+
+def _read_npy(path: Path) -> np.ndarray:
+    try:
+        array = np.asarray(np.lib.format.open_memmap(path, "r"))
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{path} is not a whole .npy array of token ids: {error}") from None
+    if array.dtype.kind not in "iu" or array.ndim != 1:
+        raise UserError(f"{path} must hold one row of integer ids, but holds {array.dtype} {array.shape}.")
+    return array
+
+
+def read_token_file(path: Path, legacy: bool) -> np.ndarray:
+    if path.suffix.lower() not in (".npy", ".bin"):
+        raise UserError(f"{path} is compressed, and token files are memory-mapped. Decompress it first.")
+    if path.suffix.lower() == ".npy":
+        return _read_npy(path)
+    magic, version, count = (*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0)[:3]
+    if magic not in {known for known, _ in LLMC_DTYPES}:
+        array = map_array(path, "<u2")
+        if not legacy:
+            _check_width(path, array)
+        return array
+    if (magic, version) not in LLMC_DTYPES:
+        raise UserError(f"{path} is an llm.c shard of version {version}, which is not supported.")
+    array = map_array(path, LLMC_DTYPES[magic, version], 1024)
+    if len(array) != count % 2**32:
+        raise UserError(
+            f"{path} is truncated or damaged: its header counts {count:,} tokens, and it holds {len(array):,}."
+        )
+    return array
