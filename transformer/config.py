@@ -7,16 +7,18 @@ from typing import Any, Literal
 
 from transformer.errors import UserError, suggest
 from transformer.parts import Part, name_of
-from transformer.settings import check_settings, setting, settings_of
+from transformer.settings import Settings, check_settings, replaced, setting, settings_of
 
 # How a model is computed, as opposed to what it computes. No part of a checkpoint's identity.
 EXECUTION = ("dtype", "scan", "remat", "attention")
 CODE = ("attention_part", "feed_forward_part", "score_mod")
+LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
+ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3)
 SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Config:
+class Config(Settings):
     """A causal decoder or a bidirectional encoder. docs/library.md lists the fields."""
 
     vocab_size: int | None = setting(None, "rows of the token table; none: no table or head", 1, 2**26)
@@ -111,7 +113,7 @@ class Config:
 
     def replace(self, **changes: Any) -> "Config":
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        return replaced(self, changes)
 
     def __repr__(self) -> str:
         changed = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
@@ -120,6 +122,20 @@ class Config:
 
 def uses_scan(config: Config) -> bool:
     return config.num_layers > SCAN_ABOVE if config.scan is None else config.scan
+
+
+def idle_fields(config: Config) -> dict[str, str]:
+    """The fields that cannot change this model, each with the reason."""
+    idle: dict[str, str] = {}
+    if config.positions != "rotary":
+        idle |= dict.fromkeys(ROTARY, f"positions is {config.positions}, not rotary")
+    elif config.rope_scaling != "llama3":
+        idle |= dict.fromkeys(LLAMA3, f"rope_scaling is {config.rope_scaling}, not llama3")
+    if config.positions == "rotary" and config.rope_factor == 1:
+        idle["rope_scaling"] = "rope_factor is 1, so nothing stretches"
+    if config.head == "none":
+        idle["tie_embeddings"] = "the model has no head"
+    return idle
 
 
 def to_record(config: Config) -> dict[str, Any]:

@@ -22,8 +22,12 @@ class _Module(nn.Module):
     config: Config
 
     def _params(self, spec: Spec) -> Params:
-        init = functools.partial(init_from_spec, config=self.config)
-        return {name: self.param(name, functools.partial(init, spec=entry)) for name, entry in spec.items()}
+        """All that the module was handed, so that its function can refuse a stray weight. The rest is made."""
+        params = dict(nn.meta.unbox(self.variables.get("params", {})))
+        for name, entry in spec.items():
+            if name not in params:
+                params[name] = self.param(name, functools.partial(init_from_spec, spec=entry, config=self.config))
+        return params
 
     def _key(self, deterministic: bool) -> PRNGKeyArray | None:
         config = self.config

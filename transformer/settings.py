@@ -1,4 +1,4 @@
-"""Dataclass fields that carry their help text and range, and the one check of their values."""
+"""Dataclass fields that carry their help text and range, the check of their values, and which were given."""
 
 import dataclasses
 import functools
@@ -6,9 +6,76 @@ import math
 import numbers
 import types
 import typing
-from typing import Any, Literal
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self, TypeVar
 
 from transformer.errors import UserError, suggest
+
+S = TypeVar("S", bound="Settings")
+# Whatever names this share of all settings is a copy, such as `dataclasses.replace` makes or a run folder holds.
+LISTING_SHARE = 0.75
+
+
+class Settings:
+    """The base of a frozen dataclass that knows which of its fields were given. Equality ignores that."""
+
+    __slots__ = ("_given",)  # kept out of vars(), which people pass back to the constructor
+
+    def __new__(cls, *args: Any, **values: Any) -> Self:
+        return mark_given(super().__new__(cls), _chosen(cls, values))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_given": given(self)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
+
+
+def _chosen(cls: type, values: Mapping[str, Any]) -> set[str]:
+    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+    if is_listing(values, defaults):
+        return {name for name, value in values.items() if not _is_default(value, defaults.get(name))}
+    return set(values)
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default  # `value` is not checked yet, and may be an array
+
+
+def is_listing(names: Iterable[str], known: Iterable[str]) -> bool:
+    """Whether these names are so many that a default among their values is no choice of anyone's."""
+    known = set(known)
+    return len(known.intersection(names)) >= LISTING_SHARE * len(known)
+
+
+def given(owner: Settings) -> frozenset[str]:
+    """The fields that the user set, even if to their defaults."""
+    return owner._given  # type: ignore[attr-defined]
+
+
+def mark_given(new: S, names: Iterable[str]) -> S:
+    """Say which fields were given. Only for an object that nobody else holds yet."""
+    object.__setattr__(new, "_given", frozenset(names))
+    return new
+
+
+def replaced(owner: S, changes: Mapping[str, Any]) -> S:
+    """A copy in which `changes` count as given too."""
+    new = dataclasses.replace(owner, **changes)  # type: ignore[type-var]
+    return mark_given(new, given(owner) | _chosen(type(owner), changes))
+
+
+def warn_idle(reasons: Mapping[str, str]) -> None:
+    """Say that these settings have no effect, in one notice for each reason."""
+    by_reason = defaultdict(list)
+    for name, reason in reasons.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        verb = "has" if len(names) == 1 else "have"
+        warnings.warn(f"{', '.join(names)} {verb} no effect: {reason}.", stacklevel=3)
 
 
 def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:

@@ -102,7 +102,7 @@ def multi_head_attention(
 
     Cross-attention is not causal, and has no window and no rotary positions.
     """
-    check_params(params, _part("attn", config).weights(config))
+    check_params(params, _part("attn", config).weights(config), ("q", "k", "v", "out", "q_norm", "k_norm"))
     inputs = dict(mask=mask, segment_ids=segment_ids, positions=positions, dropout_key=dropout_key)
     if context is None:
         if context_mask is not None:
@@ -123,7 +123,7 @@ def multi_head_attention(
 @functools.partial(jax.jit, static_argnames="config")
 def feed_forward(params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None) -> Hidden:
     """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
-    check_params(params, _part("mlp", config).weights(config))
+    check_params(params, _part("mlp", config).weights(config), ("up", "gate", "down"))
     return _run_part("mlp", params, *start(x, config, dropout_key=dropout_key))
 
 
@@ -140,7 +140,7 @@ def block(
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
     """One residual block, with the weights `layer_params(params, i)`."""
-    check_params(params, block_spec(config))
+    check_params(params, block_spec(config), ("attn", "mlp"))
     inputs = dict(mask=mask, segment_ids=segment_ids, positions=positions, attention_mask=attention_mask)
     x, call = start(x, config, dropout_key=dropout_key, **inputs)
     return run_block(params, x, config, call)

@@ -23,7 +23,7 @@ from transformer.functional.layers import ACTIVATIONS, linear, norm, table_logit
 from transformer.functional.masks import clear_padding
 from transformer.functional.positions import sinusoids
 from transformer.functional.stack import run_stack
-from transformer.params import check_params, model_spec, stack_spec
+from transformer.params import check_entries, check_model, check_params, model_spec, stack_spec
 from transformer.parts import Params
 from transformer.sharding import constrain
 
@@ -76,6 +76,7 @@ def unembed(params: Params, hidden: Float[Array, "*batch D"], config: Config) ->
     """float32 logits from final hidden states."""
     if not config.has_head:
         raise UserError("This model has no head, so it has no logits. Use its hidden states.")
+    check_entries(params, model_spec(config), "head")
     x = hidden.astype(config.dtype)
     if config.head == "mlm":
         x = norm(params["head"]["norm"], ACTIVATIONS[config.activation](linear(params["head"]["transform"], x)), config)
@@ -104,7 +105,7 @@ def _forward(
     logits: str | None,
     capture: Captures,
 ) -> Output:
-    check_params(params, model_spec(config))
+    check_model(params, config)
     call, cache = _begin(inputs, config)
     call = dataclasses.replace(call, capture=capture, edits=edits)
     x = _embed(params, inputs, config, call)
@@ -170,6 +171,7 @@ def forward(
 
 @functools.partial(jax.jit, static_argnames="config")
 def _embed_alone(params: Params, inputs: dict[str, Any], config: Config) -> Hidden:
+    check_entries(params, model_spec(config), "embed")
     return _embed(params, inputs, config, _begin(inputs, config)[0])
 
 
