@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from transformer.config import Config
+from transformer.config import EXECUTION, Config
 from transformer.errors import UserError, suggest
-from transformer.settings import check_settings, setting
+from transformer.settings import Settings, check_settings, given, mark_given, replaced, setting, settings_of
 
 Format = Literal["auto", "text", "jsonl", "json", "csv"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Optimizer:
+class Optimizer(Settings):
     name: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
     learning_rate: float = setting(1e-3, "the peak; Muon's updates are scaled to AdamW's size", 0, 100)
     weight_decay: float = setting(0.1, "on matrices and embedding tables", 0, 100)
@@ -31,7 +31,7 @@ class Optimizer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshSizes:
+class MeshSizes(Settings):
     data: int | None = setting(None, "devices that split the batch; none: all that are left", 1, 2**20)
     fsdp: int = setting(1, "devices that split the batch and the weights", 1, 2**20)
     tensor: int = setting(1, "devices that split heads, feed-forward units and vocabulary", 1, 2**20)
@@ -41,10 +41,14 @@ class MeshSizes:
 
 
 SECTIONS: dict[str, type] = {"model": Config, "optimizer": Optimizer, "mesh": MeshSizes}
+# A fine-tune takes these fields of its Config from the recipe. Its window is the recipe's max_len.
+TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", *EXECUTION)
+NEW_WEIGHTS = ("init_std", "residual_init")
+SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(Settings):
     """A training run. `model`, `optimizer` and `mesh` also take dicts. docs/training.md lists the fields."""
 
     data: tuple[str, ...] = setting((), "files, folders or globs; none: Python's standard library")
@@ -67,7 +71,7 @@ class Recipe:
     batch_size: int = setting(16, "sequences per step, over all devices and micro-batches", 1, 2**20)
     micro_batches: int = setting(1, "accumulate gradients over this many parts of a batch", 1, 2**20)
     seed: int = setting(0, "for weights, batch order and dropout", 0, 2**32 - 1)
-    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "auto: bfloat16 on accelerators")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "compute precision; auto: bfloat16 on accelerators")
 
     log_every: int = setting(20, "steps between lines of metrics.jsonl", 1, 10**9)
     eval_every: int = setting(500, "steps between validations; 0: only at the end", 0, 10**9)
@@ -84,14 +88,13 @@ class Recipe:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name in ("data", "val_data"):
-                paths = value if isinstance(value, list | tuple) else [] if value is None else [value]
-                if not all(isinstance(path, str | os.PathLike) and str(path) for path in paths):
-                    raise UserError(f"{name} must be a path or a list of paths, got {value!r}.")
-                value = tuple(map(os.fspath, paths))
+                value = _paths(name, value)
             elif name in SECTIONS and not isinstance(value, SECTIONS[name]):
                 value = _changed(SECTIONS[name](), value, f"{name}.")
             object.__setattr__(self, name, os.fspath(value) if isinstance(value, os.PathLike) else value)
         check_settings(self)
+        if self.dtype == "auto" and "dtype" in given(self.model):  # two spellings of one setting, which `dtype` owns
+            object.__setattr__(self, "dtype", self.model.dtype)
         if self.batch_size % self.micro_batches:
             raise UserError(f"micro_batches={self.micro_batches} must divide batch_size={self.batch_size}.")
         if self.lora_rank and self.init is None:
@@ -108,12 +111,37 @@ class Recipe:
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some fields changed. A dict changes only those keys of its section."""
+        model = changes.get("model", {})
         for name, value in changes.items():
             if name in SECTIONS and isinstance(value, Mapping):
                 changes[name] = _changed(getattr(self, name), value, f"{name}.")
-                if name == "model" and "dtype" in value:
-                    changes = {"dtype": changes[name].dtype} | changes
+        # Of the two spellings of dtype, the later one wins.
+        if isinstance(model, Config):
+            if "dtype" in given(model) and (model.dtype != self.model.dtype or "dtype" not in given(self.model)):
+                changes.setdefault("dtype", model.dtype)
+        elif isinstance(model, Mapping) and "dtype" in model:
+            changes.setdefault("dtype", changes["model"].dtype)
+        elif isinstance(model, Mapping) and "dtype" in changes:
+            config = changes.get("model", self.model)
+            changes["model"] = mark_given(config.replace(), given(config) - {"dtype"})
         return _changed(self, changes, "")
+
+
+def given_keys(recipe: Recipe) -> set[str]:
+    """The dotted keys that the user set, as opposed to defaults and a run's own record."""
+    keys = set(given(recipe) - SECTIONS.keys())
+    for section in SECTIONS:
+        keys.update(f"{section}.{name}" for name in given(getattr(recipe, section)))
+    return keys
+
+
+def _paths(name: str, value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    paths = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(path, str | os.PathLike) and str(path) for path in paths):
+        raise UserError(f"{name} must be a path or a list of paths, got {value!r}.")
+    return tuple(map(os.fspath, paths))
 
 
 def _changed(owner: Any, changes: Any, prefix: str) -> Any:
@@ -123,4 +151,4 @@ def _changed(owner: Any, changes: Any, prefix: str) -> Any:
     for key in changes:
         if prefix + key not in known:
             raise UserError(f"Unknown recipe key {prefix + key!r}. {suggest(prefix + key, known)}")
-    return dataclasses.replace(owner, **changes)
+    return replaced(owner, changes)

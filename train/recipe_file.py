@@ -13,9 +13,9 @@ from typing import Any
 import tomli_w
 
 from train.data.files import open_text
-from train.recipe import SECTIONS, Recipe
+from train.recipe import SECTIONS, SHAPE, Recipe
 from transformer.errors import UserError, suggest
-from transformer.settings import choices, kinds, settings_of
+from transformer.settings import choices, is_listing, kinds, mark_given, settings_of
 from transformer.trees import flatten, unflatten
 
 MAX_RECIPE_CHARS = 2**20
@@ -40,14 +40,16 @@ def _value(typed: Any, field: dataclasses.Field[Any]) -> Any:
     """What a typed value means for this field. One that means nothing is left for the field's own check."""
     kind = kinds(field)[0]
     if isinstance(typed, str):
-        if type(None) in kinds(field) and _word(typed) in ("none", "null") + ("auto",) * (kind is not str):
+        word = _word(typed)
+        means_none = word in ("none", "null") or (word == "auto" and kind is not str)
+        if means_none and type(None) in kinds(field):
             return None
         if choices(field):
-            return _word(typed) if field.name != "remat" else BOOLEANS.get(_word(typed), _word(typed))
-        if field.name == "tokenizer" and _word(typed) in ("char", "byte", "bpe"):
-            return _word(typed)
+            return BOOLEANS.get(word, word) if field.name == "remat" else word
+        if field.name == "tokenizer" and word in ("char", "byte", "bpe"):
+            return word
         if kind is bool:
-            return BOOLEANS.get(_word(typed), typed)
+            return BOOLEANS.get(word, typed)
         if kind in (int, float):
             with contextlib.suppress(ValueError):
                 typed = float(typed)
@@ -83,9 +85,8 @@ def find_recipe(source: str | os.PathLike[str]) -> Path:
     raise UserError(f"{source} is neither a file nor a built-in recipe. {suggest(str(source), built_in())}")
 
 
-def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None = None) -> Recipe:
-    """A recipe file with `flags` on top. They are checked together, so a flag can mend the file."""
-    path = find_recipe(source)
+def _read_file(path: Path) -> dict[str, Any]:
+    """A TOML file's values, under their dotted keys."""
     with open_text(path, advice="Save the recipe as UTF-8.") as file:
         text = file.read(MAX_RECIPE_CHARS + 1)
     if len(text) > MAX_RECIPE_CHARS:
@@ -93,7 +94,7 @@ def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None 
     if not text.strip():
         raise UserError(f"{path} is empty. Write a setting in it, or name a built-in recipe: {', '.join(built_in())}.")
     try:
-        values = parse(flatten(tomllib.loads(text), separator="."))
+        return flatten(parse(flatten(tomllib.loads(text), separator=".")), separator=".")
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -102,10 +103,38 @@ def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None 
         line = "" if place is None else " in " + ascii(text.split("\n")[int(place[1]) - 1][:80])
         advice = "" if path.suffix.lower() == ".toml" else f" To train on it, use --data {path}."
         raise UserError(f"{path} is not valid TOML: {error}{line}.{advice}") from None
-    changes = parse(flags or {})
-    if "dtype" in changes.get("model", {}):
+
+
+def _chosen(path: Path, values: Mapping[str, Any]) -> set[str]:
+    """The keys of a recipe file that count as given by the user."""
+    if path.name == "recipe.toml" and path.with_name("run.json").exists():
+        return set()
+    if path in built_in().values():  # whoever names one asks for its shape, and may overrule the rest
+        return {f"model.{name}" for name in SHAPE} & values.keys()
+    always_written = [key for key, field in FIELDS.items() if field.default is not None and "model." not in key]
+    if is_listing(values, always_written):  # a copy of a run's recipe
+        return {key for key, value in values.items() if value not in (FIELDS[key].default, [])}
+    return set(values)
+
+
+def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None = None) -> Recipe:
+    """A recipe file with `flags` on top. They are checked together, so a flag can mend the file."""
+    path = find_recipe(source)
+    values, changes = _read_file(path), flatten(parse(flags or {}), separator=".")
+    chosen = _chosen(path, values)
+    # Either spelling of dtype, as a flag, overrules both in the file.
+    if "model.dtype" in changes:
         values.pop("dtype", None)
-    return Recipe().replace(**unflatten(flatten(values) | flatten(changes)))
+    if "dtype" in changes:
+        chosen.discard("model.dtype")
+    values, chosen = values | changes, chosen | changes.keys()
+    nested = unflatten(values, ".")
+    for section, cls in SECTIONS.items():
+        names = [key.removeprefix(f"{section}.") for key in chosen if key.startswith(f"{section}.")]
+        nested[section] = mark_given(cls(**nested.get(section, {})), names)
+    if "dtype" not in nested and "model.dtype" in values:
+        nested["dtype"] = nested["model"].dtype
+    return mark_given(Recipe(**nested), (key for key in chosen if "." not in key))
 
 
 def to_flat(recipe: Recipe) -> dict[str, Any]:
@@ -123,8 +152,12 @@ def with_defaults(stored: Mapping[str, Any], keys: Iterable[str]) -> dict[str, A
 
 
 def to_toml(recipe: Recipe) -> str:
-    """Every setting that has a value, but for `out`: a run folder may be moved."""
+    """Every setting that has a value, but for `out`, since a run folder may be moved, and a shape that `init` sets."""
     values = {key: value for key, value in to_flat(recipe).items() if value is not None and key != "out"}
+    if recipe.init is not None:
+        for name in SHAPE:
+            if getattr(recipe.model, name) == FIELDS[f"model.{name}"].default:
+                values.pop(f"model.{name}", None)
     for key in ("data", "val_data"):
         values[key] = [os.path.abspath(os.path.expanduser(path)) for path in values[key]]
     for key in ("init", "tokenizer"):

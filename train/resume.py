@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from train import hosts
+from train import hosts, idle, origin
 from train.events import Events
 from train.job import Start
 from train.recipe import Recipe
@@ -19,13 +19,14 @@ from train.step import Program, State
 from train.terminal import say
 from transformer.config import EXECUTION, to_record
 from transformer.errors import UserError
-from transformer.formats import checkpoint
+from transformer.formats import checkpoint, files
 from transformer.formats.run_folder import RunFolder
 from transformer.params import count_params
 from transformer.parts import Params
 
 # With the model, the optimiser and the data, these make a run what it is. Other settings may change.
 IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lora_alpha")
+DATA_RULES = 2  # the version of how text becomes tokens. A run keeps the one that it began with
 
 
 def identity_of(recipe: Recipe, start: Start, data: dict[str, Any]) -> dict[str, Any]:
@@ -58,17 +59,7 @@ class Keeper:
         folder, recipe, tokenizer = self.folder, self.recipe, self.start.tokenizer
         before = folder.read() if folder.exists else None
         if before is not None:
-            old = with_defaults(before["identity"], identity)
-            changes = [
-                f"  {key}: was {old.get(key)}, now {identity.get(key)}"
-                for key in old | identity
-                if old.get(key) != identity.get(key)
-            ]
-            if before["init"] != recipe.init and not _same_path(before["init_path"], recipe.init):
-                changes.append(f"  init: was {before['init']}, now {recipe.init}")
-            if changes:
-                heading = f"{folder.path} holds a different run. Choose another --out, or undo the difference:"
-                raise UserError("\n".join([heading, *changes]))
+            self._require_same(before, identity)
         step = self._last_whole_step()
         if step > recipe.steps:
             raise UserError(f"{folder.path} is already at step {step}. Raise --steps, or choose another --out.")
@@ -81,19 +72,35 @@ class Keeper:
             "identity": identity,
             "execution": {f"model.{name}": getattr(self.start.config, name) for name in EXECUTION}
             | {"mesh": "x".join(map(str, self.program.mesh.shape.values())), "micro_batches": recipe.micro_batches},
+            "data_rules": DATA_RULES if before is None else before.get("data_rules", 1),
             "steps": recipe.steps,
             "parameters": count_params(self.start.config),
-            "init": recipe.init,
-            "init_path": recipe.init and os.path.abspath(recipe.init),
-            "tokenizer": tokenizer and tokenizer.settings,
+            **origin.describe(recipe.init, before if step else None),
+            "tokenizer": None if tokenizer is None else tokenizer.settings,
             "tokenizer_source": [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal],
         }
-        folder.write(record, to_toml(recipe), tokenizer and tokenizer.definition)  # type: ignore[arg-type]
+        folder.write(record, to_toml(recipe), None if tokenizer is None else tokenizer.definition)
         folder.sweep()
         kept = [row for row in folder.metrics() if row["step"] <= step]
         folder.write_metrics(kept)
         self.events = Events(folder.events, kept)
         return step
+
+    def _require_same(self, before: dict[str, Any], identity: dict[str, Any]) -> None:
+        old = with_defaults(before["identity"], identity)
+        # Whoever heeds a notice, and drops a setting that did nothing, still has the same run.
+        # A window is idle by its own value, so the old one may not have been.
+        harmless = idle.idle_settings(self.recipe, self.start.config).keys() - {"model.window"}
+        changes = [
+            f"  {key}: was {old.get(key)}, now {identity.get(key)}"
+            for key in old | identity
+            if old.get(key) != identity.get(key) and key not in harmless
+        ]
+        if not origin.is_same(before, self.recipe.init):
+            changes.append(f"  init: was {before['init']}, now {self.recipe.init}")
+        if changes:
+            heading = f"{self.folder.path} holds a different run. Choose another --out, or undo the difference:"
+            raise UserError("\n".join([heading, *changes]))
 
     def _last_whole_step(self) -> int:
         for step in reversed(self.folder.steps()):
@@ -158,7 +165,7 @@ class Keeper:
             "step": step,
             "val_loss": val_loss,
             "optimizer": _shapes(trees["state"]),
-            "lora": frozen and {"rank": self.recipe.lora_rank, "scale": self.program.lora_scale},
+            "lora": None if frozen is None else {"rank": self.recipe.lora_rank, "scale": self.program.lora_scale},
         }
         with self._saving_errors():
             finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, self.start.tokenizer)
@@ -181,7 +188,7 @@ class Keeper:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             self.folder.sweep()
-            code = next((c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)), None)
+            code = files.full_disk_code(error)
             cause = f"the disk is full ({os.strerror(code)})" if code else str(error)[:300]
             raise OSError(
                 code or errno.EIO,
@@ -192,7 +199,3 @@ class Keeper:
 
 def _shapes(tree: dict[str, Any]) -> dict[str, list[Any]]:
     return {name: [str(x.dtype), *x.shape] for name, x in tree.items()}
-
-
-def _same_path(known: str | None, given: str | None) -> bool:
-    return given is not None and known == os.path.abspath(given)

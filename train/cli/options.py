@@ -82,5 +82,5 @@ def load_model(args: argparse.Namespace) -> "Model":
 
     runtime.set_cpu_devices(chosen.cpu_devices)
     runtime.use_compilation_cache()
-    mesh = None if chosen.mesh == MeshSizes() else make_mesh(**vars(chosen.mesh))
+    mesh = None if chosen.mesh == MeshSizes() else make_mesh(chosen.mesh.data, chosen.mesh.fsdp, chosen.mesh.tensor)
     return load(args.model, dtype=args.dtype, step=args.step, mesh=mesh)

@@ -120,10 +120,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def verify(path: Path, skip: str | None = None) -> dict[str, Any]:
-    """The manifest, once each file matches it. `skip` names a tree that will not be read."""
+def verify(path: Path, skip: str | None = None, only: str | None = None) -> dict[str, Any]:
+    """The manifest, once each file matches it. `skip` is a tree that will not be read; `only`, the one file to read."""
     manifest = read_manifest(path)
     wanted = {name: digest for name, digest in manifest["files"].items() if name.split("/")[0] != skip}
+    if only is not None:
+        wanted = {name: digest for name, digest in wanted.items() if name == only}
     for name in wanted:
         if Path(name).is_absolute() or ".." in Path(name).parts or not (path / name).is_file():
             raise DamagedError(path, f"{name} is missing")
