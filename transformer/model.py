@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float
 
 from transformer.arguments import as_list, as_texts, whole_number
-from transformer.batching import map_sequences, replicas, tuned
+from transformer.batching import replicas
 from transformer.config import Config
 from transformer.decoding.loop import decoding_params
 from transformer.decoding.sampling import check_sampling
@@ -23,6 +23,7 @@ from transformer.errors import UserError, suggest
 from transformer.formats import stored
 from transformer.formats.files import local_path
 from transformer.formats.hf.folder import save_hf
+from transformer.formats.hf.generation import notice_unapplied
 from transformer.formats.joins import encode_joins
 from transformer.formats.sources import open_model
 from transformer.formats.tokenizer import Tokenizer, checked_ids
@@ -30,7 +31,7 @@ from transformer.functional.cache import require_causal
 from transformer.functional.hooks import Edit, check_edits
 from transformer.params import check_params, count_params, model_spec
 from transformer.parts import Params
-from transformer.pooling import pool, pooling_inputs
+from transformer.pooling import embed_texts
 from transformer.scoring import Score, score_tokens
 
 if TYPE_CHECKING:
@@ -107,16 +108,8 @@ class Model:
 
     def embed(self, texts: str | Sequence[str]) -> Float[np.ndarray, "N D"]:
         """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean."""
-        pooling = self.details.get("pooling", {"mode": "mean", "normalize": False})
-        rows = pooling_inputs(as_texts("texts", texts), self._text, self.config, pooling)
-        pooled = tuned(pool, "config", "mode", "normalize")
-        vectors = map_sequences(
-            lambda params, tokens, _: pooled(params, tokens, self.config, pooling["mode"], pooling["normalize"]),
-            [self._checked(row) for row in rows],
-            self._form("replicas", replicas, self.config, self._mesh),
-            self._mesh,
-        )
-        return np.array(vectors, np.float32).reshape(len(rows), self.config.d_model)
+        copies = self._form("replicas", replicas, self.config, self._mesh)
+        return embed_texts(as_texts("texts", texts), self._text, self.config, self.details, copies, self._mesh)
 
     def trace(self, text: str, *, compare: str | None = None) -> "Trace":
         """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it."""
@@ -216,6 +209,7 @@ class Model:
     ) -> Decoder:
         self._require_decoder("Generation")
         check_sampling(temperature, top_k, top_p)
+        notice_unapplied(self.details, temperature, top_k, top_p)
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)
         stops = [] if stop is None else as_texts("stop", stop)
         if "" in stops:
