@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from train.data.corpus import Source, choose_tokenizer
+from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import reading_of
 from train.data.windows import Windows, scramble, split
 from train.job import Start
@@ -71,40 +71,62 @@ def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
     return config.replace(vocab_size=config.vocab_size or tokenizer.vocab_size)
 
 
+def _own_tokenizer(folder: RunFolder) -> Tokenizer | None:
+    path = folder.path / "tokenizer.json"
+    return read_tokenizer(path, folder.read()["tokenizer"]) if path.exists() else None
+
+
 def known_tokenizer(folder: RunFolder, recipe: Recipe) -> Tokenizer | None:
     """A run's own tokenizer, where making it again would need the network or a BPE trainer."""
-    if not folder.exists or recipe.tokenizer in (None, "char") or not (folder.path / "tokenizer.json").exists():
+    if not folder.exists or recipe.tokenizer in (None, "char"):
         return None
-    record = folder.read()
-    if record["tokenizer_source"] != [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal]:
+    if folder.read()["tokenizer_source"] != [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal]:
         return None
-    return read_tokenizer(folder.path / "tokenizer.json", record["tokenizer"])
+    return _own_tokenizer(folder)
+
+
+def _began_in_version_1(folder: RunFolder) -> bool:
+    return folder.exists and folder.read().get("data_rules", 1) == 1
+
+
+def _with_tokenizer(start: Start, recipe: Recipe, sources: list[Source], folder: RunFolder | None) -> Start:
+    if start.read is None:
+        tokenizer = None if folder is None else known_tokenizer(folder, recipe)
+        if tokenizer is None:
+            tokenizer = choose_tokenizer(recipe.tokenizer, sources, start.config.vocab_size, not start.config.causal)
+        return dataclasses.replace(start, config=sized(start.config, tokenizer), tokenizer=tokenizer)
+    if folder is not None and sources[0].legacy:  # today, the same model's folder may give another tokenizer
+        return dataclasses.replace(start, tokenizer=_own_tokenizer(folder))
+    return start
+
+
+def _describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
+    if tokenizer is None:
+        return None
+    vocabulary = json.dumps(tokenizer.backend.get_vocab(), sort_keys=True)
+    return f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}"
 
 
 def open_corpus(recipe: Recipe, start: Start, folder: RunFolder | None = None) -> tuple[Corpus, Start]:
     """The data, and `start` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
     check_objective(recipe.objective, start.config)
-    sources = [Source(paths, reading_of(recipe)) for paths in (recipe.data, *[recipe.val_data] * bool(recipe.val_data))]
-    if start.read is None:
-        known = None if folder is None else known_tokenizer(folder, recipe)
-        tokenizer = known or choose_tokenizer(
-            recipe.tokenizer, sources, start.config.vocab_size, not start.config.causal
-        )
-        start = dataclasses.replace(start, config=sized(start.config, tokenizer), tokenizer=tokenizer)
+    legacy = folder is not None and _began_in_version_1(folder)
+    sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy)
+    start = _with_tokenizer(start, recipe, sources, folder)
     vocab_size = start.config.vocab_size or 0
     objective = make_objective(start.config, start.tokenizer, recipe.mask_rate)
-    train, *others = tokens = [source.tokens(start.tokenizer) for source in sources]
+    tokens = [source.tokens(start.tokenizer) for source in sources]
     for each in tokens:
         each.check_ids(vocab_size)
-    val = others[0] if others else None
-    windows = split(train, val, recipe.val_fraction, start.length, objective.overlap)
-    vocabulary = start.tokenizer and json.dumps(start.tokenizer.backend.get_vocab(), sort_keys=True)
+    train = tokens[0]
+    val = tokens[1] if recipe.val_data else None
+    training, validation = split(train, val, recipe.val_fraction, start.length, objective.overlap)
     identity = {
         "data": train.describe(),
         "val_data": None if val is None else val.describe(),
-        "tokenizer": vocabulary and f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}",
+        "tokenizer": _describe_vocabulary(start.tokenizer),
     }
-    return Corpus(sources[0].name, *windows, objective, vocab_size, identity), start  # type: ignore[arg-type]
+    return Corpus(sources[0].name, training, validation, objective, vocab_size, identity), start
 
 
 def own_batch(batches: Callable[[int], Any], step: int, config: Config, rows: int | None = None) -> Any:

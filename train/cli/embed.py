@@ -1,10 +1,11 @@
 """Write one vector for each line or record of a file."""
 
 import argparse
+import dataclasses
+import warnings
 
 from train.cli import options
 from train.terminal import show
-from transformer.errors import UserError
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +20,15 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
 
     from train.data.records import reading_of
-    from train.evaluate import read_texts
-    from transformer.formats.files import local_path, replacing
+    from train.data.texts import read_texts
+    from transformer.formats.files import local_path, new_file
 
     chosen, out = options.settings(args), local_path(args.out)
-    if out.exists():
-        raise UserError(f"{out} already exists. Choose a new name; nothing was overwritten.")
-    texts = read_texts(chosen.data, reading_of(chosen))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file:
+    if chosen.parse_special:
+        warnings.warn("--parse-special has no effect: embed reads a special token as plain text.", stacklevel=2)
+    reading = dataclasses.replace(reading_of(chosen), parse_special=False)
+    with new_file(out) as file:
+        texts = read_texts(chosen.data, reading, keep_blank=True)
         vectors = options.load_model(args).embed(texts)
         np.save(file, vectors)
     show(f"{out}: {len(vectors):,} vectors of width {vectors.shape[1]}")

@@ -1,6 +1,7 @@
 """Tokenise a corpus once, into shards that `train --data` reads at once."""
 
 import argparse
+import warnings
 
 from train.cli import options
 from train.terminal import show
@@ -17,13 +18,22 @@ def run(args: argparse.Namespace) -> None:
     from train.data.corpus import Source, choose_tokenizer
     from train.data.records import reading_of
     from train.data.shards import read_prepared
-    from transformer.formats.files import local_path, require_empty
+    from train.data.vocabulary import KINDS
+    from transformer.formats.files import claim_folder, local_path
 
     chosen, out = options.settings(args), local_path(args.out)
-    require_empty(out)
-    source = Source(chosen.data, reading_of(chosen))
-    tokenizer = choose_tokenizer(chosen.tokenizer, [source], chosen.model.vocab_size, args.masked)
-    if source.ready is not None or tokenizer is None:
-        raise UserError(f"{source.name} is already tokenised. Pass it to `transformer train --data`.")
-    source.write(out, tokenizer)
-    show(f"{out}: {read_prepared(out)[0].describe()}, vocabulary {tokenizer.vocab_size:,}")
+    kind = (chosen.tokenizer or "char").lower()
+    if chosen.model.vocab_size is not None and kind != "bpe":
+        warnings.warn("--model.vocab-size has no effect: it sets the size of --tokenizer bpe.", stacklevel=2)
+    if args.masked and kind not in KINDS:
+        warnings.warn(f"--masked has no effect: {chosen.tokenizer} is used as it is.", stacklevel=2)
+    with claim_folder(out):
+        source = Source(chosen.data, reading_of(chosen))
+        if not source.is_text:
+            raise UserError(f"{source.name} is already tokenised. Pass it to `transformer train --data`.")
+        tokenizer = choose_tokenizer(chosen.tokenizer, [source], chosen.model.vocab_size, args.masked)
+        assert tokenizer is not None
+        source.write(out, tokenizer)
+    with source.notices.gathered():
+        tokens, _ = read_prepared(out)
+    show(f"{out}: {tokens.describe()}, vocabulary {tokenizer.vocab_size:,}")

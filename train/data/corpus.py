@@ -9,57 +9,83 @@ import json
 import shutil
 import sysconfig
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from train.data import shards, vocabulary
+from train.data import shards, version_1, vocabulary
 from train.data.files import TOKEN_SUFFIXES, find_files, suffix
-from train.data.records import Document, Reading, read_documents
+from train.data.notices import Notices
+from train.data.overlap import keep_apart
+from train.data.records import Document, Reading, note_idle_choices, read_documents
 from train.data.shards import Tokens
 from train.terminal import progress
 from transformer.errors import UserError
 from transformer.formats import files
-from transformer.formats.tokenizer import Tokenizer, read_tokenizer
+from transformer.formats.tokenizer import END, Tokenizer, read_tokenizer
 from transformer.runtime import cache_folder
+
+CACHE_VERSION = 2  # raise it when the same files would give other tokens
 
 
 class Source:
-    """One `--data` argument: text in any format, token files, or a folder from `transformer prepare`."""
+    """One `--data` argument: text in any format, token files, or a folder from `transformer prepare`.
 
-    def __init__(self, patterns: Sequence[str], reading: Reading) -> None:
-        self.reading, self.paths = reading, []
-        self.ready: Tokens | None = None
+    `legacy` reads and tokenises as the first release did. `quiet` leaves the notice of idle choices to the caller.
+    """
+
+    def __init__(self, patterns: Sequence[str], reading: Reading, *, legacy: bool = False, quiet: bool = False) -> None:
+        self.reading, self.legacy, self.notices = reading, legacy, Notices()
+        self.name = ", ".join(patterns) or "Python's standard library"
+        self.paths: list[Path] = []
+        self.prepared: Tokens | None = None
         self.tokenizer: Tokenizer | None = None
-        prepared = [path for path in map(files.local_path, patterns) if shards.is_prepared(path)]
-        if prepared and len(patterns) > 1:
-            raise UserError(f"{prepared[0]} is a prepared folder, which stands alone. Prepare all the data together.")
-        if prepared:
-            self.ready, self.tokenizer = shards.read_prepared(prepared[0])
+        folders = [path for path in map(files.local_path, patterns) if shards.is_prepared(path)]
+        if folders and len(patterns) > 1:
+            raise UserError(f"{folders[0]} is a prepared folder, which stands alone. Prepare all the data together.")
+        if folders:
+            self.prepared, self.tokenizer = shards.read_prepared(folders[0])
         elif not patterns:  # real text that every machine has
             self.paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-            self.reading = Reading(data_format="text")
+            self.reading = Reading(data_format="text", parse_special=reading.parse_special)
         else:
-            self.paths = find_files(patterns, reading.encoding)
-            binary = {suffix(path) in TOKEN_SUFFIXES for path in self.paths}
-            if len(binary) > 1:
-                raise UserError("The data mixes token files (.bin, .npy) with text. Give one kind or the other.")
-            self.ready = shards.read_token_files(self.paths) if True in binary else None
-        self.name = ", ".join(patterns) or "Python's standard library"
-
-    def documents(self) -> Iterator[Document]:
-        return iter(()) if self.ready is not None else read_documents(self.paths, self.reading)
+            self.paths = (version_1.find_files if legacy else find_files)(patterns, reading.encoding)
+        kinds = {suffix(path) in TOKEN_SUFFIXES for path in self.paths}
+        if len(kinds) > 1:
+            raise UserError("The data mixes token files (.bin, .npy) with text. Give one kind or the other.")
+        self.is_text = self.prepared is None and True not in kinds
+        if not quiet:
+            note_idle_choices(reading, self.paths if self.is_text else [])
 
     @functools.cached_property
-    def key(self) -> Any:
-        """All that decides what is read."""
-        return self.ready is None and [vars(self.reading), [(suffix(p), files.sha256(p)) for p in self.paths]]
+    def ready(self) -> Tokens | None:
+        """The tokens, if the data is not text."""
+        if self.is_text or self.prepared is not None:
+            return self.prepared
+        return shards.read_token_files(self.paths, legacy=self.legacy)
 
-    def write(self, folder: Path, tokenizer: Tokenizer) -> None:
-        with progress("Tokenising", sum(path.stat().st_size for path in self.paths)) as update:
-            shards.write_prepared(folder, self.documents(), tokenizer, update)
+    def documents(self) -> Iterator[Document]:
+        if not self.is_text:
+            return iter(())
+        return (version_1.read_documents if self.legacy else read_documents)(self.paths, self.reading)
+
+    @functools.cached_property
+    def key(self) -> list[Any]:
+        """All that decides what is read."""
+        reading = self.reading
+        choices = [reading.text_field, reading.encoding, reading.data_format, reading.parse_special, self.legacy]
+        return [choices, [(suffix(path), files.sha256(path)) for path in self.paths]]
+
+    def write(self, folder: Path, tokenizer: Tokenizer) -> list[str]:
+        """Tokenise into a new folder, and return the notices that this gave."""
+        size = sum(path.stat().st_size for path in self.paths)
+        with self.notices.gathered() as notices, progress("Tokenising", size) as update:
+            rules = {"parse_special": self.reading.parse_special, "legacy": self.legacy}
+            shards.write_prepared(folder, self.documents(), tokenizer, update, **rules)
+        return notices
 
     def tokens(self, tokenizer: Tokenizer | None) -> Tokens:
         if self.tokenizer and tokenizer and self.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab():
@@ -68,21 +94,43 @@ class Source:
             return self.ready
         if tokenizer is None:
             raise UserError(f"There is no tokenizer to read {self.name} with. Name one with --tokenizer.")
-        with _cached("tokens", self.key, tokenizer.definition, tokenizer.role("eos_token")) as folder:
+        with _cached("tokens", self.key, tokenizer.definition, tokenizer.settings) as folder:
             with contextlib.suppress(UserError, KeyError, TypeError):  # absent or damaged: make it again
-                return self._named(folder)
+                return self._from_cache(folder)
             shutil.rmtree(folder, ignore_errors=True)
-            self.write(folder, tokenizer)
-            return self._named(folder)
+            files.write_json(folder / "notices.json", self.write(folder, tokenizer))
+            return self._from_cache(folder)
 
-    def _named(self, folder: Path) -> Tokens:
-        return dataclasses.replace(shards.read_prepared(folder)[0], source=self.name)
+    def _from_cache(self, folder: Path) -> Tokens:
+        notices = files.read_json(folder / "notices.json", list)
+        with self.notices.gathered():
+            tokens, _ = shards.read_prepared(folder)
+        self.notices.say(notices)
+        return dataclasses.replace(tokens, source=self.name)
+
+
+def open_sources(data: Sequence[str], val_data: Sequence[str], reading: Reading, legacy: bool = False) -> list[Source]:
+    """The training data, and then the validation data if there is any."""
+    sources = [Source(data, reading, legacy=legacy, quiet=True)]
+    if val_data:
+        sources.append(Source(val_data, reading, legacy=legacy, quiet=True))
+    if legacy:
+        return sources
+    if val_data:
+        train, val = sources
+        train.paths, val.paths = keep_apart(train.paths, val.paths, reading.encoding)
+    if data or val_data:
+        note_idle_choices(reading, [path for source in sources if source.is_text for path in source.paths])
+    else:
+        for name in reading.given():
+            warnings.warn(f"--{name.replace('_', '-')} has no effect without --data.", stacklevel=2)
+    return sources
 
 
 @contextlib.contextmanager
 def _cached(kind: str, *key: Any) -> Iterator[Path]:
     """The place for this key in the cache, with no other process working there."""
-    name = hashlib.sha256(json.dumps([shards.FORMAT_VERSION, *key]).encode()).hexdigest()[:32]
+    name = hashlib.sha256(json.dumps([CACHE_VERSION, shards.FORMAT_VERSION, *key]).encode()).hexdigest()[:32]
     folder = cache_folder() / kind
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -91,8 +139,6 @@ def _cached(kind: str, *key: Any) -> Iterator[Path]:
         folder = _scratch()
         lock = contextlib.nullcontext()  # type: ignore[assignment]
     with lock:
-        for leftover in folder.glob(f".{name}.*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
         yield folder / name
 
 
@@ -105,20 +151,69 @@ def _scratch() -> Path:
 
 def choose_tokenizer(choice: str | None, sources: Sequence[Source], size: int | None, masked: bool) -> Tokenizer | None:
     """The tokenizer for training data and any validation data. Bare token files may have none."""
+    train = sources[0]
     kind = "char" if choice is None else choice.lower()
     if kind not in vocabulary.KINDS:
         return vocabulary.fetch_tokenizer(str(choice))
-    if sources[0].tokenizer is not None:
-        return sources[0].tokenizer
+    if train.tokenizer is not None:
+        if choice is not None and not train.legacy:
+            _check_prepared(train.name, train.tokenizer, kind, size)
+        return train.tokenizer
     if kind == "byte":
         return vocabulary.byte_tokenizer(masked)
-    if sources[0].ready is not None:
+    if not train.is_text:
+        if choice is not None:
+            warnings.warn(f"--tokenizer {kind} has no effect: it cannot be built from token files.", stacklevel=2)
         return None
-    if kind == "char":  # it must know the validation set's characters too
-        return vocabulary.char_tokenizer([source.documents() for source in sources], masked)
-    with _cached("tokenizers", sources[0].key, size, masked) as file:
+    if kind == "char":
+        return _char_tokenizer(sources, masked)
+    with _cached("tokenizers", train.key, size, masked) as file:
         with contextlib.suppress(UserError):
             return read_tokenizer(file)
-        tokenizer = vocabulary.bpe_tokenizer(sources[0].documents(), size or vocabulary.BPE_SIZE, masked)
+        with warnings.catch_warnings(action="ignore"):  # tokenising gives the reader's notices
+            tokenizer = vocabulary.bpe_tokenizer(_text_to_learn(train), size or vocabulary.BPE_SIZE, masked)
         files.write_text(file, tokenizer.definition)
         return tokenizer
+
+
+def _text_to_learn(source: Source) -> Iterator[Document]:
+    """An end token that will be parsed is no text, and must not use up merges."""
+    for document in source.documents():
+        if source.reading.parse_special:
+            document = dataclasses.replace(document, blocks=(block.replace(END, "\n") for block in document.blocks))
+        yield document
+
+
+def _char_tokenizer(sources: Sequence[Source], masked: bool) -> Tokenizer:
+    """It must know the validation set's characters too, and any end token that the text spells out."""
+    with warnings.catch_warnings(action="ignore"):  # tokenising gives the reader's notices
+        tokenizer = vocabulary.char_tokenizer([source.documents() for source in sources], masked)
+    if not sources[0].reading.parse_special:
+        return tokenizer
+    tokenizer.backend.add_special_tokens([END])
+    return Tokenizer(tokenizer.backend.to_str())
+
+
+def _kind_of(tokenizer: Tokenizer) -> str:
+    definition = json.loads(tokenizer.definition)
+    model = definition["model"]
+    if model.get("type") != "BPE":
+        return model.get("type", "another")
+    if model["merges"]:
+        return "bpe"
+    return "char" if definition["pre_tokenizer"] is None else "byte"
+
+
+def _check_prepared(name: str, tokenizer: Tokenizer, kind: str, size: int | None) -> None:
+    found = _kind_of(tokenizer)
+    if found != kind:
+        raise UserError(
+            f"{name} was prepared with a {found} tokenizer, not {kind}. "
+            f"Leave out --tokenizer (or pass --tokenizer none), or prepare the text again with --tokenizer {kind}."
+        )
+    if kind == "bpe" and size is not None and size > tokenizer.vocab_size:
+        warnings.warn(
+            f"{name} was prepared with {tokenizer.vocab_size:,} tokens, so model.vocab_size={size} only adds unused "
+            "rows. For a larger tokenizer, prepare the text again.",
+            stacklevel=2,
+        )

@@ -1,34 +1,23 @@
-"""Finding the files that a user means, and turning their bytes into text."""
+"""Finding the files that a user means, and opening them as text."""
 
-import codecs
 import contextlib
 import glob
-import gzip
-import io
-import sys
+import itertools
+import json
 import warnings
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from transformer.errors import UserError
 from transformer.formats.files import local_path
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 TOKEN_SUFFIXES = (".bin", ".npy")
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"\xfd7zXZ")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+MAX_RECORD = 2**26  # characters
+BLOCK = 2**16  # characters of a text file read at a time
+HEAD = 2**13  # bytes that show whether a file is text
+MARK = "\ufeff"  # a byte-order mark, which stays in the middle of files joined with `cat`
 
 
 class BinaryFileError(UserError):
@@ -37,45 +26,97 @@ class BinaryFileError(UserError):
 
 def suffix(path: Path) -> str:
     """The extension in lower case, without that of a compressor."""
-    bare = path.with_suffix("") if path.suffix.lower() in (".gz", ".gzip", ".zst", ".zstd") else path
+    bare = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
     return bare.suffix.lower()
 
 
-def _open_bytes(path: Path) -> Any:
+def listed(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
+    return ", ".join(map(str, paths[:5])) + more
+
+
+def _compression(path: Path) -> str | None:
+    """fsspec goes by the name alone, and downloads are often renamed or unpacked. So gzip and zstd go by content."""
     with path.open("rb") as file:
-        magic = file.read(4)
-    opener: Any = gzip.open if magic[:2] == b"\x1f\x8b" else zstd.open if magic == b"\x28\xb5\x2f\xfd" else open
-    return opener(path, "rb")
+        start = file.read(4)
+    if start.startswith(b"\x1f\x8b"):
+        return "gzip"
+    if start == b"\x28\xb5\x2f\xfd":
+        return "zstd"
+    return "infer" if path.suffix.lower() in (".bz2", ".xz") else None
+
+
+@contextlib.contextmanager
+def _open(path: Path, mode: str, encoding: str | None = None) -> Iterator[IO]:
+    import fsspec.core  # here, so that --help answers at once
+
+    compression = _compression(path)
+    # This is `fsspec.open` without its reading of "[1]" and "::" in a file's name as patterns.
+    opener = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path.absolute()), mode, compression, encoding)
+    try:
+        with opener as file:
+            yield file
+    except (UserError, UnicodeError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        if compression is None or getattr(error, "errno", None):
+            raise
+        raise UserError(f"{path} is a truncated or damaged archive: {error}.") from None
+
+
+def _head(path: Path) -> bytes:
+    with _open(path, "rb") as file:
+        return file.read(HEAD)
+
+
+def _marked_encoding(head: bytes) -> str | None:
+    detected = json.detect_encoding(head)
+    return detected if detected in ("utf-8-sig", "utf-16", "utf-32") else None  # the others are its guesses
+
+
+def states_its_encoding(path: Path) -> bool:
+    return suffix(path) == ".parquet" or _marked_encoding(_head(path)) is not None
 
 
 @contextlib.contextmanager
 def open_text(
     path: Path, encoding: str | None = None, advice: str = "Name its encoding, as in --encoding cp1252."
-) -> Iterator[io.TextIOWrapper]:
+) -> Iterator[IO[str]]:
     """A file's text: decompressed, without a byte-order mark, and with every line ending as a newline."""
+    head = _head(path)
+    encoding = _marked_encoding(head) or encoding or "utf-8"
     try:
-        with _open_bytes(path) as raw:
-            head = raw.read(8192)
-            raw.seek(0)
-            encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), encoding or "utf-8")
-            if head.startswith(BINARY_STARTS):
-                raise BinaryFileError(f"{path} is a binary file, not text.")
-            before, nul, _ = head.decode(encoding, "ignore").partition("\0")
-            if nul:
-                line, wide = before.count("\n") + 1, head.count(0) > len(head) // 3
-                fix = "UTF-16, pass --encoding utf-16-le" if wide else "text, remove them"
-                raise BinaryFileError(f"{path} seems binary: it has NUL characters, from line {line}. If it is {fix}.")
-            text = io.TextIOWrapper(raw, encoding)
-            try:
-                yield text
-            except UnicodeDecodeError as error:
-                offset = raw.tell() - len(error.object) + error.start
-                byte = error.object[error.start]
-                raise UserError(
-                    f"{path} is not {error.encoding.upper()}: byte {byte:#04x} at offset {offset}. {advice}"
-                ) from None
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-        raise UserError(f"{path} is a truncated or damaged archive: {error}.") from None
+        # Git's test. A library's statistical one could drop a file of unusual text from a corpus.
+        if "\0" in head.decode(encoding, "ignore") or head.startswith(b"%PDF-"):
+            raise BinaryFileError(
+                f"{path} is a binary file, or text with NUL characters in it. "
+                "Save it as plain text, or if it is UTF-16, pass --encoding utf-16-le."
+            )
+        with _open(path, "rt", encoding) as file:
+            yield file
+    except UnicodeDecodeError as error:
+        near = error.object[: error.end + 20][-50:].decode(error.encoding, "replace")
+        problem = f"byte {error.object[error.start]:#04x} near {near!r}"
+        raise UserError(f"{path} is not {encoding.upper().removesuffix('-SIG')}: {problem}. {advice}") from None
+    except UnicodeError as error:
+        raise UserError(f"{path} is not {encoding.upper()}: {error}. For UTF-16, try --encoding utf-16-le.") from None
+
+
+def read_blocks(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        while block := file.read(BLOCK):
+            yield block
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number in itertools.count(1):
+            line = file.readline(MAX_RECORD + 1)
+            if not line:
+                return
+            if len(line) > MAX_RECORD:
+                raise UserError(f"{path}, line {number}: a record is limited to {MAX_RECORD:,} characters. Split it.")
+            yield line
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:
@@ -88,6 +129,22 @@ def _is_text(path: Path, encoding: str | None) -> bool:
         return False
 
 
+def _members(path: Path, encoding: str | None) -> list[Path]:
+    """The text files of a folder or a glob, or else its token files."""
+    search = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    members = sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
+    if not members:
+        raise UserError(f"{path} holds no files." if path.is_dir() else f"{path} does not exist, and matches no file.")
+    usable = [file for file in members if _is_text(file, encoding)]
+    if not usable:
+        usable = [file for file in members if suffix(file) in TOKEN_SUFFIXES]
+    if not usable:
+        raise UserError(f"{path} holds only binary files, such as {members[0].name}.")
+    if skipped := sorted(set(members) - set(usable)):
+        warnings.warn(f"Skipped binary files: {listed(skipped)}.", stacklevel=2)
+    return usable
+
+
 def find_files(patterns: Iterable[str], encoding: str | None = None) -> list[Path]:
     """Files in the order given, and by name within a folder or a glob."""
     try:
@@ -95,27 +152,13 @@ def find_files(patterns: Iterable[str], encoding: str | None = None) -> list[Pat
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16, cp1252 or latin-1.") from None
     found = []
-    for pattern in patterns:
-        path = local_path(pattern)
+    for path in map(local_path, patterns):
         if path.is_file():
             if path.stat().st_size == 0:
                 raise UserError(f"{path} is empty.")
             found.append(path)
-            continue
-        if path.exists() and not path.is_dir():
+        elif path.exists() and not path.is_dir():
             raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-        search = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-        members = sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
-        if not members:
-            raise UserError(
-                f"{path} holds no files." if path.is_dir() else f"{path} does not exist, and matches no file."
-            )
-        usable = [file for file in members if _is_text(file, encoding)]
-        usable = usable or [file for file in members if suffix(file) in TOKEN_SUFFIXES]
-        if not usable:
-            raise UserError(f"{path} holds only binary files, such as {members[0].name}.")
-        if skipped := sorted(set(members) - set(usable)):
-            more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
-            warnings.warn(f"Skipped binary files: {', '.join(map(str, skipped[:5]))}{more}.", stacklevel=2)
-        found += usable
+        else:
+            found += _members(path, encoding)
     return found

@@ -1,125 +1,166 @@
-"""Tables: which column holds the text, and the rows of CSV, TSV and Parquet files."""
+"""The records of CSV, TSV and Parquet files."""
 
 import csv
 import itertools
-import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from train.data.files import open_text, suffix
+from train.data.fields import Record, note_half_a_pair, plain, text_columns
+from train.data.files import MARK, read_lines
+from train.data.headers import NUMBER, Header, Row, find_header
 from transformer.errors import UserError
 
-MAX_RECORD = 2**26  # characters
-OBVIOUS = ("text", "content", "body", "document", "sentence")
-SEPARATORS = ",\t;|"
-HEADER_LINES = 30  # a title and notes may stand above the header
-Record = tuple[str, Any]  # where it stands, and a text or a mapping
+
+class RowError(UserError):
+    """A row that does not fit its table."""
 
 
-def plain(name: str) -> str:
-    return name.strip().casefold()
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    encoding: str | None
+    header: Header
+
+    def _lines(self) -> Iterator[str]:
+        """From the header on. Where files were joined, the next header loses its byte-order mark."""
+        heading = self.header.row.source
+        for line in itertools.islice(read_lines(self.path, self.encoding), self.header.row.line - 1, None):
+            if MARK in line and line.endswith(MARK + heading):
+                line = line.removesuffix(MARK + heading) + "\n"  # the file before may lack its last line break
+                if line == "\n":
+                    line = MARK + "\n"
+            yield line
+
+    def rows(self, quoted: bool) -> Iterator[Row]:
+        """The header, then each row that is not an empty line, checked against it."""
+        separator, heading = self.header.separator, self.header.row
+        source: list[str] = []
+
+        def remembered() -> Iterator[str]:
+            for line in self._lines():
+                source.append(line)
+                yield line
+
+        spaced = heading.width > 1 and heading.source.count(separator) == heading.source.count(f"{separator} ")
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True)
+        line, width = heading.line, heading.width
+        try:
+            for cells in reader:
+                row = Row(line, cells, "".join(source))
+                line += len(source)
+                source.clear()
+                if row.source == MARK + "\n" or (width > 1 and not row.source.strip(" \n")):
+                    continue
+                if len(cells) != len(heading.cells) and not row.fits(heading) and not self._is_filler(row):
+                    raise RowError(
+                        f"{self.path}, line {row.line}: the row has {len(cells)} cells and the header "
+                        f"{len(heading.cells)}. Remove it, or quote any text that holds {separator!r} or a line break."
+                    )
+                yield row
+        except csv.Error as error:
+            raise RowError(f"{self.path}, line {line}: broken row ({error}). Check its quotes.") from None
+
+    def _is_filler(self, row: Row) -> bool:
+        """An empty line, or a spreadsheet's row of bare separators."""
+        return not row.cells or (len(self.header.row.cells) > 1 and not row.width)
+
+    def fits(self, quoted: bool) -> bool:
+        try:
+            for _ in self.rows(quoted):
+                pass
+        except RowError:
+            return False
+        return True
 
 
-def _find(names: Sequence[str], wanted: str | None) -> list[str]:
-    """The text's field, or the prompt's and the completion's. Nothing, if none stands out."""
-    known = [plain(name) for name in names]
-    if wanted is not None:
-        return [plain(wanted)] * (plain(wanted) in known)
-    if "prompt" in known and "completion" in known:
-        return ["prompt", "completion"]
-    obvious = [name for name in OBVIOUS if name in known]
-    return obvious[:1] if len(obvious) == 1 or "text" in obvious else []
+def _uses_quotes(table: Table) -> bool:
+    """Spreadsheets quote a TSV's cells. Most programs do not, and then a quotation mark is part of the text."""
+    if not table.fits(quoted=True):
+        return False
+    rows = (row for row in table.rows(quoted=True) if row.source.startswith('"') or '\t"' in row.source)
+    first = next(rows, None)
+    if first is None or first.line == table.header.row.line or not table.fits(quoted=False):
+        return True
+    # Both readings fit. Is the file as a spreadsheet would have written it?
+    merged: Row | None = None
+    doubled = stray = False
+    for row in table.rows(quoted=True):
+        if merged is None and "\n" in row.source.rstrip("\n"):
+            merged = row
+        for cell in row.cells:
+            wrapped = '"' + cell.replace('"', '""') + '"' in row.source
+            doubled = doubled or (wrapped and '"' in cell)
+            stray = stray or (not wrapped and '"' in cell)
+    if doubled and not stray:
+        return True
+    if stray or (merged is not None and _is_several_rows(merged)):
+        warnings.warn(f"The cells of {table.path} are not quoted, so its quotation marks are text.", stacklevel=2)
+        return False
+    if merged is None and _wraps_as_needed(table):
+        warnings.warn(f"Quotation marks around a whole cell of {table.path} are not read as its text.", stacklevel=2)
+        return True
+    raise UserError(
+        f"{table.path}, line {(merged or first).line}: the quotation marks could be part of the text, or only "
+        "enclose a cell. Save the table as CSV or JSONL."
+    )
 
 
-def text_fields(names: Sequence[str], wanted: str | None, where: str, or_only: bool = False) -> list[str]:
-    found = _find(names, wanted) or [plain(name) for name in names if or_only and len(names) == 1 and not wanted]
-    if not found:
-        problem = f"there is no field {wanted!r}" if wanted else "it is not clear which field holds the text"
-        raise UserError(f"{where}: {problem}. Choose with --text-field from: {', '.join(n[:40] for n in names[:20])}.")
-    for name in found:
-        if sum(plain(other) == name for other in names) > 1:
-            raise UserError(f"{where}: more than one field is named {name!r}. Rename all but one.")
-    return found
+def _wraps_as_needed(table: Table) -> bool:
+    """Whether only cells with a comma or a semicolon are in quotes, as Excel has them."""
+    cells = (cell for row in table.rows(quoted=False) for cell in row.cells)
+    return all("," in cell or ";" in cell for cell in cells if cell.startswith('"'))
 
 
-def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-        if len(line) > MAX_RECORD:
-            raise UserError(f"{path}, line {number}: a record is limited to {MAX_RECORD:,} characters. Split it.")
-        yield line
+def _is_several_rows(merged: Row) -> bool:
+    """Whether its lines, each with as many tabs as the header, are too regular to be one cell's."""
+    lines = [line.split("\t") for line in merged.source.split("\n") if line.strip()]
+    if len(lines[0]) == 1 or not all(cell.strip(' "') for line in lines for cell in line):
+        return False
+    return len(lines) > 2 or any(all(map(NUMBER.fullmatch, column)) for column in zip(*lines, strict=False))
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line[:4096]], delimiter=separator, skipinitialspace=True), [])
-
-
-def looks_like_table(lines: Sequence[str], wanted: str | None) -> bool:
-    """Whether a file with another extension starts with a header: short names, over rows of as many cells."""
-    for separator in SEPARATORS:
-        for start in range(min(5, len(lines) - 1)):
-            header, *rows = (_cells(line, separator) for line in lines[start : start + 10])
-            if len(header) < 2 or not all(re.fullmatch(r"[^\W\d][\w .-]{0,30}", name) for name in header):
-                continue
-            tight = f"{separator} " not in lines[start]  # prose puts a space after a comma
-            even = len(rows) > 1 and header not in rows and all(len(row) == len(header) for row in rows)
-            if (_find(header, wanted) and (tight or even)) or (start == 0 and tight and even):
-                return True
+def _is_header_again(row: Row, table: Table, names: set[str]) -> bool:
+    """Joined files repeat their header."""
+    heading, where = table.header.row, f"{table.path}, line {row.line}"
+    if heading.width == 1:
+        if row.source == heading.source:
+            raise UserError(
+                f"{where}: {row.cell(0)!r} could be a text, or the header of a joined file. "
+                "Remove the line, or rename the column."
+            )
+        return False
+    cells = [cell.removeprefix(MARK) for cell in row.names]
+    if cells == heading.names:
+        return True
+    if set(cells) == names or (row.source.startswith(MARK) and names.intersection(cells)):
+        raise UserError(f"{where}: a table with other columns begins here. Give it as a file of its own.")
     return False
 
 
-def _header(path: Path, wanted: str | None, encoding: str | None) -> tuple[int, str]:
-    """How many lines stand above the header, and the separator."""
-    with open_text(path, encoding) as file:
-        lines = list(itertools.islice(bounded_lines(file, path), HEADER_LINES))
-    separators = sorted(SEPARATORS, key=lambda s: s != "\t") if suffix(path) == ".tsv" else SEPARATORS
-    tries = [(number, s, _cells(line, s)) for number, line in enumerate(lines) for s in separators]
-    named = [t for t in tries if _find(t[2], wanted)]
-    if not named and any(cells for *_, cells in tries):
-        widest = max(tries, key=lambda t: len(t[2]) * all(len(cell) < 40 for cell in t[2]) - t[0] / 2 if t[2] else -99)
-        where = f"{path} is a table (if not, pass --data-format text), line {widest[0] + 1}"
-        text_fields(widest[2], wanted, where)
-    return max(named, key=lambda t: (len(t[2]) > 1, -t[0], len(t[2])), default=(0, ",", []))[:2]
-
-
-def _rows(path: Path, encoding: str | None, skip: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    with open_text(path, encoding) as file:
-        reader = csv.reader(itertools.islice(bounded_lines(file, path), skip, None), strict=True, **dialect)
-        line = skip + 1
-        try:
-            for row in reader:
-                if any(cell.strip() for cell in row):
-                    yield line, row
-                line = skip + reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(f"{path}, line {line}: broken row ({error}). Check its quotes.") from None
-
-
 def read_csv(path: Path, wanted: str | None, encoding: str | None) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD)
-    skip, separator = _header(path, wanted, encoding)
-    dialect: dict[str, Any] = {"delimiter": separator}
-    _, names = next(_rows(path, encoding, skip, **dialect), (0, []))
-    dialect["skipinitialspace"] = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-    if separator == "\t":  # spreadsheets quote a TSV's cells, and most programs do not
-        try:
-            sum(1 for _ in _rows(path, encoding, skip, **dialect))
-        except UserError:
-            dialect["quoting"] = csv.QUOTE_NONE
-    rows = _rows(path, encoding, skip, **dialect)
-    _, header = next(rows, (0, []))
-    columns = (
-        {name: [*map(plain, header)].index(name) for name in text_fields(header, wanted, str(path))} if header else {}
-    )
-    width = max((n for n, name in enumerate(header, 1) if name.strip()), default=0)
-    for line, row in rows:
-        if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
-            raise UserError(
-                f"{path}, line {line}: the row has {len(row)} cells and the header {len(header)}. "
-                f"Remove it, or quote any text that holds {separator!r} or a line break."
-            )
-        if row != header:  # joined files repeat it
-            yield f"line {line}", {name: row[column] for name, column in columns.items()}
+    header = find_header(path, wanted, encoding)
+    if header is None:
+        return
+    table = Table(path, encoding, header)
+    names = header.row.cells[: header.row.width]
+    columns = text_columns(names, wanted, str(path))
+    note_half_a_pair(names, wanted, path)
+    rows = table.rows(quoted=header.separator != "\t" or _uses_quotes(table))
+    next(rows, None)
+    known, repeats = set(map(plain, names)), 0
+    for row in rows:
+        values = [row.cells[column] if column < len(row.cells) else "" for column in columns]
+        suspect = row.source.startswith(MARK) or (len(values[-1]) < 200 and plain(values[-1]) in known)
+        if suspect and _is_header_again(row, table, known):
+            repeats += 1
+        else:
+            yield Record(f"line {row.line}", values)
+    if repeats:
+        warnings.warn(f"Skipped {repeats:,} rows that repeat the header of {path}.", stacklevel=2)
 
 
 def read_parquet(path: Path, wanted: str | None) -> Iterator[Record]:
@@ -128,12 +169,18 @@ def read_parquet(path: Path, wanted: str | None) -> Iterator[Record]:
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"Reading {path} needs the parquet extra: pip install pyarrow.") from None
+    number = 0
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:  # which would keep all that was read
             names = file.schema_arrow.names
-            chosen = text_fields(names, wanted, str(path), or_only=True)
-            batches = file.iter_batches(256, columns=[name for name in names if plain(name) in chosen])
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"row {number}", row
+            chosen = [names[column] for column in text_columns(names, wanted, str(path))]
+            note_half_a_pair(names, wanted, path)
+            for batch in file.iter_batches(256, columns=chosen):
+                for values in zip(*(batch[name].to_pylist() for name in chosen), strict=True):
+                    number += 1
+                    yield Record(f"row {number}", list(values))
+    except UnicodeDecodeError as error:
+        near = error.object[: error.end + 20][-50:].decode(errors="replace")
+        raise UserError(f"{path} holds text that is not UTF-8, near {near!r}. Write it again as UTF-8.") from None
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None

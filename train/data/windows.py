@@ -119,8 +119,9 @@ def split(
     """Training and validation windows. The split never depends on the seed."""
     cut = len(train) if val is not None else int(len(train) * (1 - fraction))
     if train.answers is not None and train.starts is not None and cut < len(train):  # between two examples
-        before = train.starts[1:][train.starts[1:] <= cut]
-        cut = int(before[-1]) if len(before) else int(train.starts[1]) if len(train.starts) > 1 else len(train)
+        ends = np.append(train.starts[1:], len(train))
+        examples = max(1, int(np.searchsorted(ends, cut, "right")))
+        cut = int(ends[examples - 1])
     training = Windows(train, 0, cut, length, overlap)
     if training.whole < 1:
         raise UserError(
