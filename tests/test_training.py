@@ -236,6 +236,7 @@ def test_a_run_that_diverges_stops_and_saves_no_broken_state(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 2])
+@pytest.mark.filterwarnings("ignore:The validation data is the training data")
 def test_fine_tuning_on_completions(rank, tmp_path):
     base, data = byte_model(num_layers=1), tmp_path / "pairs.jsonl"
     base.save(tmp_path / "base")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from train.recipe import MeshSizes, Recipe
 from train.recipe_file import FIELDS, built_in, parse, read_recipe
-from transformer.settings import choices, kinds
+from transformer.settings import choices, kinds, warn_idle
 
 if TYPE_CHECKING:
     from transformer.model import Model
@@ -78,9 +78,13 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
 
 def load_model(args: argparse.Namespace) -> "Model":
     chosen = settings(args)
+    import jax
+
     from transformer import load, make_mesh, runtime
 
     runtime.set_cpu_devices(chosen.cpu_devices)
     runtime.use_compilation_cache()
+    if chosen.cpu_devices is not None and jax.default_backend() != "cpu":
+        warn_idle({"--cpu-devices": f"the model runs on a {jax.default_backend().upper()}"})
     mesh = None if chosen.mesh == MeshSizes() else make_mesh(chosen.mesh.data, chosen.mesh.fsdp, chosen.mesh.tensor)
     return load(args.model, dtype=args.dtype, step=args.step, mesh=mesh)
