@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformer.errors import UserError
+from transformer.formats import files
 
 
 def check_plot(path: Path) -> None:
@@ -26,4 +27,5 @@ def figure(path: Path, columns: int, size: tuple[float, float]) -> Iterator[Any]
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         canvas = Figure(figsize=size, layout="constrained")
         yield canvas.subplots(1, columns, squeeze=False)[0]
-        canvas.savefig(path, dpi=130)
+        with files.claim(path), files.replacing(path) as file:
+            canvas.savefig(file, format=path.suffix[1:].lower(), dpi=130)

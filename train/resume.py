@@ -83,7 +83,8 @@ class Keeper:
         folder.sweep()
         kept = [row for row in folder.metrics() if row["step"] <= step]
         folder.write_metrics(kept)
-        self.events = Events(folder.events, kept)
+        with files.writing(folder.events):
+            self.events = Events(folder.events, kept)
         return step
 
     def _require_same(self, before: dict[str, Any], identity: dict[str, Any]) -> None:
@@ -150,8 +151,9 @@ class Keeper:
 
     def log(self, row: dict[str, Any]) -> None:
         if self.events is not None:
-            self.folder.append_metrics(row)
-            self.events.write(row)
+            with files.writing(self.folder.path):
+                self.folder.append_metrics(row)
+                self.events.write(row)
         if self.saving is not None and self.saving.done():
             self.wait()  # report a failed save now, not at the next one
 

@@ -72,10 +72,17 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return args
 
 
+def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
+    """When one write of a save fails, Orbax closes its event loop, and each write still on its way complains."""
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
+
+
 def main(words: Sequence[str] | None = None) -> int:
     """A user's mistake gives one message and status 2. A fault of the machine gives status 1."""
     for noisy in ("absl", "asyncio", "huggingface_hub", "concurrent.futures"):  # their failures reach us as errors
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _report_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose a result
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

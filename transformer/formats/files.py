@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,7 +65,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file so that a crash leaves the old one or the new one."""
     if not path.parent.is_dir():
         raise UserError(f"{path} cannot be written: the folder {path.parent} does not exist.")
-    partial = path.with_name(f".{path.name}.partial")
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file.")
+    partial = _beside(path)
     try:
         # To a write-only file, np.save writes through C, which loses the cause of a failure, or all word of it.
         with writing(path), partial.open("w+b") as file:
@@ -129,7 +131,11 @@ def require_empty(path: Path) -> None:
 def scratch_of(path: Path) -> Path:
     """Where the output `path` is put together."""
     path = path.resolve()
-    return path / INNER_SCRATCH if path.is_dir() else path.with_name(f".{path.name}.partial")
+    return path / INNER_SCRATCH if path.is_dir() else _beside(path)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def _clear_unfinished(path: Path) -> None:
@@ -140,8 +146,7 @@ def _clear_unfinished(path: Path) -> None:
             if entry.name in half_moved or entry.name == INNER_SCRATCH:
                 _remove(entry)
         _remove(path / MOVING)
-        _remove(path / f".{MOVING}.partial")
-        return
+        _remove(_beside(path / MOVING))
     # Orbax adds a suffix of its own, and the first release put eight hex digits in the name.
     for pattern in (".partial", ".partial.orbax-*", f".{'[0-9a-f]' * 8}.partial"):
         for leftover in path.parent.glob(f".{glob.escape(path.name)}{pattern}"):
@@ -159,27 +164,42 @@ def claim(path: Path) -> Iterator[None]:
     if holder in _claimed:
         yield
         return
-    new_parents = [parent for parent in target.parents if not parent.exists()]
-    lock_file = Path(f"{scratch_of(target)}.lock")
+    with contextlib.ExitStack() as stack:
+        for parent in reversed(target.parents):
+            if not parent.exists():
+                with writing(path):
+                    parent.mkdir(exist_ok=True)
+                stack.callback(_tidy, parent.rmdir)  # fails, rightly, once the output is in it
+        own, outer = (Path(f"{scratch}.lock") for scratch in (scratch_of(target), _beside(target)))
+        stack.enter_context(_locked(own, path))
+        if outer != own and outer.exists():  # of a writer that began before the folder was made
+            stack.enter_context(_locked(outer, path))
+        _claimed.add(holder)
+        stack.callback(_claimed.remove, holder)
+        _clear_unfinished(target)
+        stack.callback(_tidy, _clear_unfinished, target)
+        yield
+
+
+@contextlib.contextmanager
+def _locked(lock_file: Path, output: Path) -> Iterator[None]:
     lock = filelock.FileLock(lock_file)
     try:
-        with writing(path):
-            target.parent.mkdir(parents=True, exist_ok=True)
+        with writing(output):
             lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(f"Another command is writing {path}. Wait for it, or choose another name.") from None
-    _claimed.add(holder)
+        raise UserError(f"Another command is writing {output}. Wait for it, or choose another name.") from None
     try:
-        _clear_unfinished(target)
         yield
     finally:
-        _claimed.remove(holder)
-        with contextlib.suppress(OSError):
-            _clear_unfinished(target)
-            lock_file.unlink()  # while it is held, so that nobody locks a file that has lost its name
-            for parent in new_parents:
-                parent.rmdir()  # fails, rightly, once the output is in it
+        _tidy(lock_file.unlink)  # while it is held, so that nobody locks a file that has lost its name
         lock.release()
+
+
+def _tidy(action: Callable[..., Any], *args: Any) -> None:
+    """A failure to tidy up must not hide how the work itself ended."""
+    with contextlib.suppress(OSError):
+        action(*args)
 
 
 @contextlib.contextmanager

@@ -43,11 +43,8 @@ class RunFolder:
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Be this folder's only writer. The lock ends with the process, however that ends."""
-        if not self.exists and self.path.exists():
-            ours = (".lock", ".run.json.partial")
-            if not self.path.is_dir() or any(entry.name not in ours for entry in self.path.iterdir()):
-                raise UserError(f"{self.path} is not empty, and is not a run folder. Choose another --out.")
-        self.path.mkdir(parents=True, exist_ok=True)
+        if not self.exists:
+            self._make()
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
@@ -57,6 +54,14 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def _make(self) -> None:
+        ours = {".lock", ".run.json.partial"}
+        if self.path.exists() and (not self.path.is_dir() or files.contents(self.path) - ours):
+            raise UserError(f"{self.path} is not empty, and is not a run folder. Choose another --out.")
+        with files.claim(self.path), files.writing(self.path):  # `prepare` or `export` may be writing here
+            self.path.mkdir(exist_ok=True)
+            (self.path / ".lock").touch()
 
     def read(self) -> dict[str, Any]:
         """What the run is: its model, settings and data."""
@@ -99,7 +104,10 @@ class RunFolder:
 
     def prune(self, keep: int) -> None:
         """Keep the last few checkpoints and the best. Renaming first means that none is ever half deleted."""
-        for step in set(self.steps()[:-keep]) - {self.best_step()}:
+        old = set(self.steps()[:-keep])
+        if old:  # finding the best reads every manifest, which a run that keeps them all must not do at each save
+            old.discard(self.best_step())  # type: ignore[arg-type]
+        for step in old:
             self.checkpoint(step).replace(self.checkpoint(step).with_name(f".{step}.partial"))
         self.sweep()
 
