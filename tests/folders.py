@@ -1,12 +1,28 @@
-"""Tiny tokenizers of each kind that Hugging Face folders hold, and the editing of such folders."""
+"""Tiny Hugging Face folders: a shape for each family, a tokenizer of each kind, and edits to their files."""
 
 import json
 
 import tokenizers
+from helpers import byte_model
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from transformer.formats.hf.tokenizer_classes import QWEN2_WORDS
 
+ROTARY = dict(norm="rms", positions="rotary", gated=True, activation="silu", bias=False, num_kv_heads=2)
+ENCODER = dict(
+    causal=False, norm_position="post", final_norm=False, embed_norm=True, head="mlm", vocab_size=258, norm_eps=1e-12
+)
+FITS = {
+    "gpt2": {},
+    "llama": ROTARY | dict(rope_scaling="llama3", rope_factor=4.0, rope_original_len=16, tie_embeddings=False),
+    "mistral": ROTARY | dict(window=3),
+    "qwen2": ROTARY | dict(qkv_bias=True),
+    "qwen3": ROTARY | dict(qk_norm=True, head_dim=8),
+    "bert": ENCODER | dict(num_token_types=2, tie_embeddings=False),
+    "roberta": ENCODER | dict(num_token_types=1),
+    "xlm-roberta": ENCODER | dict(num_token_types=1, head="none"),
+    "distilbert": ENCODER,
+}
 CORPUS = ["The green grass is playing in 2024. Café: the grass\n\n  is 12 é, eeeeeee 한 中文"] * 9
 ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 
@@ -93,3 +109,26 @@ def edit_json(path, **changes):
     """The file is made if it is not there."""
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps((read_json(path) if path.exists() else {}) | changes))
+
+
+def make_folder(path, family, kind, **tokenizer_config):
+    """A family's weights, and beside them a tokenizer as its maker saved it."""
+    model = byte_model(**FITS[family] | {"vocab_size": 340})
+    model.tokenizer, model.details["family"] = None, family
+    model.save(path, format="hf")
+    TOKENIZERS[kind]().save(str(path / "tokenizer.json"))
+    edit_json(path / "tokenizer_config.json", **tokenizer_config)
+    return path
+
+
+def add_pooling(folder, *steps, **pooling):
+    """Make it a sentence-transformers folder. `steps` follow the pooling."""
+    modules = []
+    for number, kind in enumerate(["Transformer", "Pooling", *steps]):
+        path = f"{number}_{kind}" if number else ""
+        modules.append(
+            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        )
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit_json(folder / "1_Pooling/config.json", word_embedding_dimension=16, **pooling)
+    return folder

@@ -6,28 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from folders import FITS, ROTARY, edit_json
 from helpers import byte_model, close, python, random_tokens, same_bits
 from safetensors.numpy import load_file, save_file
 
 import transformer as tj
 from transformer.formats import checkpoint
 from transformer.formats.hf import weights
-
-ROTARY = dict(norm="rms", positions="rotary", gated=True, activation="silu", bias=False, num_kv_heads=2)
-ENCODER = dict(
-    causal=False, norm_position="post", final_norm=False, embed_norm=True, head="mlm", vocab_size=258, norm_eps=1e-12
-)
-FITS = {
-    "gpt2": {},
-    "llama": ROTARY | dict(rope_scaling="llama3", rope_factor=4.0, rope_original_len=16, tie_embeddings=False),
-    "mistral": ROTARY | dict(window=3),
-    "qwen2": ROTARY | dict(qkv_bias=True),
-    "qwen3": ROTARY | dict(qk_norm=True, head_dim=8),
-    "bert": ENCODER | dict(num_token_types=2, tie_embeddings=False),
-    "roberta": ENCODER | dict(num_token_types=1),
-    "xlm-roberta": ENCODER | dict(num_token_types=1, head="none"),
-    "distilbert": ENCODER,
-}
 
 
 @pytest.fixture
@@ -79,10 +64,6 @@ def test_narrow_weights_dtypes_and_meshes(folder, stored):
         narrow.params["embed"]["tokens"].dtype == narrow.config.dtype == "bfloat16"
         and narrow.generate("a", max_new_tokens=2)[0].tokens
     )
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_harmless_keys_are_ignored_and_the_two_gelus_differ(folder):

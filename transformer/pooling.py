@@ -135,22 +135,3 @@ def _inputs(texts: Sequence[str], tokenizer: Tokenizer, limit: int, prompt: str 
         message = f"{len(cut)} of {len(rows)} texts were cut to {limit} tokens; the first is text {cut[0]}."
         warnings.warn(message, stacklevel=4)
     return rows
-
-
-def pooling_inputs(
-    texts: Sequence[str], tokenizer: Tokenizer, config: Config, pooling: Mapping[str, Any]
-) -> list[list[int]]:
-    """Each text's ids, cut to the model's limit with a warning."""
-    if "unsupported" in pooling or pooling["mode"] not in MODES:
-        name = pooling.get("unsupported", pooling["mode"])
-        raise UserError(f"The sentence-transformers step {name!r} is not supported. Poolings are: {', '.join(MODES)}.")
-    limit = min(pooling.get("max_len") or config.max_len, config.max_len)
-    rows = [tokenizer.encode(text.lower() if pooling.get("lower") else text, add_special=True) for text in texts]
-    if not all(rows):
-        raise UserError(f"Text {rows.index([]) + 1} has no tokens, so it has no vector. Leave it out.")
-    if long := [number for number, row in enumerate(rows, 1) if len(row) > limit]:
-        warnings.warn(
-            f"{len(long)} of {len(rows)} texts were cut to {limit} tokens; the first is text {long[0]}.", stacklevel=3
-        )
-    closing = tokenizer.wrapping[1]
-    return [row if len(row) <= limit else row[: limit - len(closing)] + closing for row in rows]

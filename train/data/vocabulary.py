@@ -10,7 +10,7 @@ from transformer.errors import UserError
 from transformer.formats import checkpoint
 from transformer.formats.files import local_path
 from transformer.formats.hf import hub
-from transformer.formats.hf.tokenizer_files import read_tokenizer_folder
+from transformer.formats.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder
 from transformer.formats.run_folder import RunFolder
 from transformer.formats.tokenizer import END, MASK, Tokenizer, read_tokenizer
 
@@ -103,6 +103,6 @@ def fetch_tokenizer(source: str) -> Tokenizer:
     try:
         if path.is_file():
             return read_tokenizer(path)
-        return read_tokenizer_folder(path if path.exists() else hub.download(source, hub.TOKENIZER_FILES))
+        return read_tokenizer_folder(path if path.exists() else hub.download(source, TOKENIZER_FILES, partial=True))
     except UserError as error:
         raise UserError(f"--tokenizer takes {', '.join(KINDS)}, a path or a Hub name. {error}") from None

@@ -20,8 +20,6 @@ def open_model(
         raise UserError(f"{source} is a folder here, so it has no revision {revision!r}. Only Hub models have them.")
     if stored.is_stored(path):
         return stored.open_stored(path, step, parts)
-    if not (path / "config.json").is_file():
-        raise UserError(f"{source} is not a run folder, a saved model or a Hugging Face folder with config.json.")
     _require_latest(source, step)
     return open_hf(path)
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, make_single_device_sharding
 from transformer import lora
 from transformer.config import Config, from_record, to_record
 from transformer.errors import UserError
-from transformer.formats import checkpoint, files
+from transformer.formats import checkpoint
 from transformer.formats.run_folder import RunFolder
 from transformer.formats.tokenizer import Tokenizer
 from transformer.params import model_spec
@@ -75,7 +75,5 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
 
 
 def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:
-    files.require_empty(path)
-    path.resolve().parent.mkdir(parents=True, exist_ok=True)
     trees = {"params": jax.tree.map(jnp.asarray, params)}
-    checkpoint.start_save(path, trees, {"config": to_record(config), "details": details}, tokenizer)()
+    checkpoint.save(path, trees, {"config": to_record(config), "details": details}, tokenizer)

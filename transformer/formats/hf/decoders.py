@@ -1,11 +1,13 @@
 """Decoder families: GPT-2, Llama, Mistral, Qwen2 and Qwen3."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.formats.hf.keys import optional, positive
 from transformer.formats.hf.tables import SAME, Family, linear, norm, table, third
 
 GPT2 = Family(
@@ -38,7 +40,18 @@ GPT2 = Family(
     | linear("blocks/mlp/down", "h.{}.mlp.c_proj", SAME)
     | norm("final_norm", "ln_f")
     | table("head/tokens", "lm_head"),
-    required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    required={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+        "is_causal": True,
+    },
+    synonyms={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
     ignored=r"h\.\d+\.attn\.(masked_)?bias",  # a stored causal mask
     write=lambda config: {"embd_pdrop": config.dropout},
 )
@@ -52,7 +65,10 @@ LLAMA3_ROPE = {
 
 def _read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    rope = optional(settings, key, dict, "config.json") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise UserError(f"{key} for each kind of layer is not supported.")
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "linear", "llama3"):
         raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear and llama3 are.")
@@ -61,7 +77,11 @@ def _read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
     fields = {"rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0))}
     if kind != "default":
         fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
-    return fields | {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items() if kind == "llama3"}
+    if kind == "llama3":
+        fields |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items()}
+        original = settings.get("original_max_position_embeddings") or fields["rope_original_len"]
+        fields["rope_original_len"] = original or settings.get("max_position_embeddings")
+    return fields
 
 
 def _write_rope(config: Config) -> dict[str, Any]:
@@ -72,14 +92,44 @@ def _write_rope(config: Config) -> dict[str, Any]:
     return {"rope_theta": config.rope_theta, "rope_scaling": None if config.rope_scaling == "none" else scaling}
 
 
+def _write_llama(config: Config) -> dict[str, Any]:
+    if config.d_model % config.num_heads:
+        raise UserError(f"num_heads={config.num_heads} (it must divide d_model)")
+    return _write_rope(config)
+
+
+def _one_window(settings: Mapping[str, Any], window: int | None, first_sliding: int, keys: str) -> int | None:
+    """The window that all layers share. Without layer_types, they slide from layer `first_sliding` on."""
+    depth = positive(settings, "num_hidden_layers", "config.json") or 32
+    kinds = optional(settings, "layer_types", list, "config.json")
+    if kinds is None:
+        sliding = {layer >= first_sliding for layer in (0, depth - 1)}
+    elif len(kinds) != depth or any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
+        raise UserError(f"layer_types must say full_attention or sliding_attention for each of {depth} layers.")
+    else:
+        sliding = {kind == "sliding_attention" for kind in kinds}
+    if window is None or sliding == {False}:
+        return None
+    if sliding == {True}:
+        return window
+    if window >= (positive(settings, "max_position_embeddings", "config.json") or math.inf):
+        return None  # it hides nothing
+    raise UserError(f"A sliding window on only some layers ({keys}) is not supported.")
+
+
+def _read_mistral(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Given layer_types, transformers builds a Ministral, whose layers slide only where that says so."""
+    window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
+    return _read_rope(settings) | {"window": _one_window(settings, window, 0, "layer_types")}
+
+
 def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
-    window = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
-    first, depth = settings.get("max_window_layers", 28), settings.get("num_hidden_layers", 32)
-    sliding = {kind == "sliding_attention" for kind in settings.get("layer_types") or ()}
-    sliding = sliding or {layer >= first for layer in (0, depth - 1)}
-    if window is not None and len(sliding) > 1:
-        raise UserError("use_sliding_window on only some layers (layer_types, max_window_layers) is not supported.")
-    return _read_rope(settings) | {"window": window if True in sliding else None}
+    if not optional(settings, "use_sliding_window", bool, "config.json"):
+        return _read_rope(settings)
+    window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
+    first = optional(settings, "max_window_layers", int, "config.json")
+    keys = "use_sliding_window, with layer_types or max_window_layers"
+    return _read_rope(settings) | {"window": _one_window(settings, window, 28 if first is None else first, keys)}
 
 
 def _write_qwen(config: Config) -> dict[str, Any]:
@@ -126,7 +176,7 @@ LLAMA = Family(
     required={"rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True},
     ignored=r".*rotary_emb\.inv_freq",
     read=_read_rope,
-    write=_write_rope,
+    write=_write_llama,
 )
 
 MISTRAL = dataclasses.replace(
@@ -135,7 +185,9 @@ MISTRAL = dataclasses.replace(
     architectures=("MistralModel", "MistralForCausalLM"),
     settings=ROTARY_SETTINGS
     | {"window": ("sliding_window", 4096), "num_kv_heads": ("num_key_value_heads", 8)}
-    | {"max_len": ("max_position_embeddings", 131072)},
+    | {"max_len": ("max_position_embeddings", 131072), "d_ff": ("intermediate_size", 14336)},
+    read=_read_mistral,
+    write=_write_rope,
 )
 
 QWEN2 = dataclasses.replace(
@@ -143,7 +195,9 @@ QWEN2 = dataclasses.replace(
     model_type="qwen2",
     architectures=("Qwen2Model", "Qwen2ForCausalLM"),
     fixed=ROTARY_FIXED | {"qkv_bias": True},
-    settings=ROTARY_SETTINGS | {"max_len": ("max_position_embeddings", 32768)},
+    settings=ROTARY_SETTINGS
+    | {"vocab_size": ("vocab_size", 151936), "max_len": ("max_position_embeddings", 32768)}
+    | {"d_ff": ("intermediate_size", 22016), "num_kv_heads": ("num_key_value_heads", 32)},
     read=_read_qwen,
     write=_write_qwen,
 )

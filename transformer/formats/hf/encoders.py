@@ -1,7 +1,10 @@
 """Encoder families: BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
+from transformer.formats.hf.keys import positive
 from transformer.formats.hf.tables import SAME, Family, after_rows, linear, norm, table
 
 FIXED = {"causal": False, "norm_position": "post", "final_norm": False, "embed_norm": True, "head": "mlm"}
@@ -41,19 +44,32 @@ BERT = Family(
     | norm("head/norm", "cls.predictions.transform.LayerNorm")
     | table("head/tokens", "cls.predictions.decoder")
     | {"head/bias": ("cls.predictions.bias", SAME)},
-    required={"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False},
-    ignored=r"pooler\..*|cls\.seq_relationship\..*|embeddings\.(position|token_type)_ids",
+    required={
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "is_causal": False,
+        "add_cross_attention": False,
+    },
+    ignored=r"embeddings\.(position|token_type)_ids",
+    spare=r"pooler\..*|cls\.seq_relationship\..*",
     aliases={"cls.predictions.decoder.bias": "cls.predictions.bias"},
     # transformers cannot build a BERT without the table; a row of zeros stands for none.
     write=lambda config: {"type_vocab_size": config.num_token_types or 1},
 )
 
-# RoBERTa counts positions from the padding id plus one, which is 2.
+
+def _read_roberta(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """RoBERTa counts positions from the padding id plus one, which is 2."""
+    rows = positive(settings, "max_position_embeddings", "config.json") or 512
+    return {"max_len": rows - 2}
+
+
 ROBERTA = dataclasses.replace(
     BERT,
     model_type="roberta",
     architectures=("RobertaModel", "RobertaForMaskedLM"),
     prefix="roberta.",
+    settings={**BERT.settings, "vocab_size": ("vocab_size", 50265)},
     tensors=BERT.tensors
     | table("embed/positions", "embeddings.position_embeddings", after_rows(2))
     | linear("head/transform", "lm_head.dense")
@@ -62,12 +78,15 @@ ROBERTA = dataclasses.replace(
     | {"head/bias": ("lm_head.bias", SAME)},
     required={**BERT.required, "pad_token_id": 1, "hidden_act": "gelu"},  # the head's activation is always GELU
     aliases={"lm_head.decoder.bias": "lm_head.bias"},
-    read=lambda settings: {"max_len": settings.get("max_position_embeddings", 512) - 2},
+    read=_read_roberta,
     write=lambda config: BERT.write(config) | {"max_position_embeddings": config.max_len + 2, "pad_token_id": 1},
 )
 
 XLM_ROBERTA = dataclasses.replace(
-    ROBERTA, model_type="xlm-roberta", architectures=("XLMRobertaModel", "XLMRobertaForMaskedLM")
+    ROBERTA,
+    model_type="xlm-roberta",
+    architectures=("XLMRobertaModel", "XLMRobertaForMaskedLM"),
+    settings=BERT.settings,
 )
 
 DISTILBERT = Family(
@@ -102,5 +121,7 @@ DISTILBERT = Family(
     | norm("head/norm", "vocab_layer_norm")
     | table("head/tokens", "vocab_projector")
     | {"head/bias": ("vocab_projector.bias", SAME)},
+    required={"is_causal": False},
     ignored=r"embeddings\.position_ids",
+    synonyms={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
 )

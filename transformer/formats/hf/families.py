@@ -6,6 +6,7 @@ from typing import Any
 from transformer.config import CODE, Config, to_record
 from transformer.errors import UserError
 from transformer.formats.hf import decoders, encoders
+from transformer.formats.hf.keys import optional
 from transformer.formats.hf.tables import Family
 
 FAMILIES = {
@@ -23,6 +24,25 @@ ACTIVATIONS = {name: name for name in ("gelu", "relu", "relu2", "silu")} | {
     "swish": "silu",
 }
 TRAINING_ONLY = ("dropout", "attention_dropout", "mlp_dropout", "init_std", "residual_init")
+# Keys of any family that put other code, files or weights in place of the usual ones.
+REFUSED = (
+    *("quantization_config", "auto_map", "pruned_heads"),
+    *("per_layer_config", "transformers_weights", "configuration_files"),
+)
+# Keys that an export writes in another form, or that describe only the folder that they came from.
+REWRITTEN = (
+    *(
+        "model_type",
+        "architectures",
+        "dtype",
+        "torch_dtype",
+        "transformers_version",
+        "_name_or_path",
+        "tokenizer_class",
+    ),
+    *("rope_parameters", "rope_scaling", "rope_theta", "original_max_position_embeddings"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
+)
 
 
 def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
@@ -32,12 +52,13 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
         raise UserError(
             f"The model_type {settings.get('model_type')!r} is not supported. These are: {', '.join(FAMILIES)}."
         )
-    for name in settings.get("architectures") or ():
+    for name in optional(settings, "architectures", list, "config.json") or ():
         if name not in family.architectures:
             raise UserError(f"The architecture {name} is not supported. These are: {', '.join(family.architectures)}.")
-    for key, only in {"quantization_config": None, "auto_map": None, "pruned_heads": {}, **family.required}.items():
+    for key, only in {**{key: {} for key in REFUSED}, **family.required}.items():
         if settings.get(key, only) not in (only, None):
             raise UserError(f"The setting {key}={settings[key]!r} is not supported: it would change the result.")
+    settings = {**settings, **{key: settings[other] for other, key in family.synonyms.items() if other in settings}}
     fields = {"mlp_dropout": 0.0, **family.fixed}
     fields |= {ours: settings.get(key, default) for ours, (key, default) in family.settings.items()}
     if str(fields["activation"]) not in ACTIVATIONS:
@@ -46,6 +67,14 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
         )
     fields["activation"] = ACTIVATIONS[fields["activation"]]
     return family, Config(**fields | family.read(settings))
+
+
+def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a config.json that no Config holds, such as its token ids and labels."""
+    ours = {*REWRITTEN, *family.synonyms, *(key for key, _ in family.settings.values())}
+    if "pad_token_id" in family.required:
+        ours.add("pad_token_id")
+    return {key: value for key, value in settings.items() if key not in ours}
 
 
 def _explicit(config: Config) -> dict[str, Any]:

@@ -1,110 +1,124 @@
-"""A whole Hugging Face folder: settings, weights, tokenizer and sentence-transformers pooling."""
+"""A whole Hugging Face folder, in both directions.
+
+What we do not compute with travels in a Model's `details`, so that an export has it again:
+"family", "pooling", "config" and "generation" (keys that an export would not write by itself) and "spare" (tensors).
+"""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.formats.files import new_folder, read_json, write_json, write_text
+from transformer.formats.files import new_folder, read_json, write_json
 from transformer.formats.hf import hub
-from transformer.formats.hf.families import read_config, write_config
-from transformer.formats.hf.tokenizer_files import read_tokenizer_folder
-from transformer.formats.hf.weights import Tensors, write_weights
+from transformer.formats.hf.families import other_settings, read_config, write_config
+from transformer.formats.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
+from transformer.formats.hf.sentence import SENTENCE_FILES, read_pooling, write_pooling
+from transformer.formats.hf.tables import Family
+from transformer.formats.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder, write_tokenizer_folder
+from transformer.formats.hf.weights import INDEX, SINGLE, Tensors, shard_names, write_weights
 from transformer.formats.stored import Opened
-from transformer.formats.tokenizer import USUAL_NAMES, Tokenizer
+from transformer.formats.tokenizer import Tokenizer
 from transformer.parts import Params
 
-POOLING = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "last"}
+ADAPTER = "adapter_config.json"
 
 
 def download_hf(name: str, revision: str | None) -> Path:
-    return hub.download(name, hub.SETTINGS_FILES + hub.TOKENIZER_FILES + hub.WEIGHT_FILES, revision)
+    """The small files first, so that a model that we cannot compute is refused before its weights are fetched."""
+    small = [*TOKENIZER_FILES, *SENTENCE_FILES, GENERATION, ADAPTER, INDEX]
+    folder = hub.download(name, small, revision, partial=True)
+    _read_model_settings(folder, name)
+    shards = shard_names(folder) if (folder / INDEX).exists() else []
+    has_shards = bool(shards) and all((folder / shard).exists() for shard in shards)
+    if not has_shards and not (folder / SINGLE).exists():
+        hub.download(name, [SINGLE, *shards], revision=folder.name)  # that commit, since a branch may have moved
+    return folder
+
+
+def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any], Family, Config]:
+    if (folder / ADAPTER).exists():
+        raise UserError(
+            f"{name} holds a PEFT adapter ({ADAPTER}), which is not supported. "
+            "Merge it with peft's merge_and_unload, and save the result to a new folder."
+        )
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} is not a run folder, a saved model or a Hugging Face folder with config.json.")
+    settings = read_json(folder / "config.json")
+    return settings, *read_config(settings)
 
 
 def open_hf(folder: Path) -> Opened:
-    settings = read_json(folder / "config.json")
-    family, config = read_config(settings)
+    settings, family, config = _read_model_settings(folder, folder)
     tensors = Tensors(folder, family)
     if settings.get("architectures") != [family.architectures[1]] or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
-    tokenizer = read_tokenizer_folder(folder) if (folder / "tokenizer.json").exists() else None
-    if tokenizer is not None:
-        generation = folder / "generation_config.json"
-        ends = (read_json(generation) if generation.exists() else {}).get("eos_token_id", settings.get("eos_token_id"))
-        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
-        tokenizer.settings["end_ids"] = [_whole(folder, "eos_token_id", end) for end in ends]
-    details = {"family": family.model_type} | _read_pooling(folder)
+
+    generation = read_generation(folder, settings)
+    tokenizer = None
+    if (folder / "tokenizer.json").exists():
+        tokenizer = read_tokenizer_folder(folder, config.vocab_size)
+        tokenizer.settings["end_ids"] = end_ids(generation.get("eos_token_id", settings.get("eos_token_id")), folder)
+
+    others = {key: value for key, value in other_settings(family, settings).items() if key not in GENERATION_KEYS}
+    details = {
+        "family": family.model_type,
+        "pooling": read_pooling(folder),
+        "config": _beyond(others, _token_ids(tokenizer, config) | family.write(config)),
+        "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
+        "spare": tensors.pack_spare(),
+    }
+    details = {key: value for key, value in details.items() if value}
     return config, tokenizer, details, functools.partial(tensors.load, config)
 
 
-def _whole(folder: Path, key: str, value: Any) -> int:
-    if type(value) is not int:
-        raise UserError(f"{key} in {folder} must be a whole number, without quotes. It is {value!r}.")
-    return value
+def _beyond(declared: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in declared.items() if key not in written or written[key] != value}
 
 
-def _read_pooling(folder: Path) -> dict[str, Any]:
-    """What a sentence-transformers folder does after the model. `embed` refuses what we cannot do."""
-    if not (folder / "modules.json").exists():
-        return {}
-    pooling: dict[str, Any] = {"mode": "mean", "normalize": False}
-    for module in read_json(folder / "modules.json", list):
-        kind = str(module.get("type")).rsplit(".", 1)[-1]
-        if kind == "Pooling":
-            declared = read_json(folder / Path(module.get("path", "")).name / "config.json")
-            modes = [
-                key.removeprefix("pooling_mode_")
-                for key, on in declared.items()
-                if on is True and key.startswith("pooling_mode_")
-            ]
-            mode = "+".join(modes) or str(declared.get("pooling_mode"))
-            pooling["mode"] = POOLING.get(mode, mode)
-        elif kind == "Normalize":
-            pooling["normalize"] = True
-        elif kind != "Transformer":
-            pooling["unsupported"] = kind
-    if (folder / "sentence_bert_config.json").exists():
-        declared = read_json(folder / "sentence_bert_config.json")
-        limit = declared.get("max_seq_length")
-        limit = None if limit is None else _whole(folder, "max_seq_length", limit)
-        pooling |= {"max_len": limit, "lower": bool(declared.get("do_lower_case"))}
-    return {"pooling": pooling}
+def _token_ids(tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+    """Null for a role that has no row: left out, it would take the family's default."""
+    ids: dict[str, Any] = dict.fromkeys(TOKEN_IDS)
+    if tokenizer is not None:
+        for key in TOKEN_IDS:
+            number = tokenizer.role_id(key.removesuffix("_id"))
+            if number is not None and number < (config.vocab_size or 0):
+                ids[key] = number
+    return ids
 
 
-def _write_pooling(folder: Path, pooling: dict[str, Any], width: int) -> None:
-    if "unsupported" in pooling or pooling["mode"] not in POOLING.values():
-        raise UserError("This model's sentence-transformers modules are not supported, so an export would lose them.")
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if pooling["normalize"] else {})
-    modules = [
-        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for i, (kind, path) in enumerate(paths.items())
-    ]
-    write_json(folder / "modules.json", modules)
-    (folder / "1_Pooling").mkdir()
-    modes = {f"pooling_mode_{theirs}": ours == pooling["mode"] for theirs, ours in POOLING.items()}
-    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | modes)
-    limits = {"max_seq_length": pooling.get("max_len"), "do_lower_case": pooling.get("lower", False)}
-    write_json(folder / "sentence_bert_config.json", limits)
+def _generation_ids(tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+    ids = _token_ids(tokenizer, config)
+    if tokenizer is not None and tokenizer.end_ids:
+        ids["eos_token_id"] = tokenizer.end_ids
+    return ids
+
+
+def _generation(tokenizer: Tokenizer | None, config: Config, details: Mapping[str, Any]) -> dict[str, Any]:
+    ids = _generation_ids(tokenizer, config)
+    generation = ids | details.get("generation", {})
+    # Generation here also stops at the tokenizer's own end token, which fine-tuning teaches.
+    if tokenizer is not None and set(tokenizer.end_ids) - set(end_ids(generation["eos_token_id"], "details")):
+        generation["eos_token_id"] = ids["eos_token_id"]
+    return generation
 
 
 def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
     settings = write_config(config, details.get("family"))
     family, theirs = read_config(settings)
-    ids = {f"{role}_id": tokenizer and tokenizer.role_id(role) for role in ("bos_token", "eos_token", "pad_token")}
+    source = details if family.model_type == details.get("family") else {}  # its keys and tensors fit no other
+    settings = _token_ids(tokenizer, config) | settings | source.get("config", {})
     with new_folder(path) as folder:
-        write_json(folder / "config.json", ids | settings | {"dtype": str(params["embed"]["tokens"].dtype)})
-        write_weights(folder, params, family, theirs.replace(head=config.head))
+        write_json(folder / "config.json", settings | {"dtype": str(params["embed"]["tokens"].dtype)})
         if "pooling" in details:
-            _write_pooling(folder, details["pooling"], config.d_model)
-        if tokenizer is None:
-            return
-        write_text(folder / "tokenizer.json", tokenizer.definition)
-        described = {key: value for key, value in tokenizer.settings.items() if key != "end_ids"}
-        if not described:  # built here, so no family's tokenizer class may stand in for it
-            described = {role: name for role in USUAL_NAMES if (name := tokenizer.role(role))}
-            described |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": config.max_len}
-        write_json(folder / "tokenizer_config.json", described)
-        if config.causal:
-            write_json(folder / "generation_config.json", ids | {"eos_token_id": tokenizer.end_ids or None})
+            write_pooling(folder, details["pooling"], config.d_model)
+        if tokenizer is not None:
+            write_tokenizer_folder(
+                folder, tokenizer, family.model_type, None if "family" in details else config.max_len
+            )
+        if config.causal and (tokenizer is not None or "generation" in details):
+            write_json(folder / GENERATION, _generation(tokenizer, config, details))
+        write_weights(folder, params, family, theirs.replace(head=config.head), source.get("spare"))

@@ -27,7 +27,7 @@ GENERATION_KEYS = (*SAMPLING, *UNAPPLIED, "do_sample", "max_length", "max_new_to
 
 def read_generation(folder: Path, model: Mapping[str, Any]) -> dict[str, Any]:
     if (folder / GENERATION).exists():
-        declared = read_json(folder / GENERATION)
+        declared = {"bos_token_id": None, "pad_token_id": None} | read_json(folder / GENERATION)
         return {key: declared[key] for key in declared if key not in ("_from_model_config", "transformers_version")}
     return {key: model[key] for key in (*TOKEN_IDS, *GENERATION_KEYS) if model.get(key) is not None}
 

@@ -2,41 +2,44 @@
 
 import contextlib
 import re
+import warnings
 from pathlib import Path
 
 from transformer.errors import UserError
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-SETTINGS_FILES = [
-    "config.json",
-    "generation_config.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "*_Pooling/config.json",
-]
-WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 
+def download(name: str, patterns: list[str], revision: str | None = None, partial: bool = False) -> Path:
+    """The Hub's files that match, or with no network those that were downloaded before.
 
-def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The Hub's files that match, or with no network those that were downloaded before."""
+    With `partial`, a download that lacks some of them and cannot be completed is used, with a notice.
+    """
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
         raise UserError(f"{name} does not exist. Give a run folder, a model's folder or a Hub name.")
+    if not isinstance(revision, str | None) or revision == "":
+        raise UserError(f"revision must name a branch, a tag or a commit, got {revision!r}.")
+    wanted = name if revision is None else f"{name} (revision {revision})"
     try:
         with contextlib.ExitStack() as quiet:
-            if hub.try_to_load_from_cache(name, patterns[0]) and not hub.utils.are_progress_bars_disabled():
+            cached = hub.try_to_load_from_cache(name, patterns[0], revision=revision)
+            if cached and not hub.utils.are_progress_bars_disabled():
                 hub.utils.disable_progress_bars()  # they would count files that are already here
                 quiet.callback(hub.utils.enable_progress_bars)
             return Path(hub.snapshot_download(name, allow_patterns=patterns, revision=revision))
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its licence on the Hub, then run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision {revision!r}. Give one of its branches, tags or commits.") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+        if partial and (snapshot := getattr(error, "snapshot_path", None)):
+            warnings.warn(f"Going on without some settings of {name}. {error}", stacklevel=2)
+            return Path(snapshot)
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
             raise UserError(
-                f"{name} is not a folder here, and the Hub has no such model that you may read. "
+                f"{wanted} is not a folder here, and the Hub has no such model that you may read. "
                 "Check the spelling, or run `hf auth login` for a private one."
             ) from None
         failure: Exception = error
@@ -45,6 +48,6 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
             raise
         failure = error
     raise UserError(
-        f"{name} is not a folder here, is not downloaded, and the Hub cannot be reached "
+        f"{wanted} is not a folder here, is not downloaded, and the Hub cannot be reached "
         f"({type(failure).__name__}). Check the network and HF_HUB_OFFLINE, or give a local folder."
     )

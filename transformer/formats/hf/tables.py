@@ -57,6 +57,8 @@ class Family:
     tensors: Tensors  # a row is used only if the Config has that weight
     required: Mapping[str, Any] = field(default_factory=dict)  # their key: the only value we compute
     ignored: str = "$^"  # a pattern for tensors that do not change the result
+    spare: str = "$^"  # and for those that only other programs use, which an export must still have
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # a second name for a key, which wins: its first
     aliases: Mapping[str, str] = field(default_factory=dict)  # a second name for a tensor: its first
     # For settings that are not one key each: Config fields from their config.json, and the reverse.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda settings: {}

@@ -1,7 +1,10 @@
 """The engine that runs a family's tensor table, from safetensors files to our tree and back."""
 
+import base64
 import contextlib
+import errno
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +25,7 @@ from transformer.params import model_spec
 from transformer.parts import Params
 from transformer.trees import flatten, unflatten
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
 
 
@@ -36,13 +39,17 @@ def _open(file: Path) -> Iterator[Any]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
     if not (folder / INDEX).exists():
         raise UserError(
             f"{folder} has no model.safetensors. Pickled weights (pytorch_model.bin) can run code, so they are "
             "never read. Convert them with transformers' save_pretrained."
         )
+    return [folder / name for name in shard_names(folder)]
+
+
+def shard_names(folder: Path) -> list[str]:
     mapping = files.read_json(folder / INDEX).get("weight_map")
     if not isinstance(mapping, dict):
         raise UserError(f"{folder / INDEX} has no weight_map.")
@@ -50,7 +57,7 @@ def _weight_files(folder: Path) -> list[Path]:
     for name in names:
         if Path(name).name != name or name == ".." or "\\" in name:
             raise UserError(f"{folder / INDEX} names the shard {name!r}, which is outside its folder.")
-    return [folder / name for name in names]
+    return names
 
 
 class Tensors:
@@ -60,6 +67,7 @@ class Tensors:
         self.folder, self.family = folder, family
         self.places: dict[str, tuple[Path, str]] = {}
         self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        self.spare: dict[str, tuple[Path, str]] = {}
         for file in _weight_files(folder):
             with _open(file) as handle:
                 for stored in handle.keys():  # noqa: SIM118
@@ -67,12 +75,12 @@ class Tensors:
                     name = name.removeprefix(family.prefix)
                     if name in self.places:
                         raise UserError(f"{folder} holds the tensor {name} twice.")
-                    if not re.fullmatch(family.ignored, name):
+                    if re.fullmatch(family.spare, name):
+                        self.spare[name] = (file, stored)
+                    elif not re.fullmatch(family.ignored, name):
                         part = handle.get_slice(stored)
-                        self.places[name], self.headers[name] = (
-                            (file, stored),
-                            (tuple(part.get_shape()), part.get_dtype()),
-                        )
+                        self.places[name] = (file, stored)
+                        self.headers[name] = (tuple(part.get_shape()), part.get_dtype())
         for alias, name in family.aliases.items():
             self._rename(alias, name)
 
@@ -81,9 +89,16 @@ class Tensors:
             self.places[new], self.headers[new] = self.places.pop(old), self.headers.pop(old)
 
     def read(self, name: str) -> np.ndarray:
-        file, stored = self.places[name]
+        file, stored = self.places.get(name) or self.spare[name]
         with _open(file) as handle:  # once per tensor, so that mapped pages do not pile up
             return handle.get_tensor(stored)
+
+    def pack_spare(self) -> str | None:
+        """The few weights that we never compute with, as text that a checkpoint's manifest can hold."""
+        if not self.spare:
+            return None
+        tensors = {name: self.read(name).astype(np.float32) for name in self.spare}
+        return base64.b64encode(safetensors.numpy.save(tensors)).decode()
 
     def settle_head(self, config: Config) -> Config:
         """The files, not config.json, show whether there is a head and whether it has a table of its own."""
@@ -147,18 +162,21 @@ def _rows(family: Family, config: Config) -> Iterator[tuple[str, str, Layout]]:
                 yield path, name.format(layer), layout
 
 
-def write_weights(folder: Path, params: Params, family: Family, config: Config) -> None:
+def write_weights(folder: Path, params: Params, family: Family, config: Config, spare: str | None = None) -> None:
     """`config` is the family's: a bias that it has and `params` lacks is written as zeros."""
     flat = {path: np.asarray(x) for path, x in flatten(params).items()}
     spec = flatten(model_spec(config))
+    prefix = family.prefix if config.has_head else ""
     pieces, layers = defaultdict(list), defaultdict[str, int](int)
     for path, name, layout in _rows(family, config):
         x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
         x = x[layers[path]] if path.startswith("blocks/") else x
         layers[path] += 1
-        pieces[name if path.startswith("head/") or not config.has_head else family.prefix + name].append(
-            layout.write(x)
-        )
+        pieces[name if path.startswith("head/") else prefix + name].append(layout.write(x))
+    if spare is not None:
+        for name, x in safetensors.numpy.load(base64.b64decode(spare)).items():
+            in_body = name.startswith("pooler.")
+            pieces[prefix + name if in_body else name].append(x.astype(flat["embed/tokens"].dtype))
     if config.has_head and not config.tie_embeddings:
         pieces.update({alias: pieces[name] for alias, name in family.aliases.items()})
     shards, total = defaultdict(list), 0
@@ -167,13 +185,14 @@ def write_weights(folder: Path, params: Params, family: Family, config: Config) 
         total += sum(part.nbytes for part in parts)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
-        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes wrong data for an array that is not contiguous.
         tensors = {name: np.ascontiguousarray(np.concatenate(pieces[name], -1)) for name in names}
         try:
             safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:
-            raise UserError(f"The weights could not be written: {error}.") from None
+            raise OSError(errno.EIO, f"The weights could not be written: {error}.") from None
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
         files.write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
