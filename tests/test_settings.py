@@ -67,6 +67,7 @@ def notices(call, *args, **more):
         ("model.tie_embeddings", {"model.head": "none"}, {}),
         ("optimizer.decay_fraction", {}, {"optimizer.schedule": "wsd"}),
         ("optimizer.final_fraction", {"optimizer.schedule": "wsd", "optimizer.decay_fraction": 0}, {}),
+        ("optimizer.schedule", {"optimizer.final_fraction": 1}, {}),
         ("optimizer.beta2", {"optimizer.name": "muon", "lora_rank": 2, "init": True}, {"optimizer.name": "muon"}),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -39,6 +39,8 @@ def _idle_in_optimizer(recipe: Recipe) -> Reasons:
         idle["optimizer.final_fraction"] = "optimizer.decay_fraction is 0, so the rate never falls"
     elif optimizer.final_fraction == 1:
         idle["optimizer.decay_fraction"] = "optimizer.final_fraction is 1, so the rate never falls"
+    if optimizer.final_fraction == 1:
+        idle["optimizer.schedule"] = "optimizer.final_fraction is 1, so the rate never falls"
     if optimizer.name == "muon" and recipe.lora_rank:
         idle["optimizer.beta2"] = "it is AdamW's, and Muon trains all of LoRA's adapters"
     return idle
