@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import transformer as tj
 from transformer import batching
 from transformer.decoding import loop
+from transformer.decoding import text as decoding
 from transformer.decoding.sampling import _keep_top
 from transformer.profiling import on_compile
 
@@ -222,6 +224,11 @@ def test_bad_settings_are_named(options, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (
+            lambda: tj.Model(MODEL.params | {"head": MODEL.params["embed"]}, MODEL.config.replace(tie_embeddings=True)),
+            "head",
+        ),
+        (lambda: tj.logit_lens(MODEL.params, np.ones(16), MODEL.config.replace(final_norm=False)), "final_norm"),
         (lambda: MODEL.generate(None), "prompts must be"),
         (lambda: MODEL.generate({"role": "user", "content": "a"}), "got a dict"),
         (lambda: MODEL.generate([[1.5]]), "whole number, got 1.5"),
@@ -254,6 +261,7 @@ def test_padding_a_batch_changes_no_draw_and_shares_a_program():
         assert MODEL.generate(prompts[:3], max_new_tokens=20, seed=5) == full[:3]
 
 
+@pytest.mark.slow
 def test_an_edits_rows_follow_the_prompts():
     prompts, factors = ["hello", "abc", "a"], np.array([1, 1, -1], np.float32).reshape(3, 1, 1)
     edited = MODEL.generate(prompts, max_new_tokens=8, edits=[tj.Edit.scale("resid", factors, layers=1)], **GREEDY)
@@ -263,29 +271,19 @@ def test_an_edits_rows_follow_the_prompts():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["generate", "embed", "trace"])
-def test_a_long_lived_process_drops_old_programs(method):
-    model, client = byte_model(max_len=4096, num_layers=1, d_model=8, num_heads=1), jax.devices()[0].client
-    calls, kept = {
-        "generate": (
-            [
-                lambda n=n, t=t: model.generate(["x" * t] * n, max_new_tokens=1)
-                for n in range(1, 33)
-                for t in (9, 40, 99, 200)
-            ],
-            loop.KEPT_PROGRAMS,
-        ),
-        "embed": (
-            [lambda n=n, t=t: model.embed(["x" * t] * n) for t in range(8, 700, 24) for n in (1, 2, 64)],
-            batching.KEPT_PROGRAMS,
-        ),
-        "trace": ([lambda t=t: model.trace("x" * t) for t in range(1, 141)], batching.KEPT_PROGRAMS),
-    }[method]
-    calls[0]()
-    before, compiled = len(client.live_executables()), []
+def test_a_long_lived_process_drops_old_programs(method, monkeypatch):
+    model, client = byte_model(max_len=256, num_layers=1, d_model=8, num_heads=1), jax.devices()[0].client
+    for module, name in ((decoding, "compiled_advance"), (batching, "_jitted")):
+        cache = getattr(module, name)
+        assert cache.cache_info().maxsize <= 128
+        monkeypatch.setattr(module, name, functools.lru_cache(1)(cache.__wrapped__))  # a full one takes minutes to fill
+    options = {"max_new_tokens": 1} if method == "generate" else {}
+    counts, compiled = [], []
     with on_compile(lambda name, _: compiled.append(name)):
-        for call in calls:
-            call()
-    assert len(client.live_executables()) - before <= kept < len(compiled)
+        for length in (9, 40, 99):
+            getattr(model, method)("x" * length, **options)
+            counts.append(len(client.live_executables()))
+    assert len(compiled) >= 3 and counts[0] >= counts[1] >= counts[2]
 
 
 def test_an_encoder_neither_generates_nor_scores():

@@ -8,8 +8,6 @@ import jax
 import numpy as np
 
 from train.data.corpus import Source
-from train.data.files import find_files
-from train.data.records import Reading, read_documents
 from train.data.shards import Tokens
 from train.data.windows import scramble
 from train.eval_windows import EvalWindows
@@ -94,12 +92,6 @@ def evaluate(
     if config.causal and tokens.text_bytes and tokens.answers is None:
         result["bits_per_byte"] = total / math.log(2) / max(1, tokens.text_bytes - _unscored_bytes(model, tokens))
     return result | {"tokens": int(counted), "window": window, "stride": windows.stride}
-
-
-def read_texts(patterns: Sequence[str], reading: Reading) -> list[str]:
-    """One text per record, or per line of a text file."""
-    documents = read_documents(find_files(patterns, reading.encoding), reading, by_line=True)
-    return [(document.prompt or "") + "".join(document.blocks) for document in documents]
 
 
 def last_word(model: Model, texts: Sequence[str]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from transformer.formats.sources import open_model
 from transformer.formats.tokenizer import Tokenizer, checked_ids
 from transformer.functional.cache import require_causal
 from transformer.functional.hooks import Edit, check_edits
-from transformer.params import check_params, count_params, model_spec
+from transformer.params import check_model, count_params, model_spec
 from transformer.parts import Params
 from transformer.pooling import embed_texts
 from transformer.scoring import Score, score_tokens
@@ -53,7 +53,7 @@ class Model:
     def __post_init__(self) -> None:
         if isinstance(self.params.get("blocks"), list | tuple):
             raise UserError("Model takes the stacked weights, not those from unstack_params.")
-        check_params(self.params, model_spec(self.config))
+        check_model(self.params, self.config)
 
     def generate(
         self,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from train.cli import options
 from train.terminal import show
+from transformer.settings import warn_idle
 
 if TYPE_CHECKING:
     from transformer.formats.tokenizer import Tokenizer
@@ -28,13 +29,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _note_idle_flags(args: argparse.Namespace) -> None:
-    sampling = {"--top-k": args.top_k, "--top-p": args.top_p, "--seed": args.seed}
-    for flag, value in sampling.items():
-        if value is not None and args.temperature == 0:
-            warnings.warn(f"{flag} has no effect with --temperature 0, which takes the likeliest token.", stacklevel=2)
+    if args.temperature == 0:
+        sampling = {"--top-k": args.top_k, "--top-p": args.top_p, "--seed": args.seed}
+        given = [flag for flag, value in sampling.items() if value is not None]
+        warn_idle(dict.fromkeys(given, "--temperature 0 takes the likeliest token"))
     typed = options.typed_settings(args)
     if "cpu_devices" in typed and not any(key.startswith("mesh.") for key in typed):
-        warnings.warn("--cpu-devices has no effect without a --mesh flag: generate uses one device.", stacklevel=2)
+        warn_idle({"--cpu-devices": "without a --mesh flag, generate uses one device"})
 
 
 def _note_last_space(prompts: list[str], tokenizer: "Tokenizer") -> None:
@@ -52,11 +53,14 @@ def _note_last_space(prompts: list[str], tokenizer: "Tokenizer") -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from train.data.special import note_typed_token
+
     _note_idle_flags(args)
     model = options.load_model(args)
     if model.tokenizer is not None and not args.chat:
         for prompt in args.prompt:
             model.tokenizer.check_characters(prompt)
+        note_typed_token(args.prompt, model.tokenizer)
         _note_last_space(args.prompt, model.tokenizer)
     names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "chat", "slide")
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}

@@ -21,9 +21,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from train.data.special import note_typed_token
+
     if args.html and args.html.exists() and args.html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{args.html} already exists and is not a page. Give --html a name that ends in .html.")
-    trace = options.load_model(args).trace(args.text, compare=args.compare)
+    model = options.load_model(args)
+    if model.tokenizer is not None:
+        note_typed_token([args.text, args.compare or ""], model.tokenizer)
+    trace = model.trace(args.text, compare=args.compare)
     view = {"layer": args.layer, "head": args.head, "token": args.token}
     show(trace.render(**view))
     if args.html:

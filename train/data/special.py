@@ -71,3 +71,11 @@ def warn_unparsed(name: str | None, tokenizer: Tokenizer) -> None:
     else:
         advice = "This tokenizer has no end token. With --parse-special, a new char, byte or bpe tokenizer has one."
     warnings.warn(f"The data holds {name}, which is read as plain text. {advice}", stacklevel=1)
+
+
+def note_typed_token(texts: Iterable[str], tokenizer: Tokenizer) -> None:
+    """For the commands that take their text on the command line, and have no switch."""
+    for text in texts:
+        if found := tokenizer.special_pattern.search(text):
+            warnings.warn(f"{found[0]} is read as plain text, not as the special token.", stacklevel=2)
+            return

@@ -53,7 +53,7 @@ def _check_width(path: Path, halves: np.ndarray) -> None:
         if _could_be(halves, dtype):
             raise UserError(
                 f"{path} seems to hold {name} ids, but a .bin file is read as uint16. Save it as a .npy file, "
-                f"which states its type: np.save('tokens.npy', np.memmap({str(path)!r}, '{name}', 'r'))."
+                f"with its true type: np.save('tokens.npy', np.memmap({str(path)!r}, '{name}', 'r'))."
             )
 
 

@@ -15,13 +15,14 @@ from transformer.functional.hooks import SITES, Edit
 from transformer.functional.inputs import check_inputs
 from transformer.functional.layers import norm
 from transformer.functional.network import Ids, forward, unembed
-from transformer.params import unstack_params
+from transformer.params import check_entries, model_spec, unstack_params
 from transformer.parts import Params
 
 
 @functools.partial(jax.jit, static_argnames="config")
 def logit_lens(params: Params, resid: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
     """The logits that the model would give if it stopped at these values of the "resid" site."""
+    check_entries(params, model_spec(config), "final_norm")
     return unembed(params, norm(params["final_norm"], resid, config) if config.final_norm else resid, config)
 
 
