@@ -19,7 +19,13 @@ from helpers import close, metrics
 import train
 import transformer as tj
 from train.cli import make_parser
-from train.recipe_file import FIELDS, built_in
+from train.data.corpus import Source
+from train.data.records import Reading
+from train.data.vocabulary import fetch_tokenizer
+from train.feed import open_corpus
+from train.job import open_start
+from train.recipe_file import FIELDS, built_in, read_recipe
+from transformer.formats.run_folder import RunFolder
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -102,6 +108,62 @@ def test_an_unknown_version_is_refused_by_name(stored, cli, file):
     (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 2}))
     assert "format version 2" in cli("train", folder / "run", "--data", folder / "prepared", status=2).err
     assert (folder / "run/checkpoints/3").is_dir()
+
+
+# Two runs that the first release stopped at step 3 of 6, with their data and its token cache. Today's rules would
+# tokenise the pairs otherwise, read each file of `corpus` otherwise, and leave its validation file out.
+RUNS = {
+    "lora-pairs": {"data": "pairs.jsonl", "init": "base"},
+    "misread": {"data": "corpus", "val_data": "corpus/val.txt"},
+}
+
+
+@pytest.fixture
+def stored_data(tmp_path, monkeypatch):
+    shutil.unpack_archive(FROZEN / "version-1-data.tar.gz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRANSFORMER_CACHE_DIR", str(tmp_path / "cache"))
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def batches(recipe, folder=None):
+    folder = None if folder is None else RunFolder(Path(folder))
+    corpus, _ = open_corpus(recipe, open_start(recipe, "cpu", folder), folder)
+    rows = (corpus.rows(recipe.seed, 2, step, np.arange(2)) for step in range(6))
+    return [{name: [x.tolist()] for name, x in batch.items()} for batch in rows]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_version_1_run_keeps_its_batches(stored_data, name):
+    recipe = read_recipe(name, RUNS[name])
+    assert batches(recipe, name) == stored_data["runs"][name]["batches"]
+
+
+def test_no_cached_tokens_cross_between_old_and_new_runs(stored_data):
+    recipe = read_recipe("lora-pairs", RUNS["lora-pairs"])
+    old = batches(recipe, "lora-pairs")
+    new = batches(recipe)
+    assert new != old == batches(recipe, "lora-pairs")
+    shutil.rmtree("cache")
+    assert new == batches(recipe)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_a_version_1_run_ends_as_it_would_have(stored_data, cli, name):
+    flags = [word for key, value in RUNS[name].items() for word in (f"--{key}", value)]
+    assert "Resuming from step 3" in cli("train", name, *flags).err
+    rows, expected = metrics(Path(name)), stored_data["runs"][name]
+    close([*(row["loss"] for row in rows), rows[-1]["val_loss"]], [*expected["losses"], expected["val_loss"]], 1e-4)
+    assert batches(read_recipe(name, {}), name) == expected["batches"]  # and would resume again
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_version_1_read_rightly_gives_the_same_tokens(stored_data):
+    shutil.rmtree("cache")
+    tokenizer = fetch_tokenizer("base")
+    found = {path.name: Source([str(path)], Reading()).tokens(tokenizer).describe() for path in Path("read").iterdir()}
+    assert found == stored_data["files"]
 
 
 @pytest.mark.slow

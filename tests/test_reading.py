@@ -143,6 +143,7 @@ def test_a_file_with_one_plain_reading(tmp_path, name, content, texts, notice):
         ("a.csv", "Document,Q3\nname,text\nx,good\ny,bad\n", "line 1 or line 2", "text", ["good", "bad"]),
         ("a.csv", "Document,Q3\nid,review\n1,good\n2,bad\n", "line 1 or line 2", "review", ["good", "bad"]),
         ("a.csv", "Export\nid,review\n1,good\n", "--text-field from: Export, id, review", "review", ["good"]),
+        ("a.csv", "Export\nbody\nIt is good.\n", "line 1 or line 2", "body", ["It is good."]),
         ("a.csv", "word\ntext\ncat\n", "line 1 or line 2", "word", ["text", "cat"]),
         ("a.csv", "Text,Q3\nid,text\n1,good\n2,bad\n", "line 1 or line 2", None, None),
         ("a.csv", "text\n" + POEM, "line 1 or line 2", None, None),

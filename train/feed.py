@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -126,6 +127,8 @@ def open_corpus(recipe: Recipe, start: Start, folder: RunFolder | None = None) -
         "val_data": None if val is None else val.describe(),
         "tokenizer": _describe_vocabulary(start.tokenizer),
     }
+    if identity["data"] == identity["val_data"]:
+        warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
     return Corpus(sources[0].name, training, validation, objective, vocab_size, identity), start
 
 

@@ -24,6 +24,7 @@ SAMPLE_CHARACTERS = 2**20
 NAME = re.compile(r"[^\W\d][\w .-]{0,30}")
 NUMBER = re.compile(r"[a-z]{0,3}[-+]?\d[\d.,:/ -]*")  # also a date, or an id such as "r17"
 ASK_FOR_TEXT = "If this is not a table, pass --data-format text."
+Role = Literal["header", "data", "either"]
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _candidates(lines: Sequence[str], separator: str, wanted: str | None) -> lis
     ]
 
 
-def _role(later: Header, first: Header) -> Literal["header", "data", "either"]:
+def _role(later: Header, first: Header) -> Role:
     """What a later row is. A cell may hold any word, so the word "text" alone never makes it the header."""
     row, names = later.row, later.row.names
     is_names = len(set(names)) == len(names) and not any(len(name) > 80 or name.isdigit() for name in names)
@@ -137,18 +138,30 @@ def _role(later: Header, first: Header) -> Literal["header", "data", "either"]:
         is_rival = first.fields and not first.is_sure and row.width > 1 and later.heads_numbers
         return "either" if is_rival else "data"
     is_wider = all(above.width < row.width or above.source.startswith("# ") for above in later.above)
-    has_gap = later.is_sure and _gap(later.above[-1], row) and not _gap(row, later.below[0])
+    has_gap = _gap(later.above[-1], row) and not _gap(row, later.below[0])
     if not is_wider and not later.heads_numbers and (first.is_sure or later.word_recurs):
         return "data"
-    if not first.fields:
-        is_asked_for = later.wanted is not None
-        if is_wider or is_asked_for or has_gap or (row.width > 1 and later.heads_numbers and not later.word_recurs):
+    if first.fields:  # only a plainly better row replaces one that would serve
+        is_set_apart = has_gap or later.heads_numbers or (is_wider and not first.fits)
+        is_better = later.is_sure and not first.is_sure and not later.word_recurs and all(map(NAME.fullmatch, names))
+        return "header" if is_set_apart and is_better and row.width > 1 else "either"
+    if is_wider or later.wanted is not None:
+        return "header"
+    if row.width > 1:
+        return "header" if has_gap or (later.heads_numbers and not later.word_recurs) else "either"
+    return _role_in_one_column(later, first, has_gap)
+
+
+def _role_in_one_column(later: Header, first: Header, has_gap: bool) -> Role:
+    """Any line could be a row of such a table, so the look of the first must tell."""
+    is_second = len(later.above) == 1
+    if first.is_one_word and all(row.cell(0).isidentifier() for row in first.below):  # a list may hold any word
+        if is_second and has_gap:
             return "header"
-        is_list_of_words = first.is_one_word and not (later.is_sure and len(later.above) == 1)
-        return "data" if is_list_of_words else "either"
-    is_set_apart = has_gap or later.heads_numbers or (is_wider and not first.fits)
-    is_better = later.is_sure and not first.is_sure and not later.word_recurs and all(map(NAME.fullmatch, names))
-    return "header" if is_set_apart and is_better and row.width > 1 else "either"
+        return "either" if later.is_sure and (is_second or has_gap) else "data"
+    title = first.row.cell(0)
+    is_title = first.row.width == 1 and (len(title.split()) > 2 or not NAME.fullmatch(title))
+    return "header" if (is_second and (is_title or has_gap)) or (has_gap and later.is_sure) else "either"
 
 
 def _gap(row: Row, below: Row) -> bool:
