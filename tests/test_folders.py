@@ -89,6 +89,12 @@ def test_an_unknown_tokenizer_class_gets_a_notice(folder):
         assert tj.load(folder).tokenizer.encode("a") == [97]
 
 
+def test_an_export_says_that_it_lacks_a_tokenizer_that_was_never_read(folder, tmp_path):
+    (folder / "tokenizer.json").unlink()
+    with pytest.warns(UserWarning, match="gets no tokenizer"):
+        tj.load(folder).save(tmp_path / "out", format="hf")
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Stands in for the Hub's client: the branch "main" and the tag "v1" of one model, and a list of downloads."""

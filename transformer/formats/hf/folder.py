@@ -2,9 +2,11 @@
 
 What we do not compute with travels in a Model's `details`, so that an export has it again:
 "family", "pooling", "config" and "generation" (keys that an export would not write by itself) and "spare" (tensors).
+"unread_tokenizer" marks the one thing that an export loses.
 """
 
 import functools
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from transformer.formats.tokenizer import Tokenizer
 from transformer.parts import Params
 
 ADAPTER = "adapter_config.json"
+OLDER_TOKENIZERS = ("tokenizer_config.json", "vocab.txt", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
 
 
 def download_hf(name: str, revision: str | None) -> Path:
@@ -70,6 +73,7 @@ def open_hf(folder: Path) -> Opened:
         "config": _beyond(others, _token_ids(tokenizer, config) | family.write(config)),
         "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
         "spare": tensors.pack_spare(),
+        "unread_tokenizer": tokenizer is None and any((folder / name).exists() for name in OLDER_TOKENIZERS),
     }
     details = {key: value for key, value in details.items() if value}
     return config, tokenizer, details, functools.partial(tensors.load, config)
@@ -111,6 +115,9 @@ def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | N
     family, theirs = read_config(settings)
     source = details if family.model_type == details.get("family") else {}  # its keys and tensors fit no other
     settings = _token_ids(tokenizer, config) | settings | source.get("config", {})
+    if tokenizer is None and details.get("unread_tokenizer"):
+        message = f"{path} gets no tokenizer, because its source had no tokenizer.json. Copy the source's files over."
+        warnings.warn(message, stacklevel=3)
     with new_folder(path) as folder:
         write_json(folder / "config.json", settings | {"dtype": str(params["embed"]["tokens"].dtype)})
         if "pooling" in details:
