@@ -14,6 +14,9 @@ from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import Reading
 from train.data.texts import first_prompt, read_texts
 from train.data.vocabulary import byte_tokenizer
+from train.feed import open_corpus
+from train.job import Start
+from train.recipe_file import read_recipe
 from train.trainer import Trainer
 from transformer import UserError
 from transformer.formats import files
@@ -61,6 +64,13 @@ def test_prepared_tokens_refuse_another_tokenizer(cli, corpus, saved, tmp_path, 
         else:
             with pytest.raises(UserError, match="was prepared with"):
                 Trainer(recipe(tmp_path / "ready", tokenizer=asked))
+
+
+def test_a_built_in_recipes_tokenizer_gives_way_to_prepared_tokens(cli, corpus, tmp_path):
+    cli("prepare", "--data", corpus, "--out", tmp_path / "ready")
+    large = read_recipe("llama-7b", {"data": str(tmp_path / "ready")})
+    _, start = open_corpus(large, Start(large.model, 16))
+    assert large.tokenizer == "bpe" and len(start.tokenizer.encode("The cat")) == 7
 
 
 def test_a_reading_flag_with_no_effect_gets_a_notice(corpus, tmp_path):

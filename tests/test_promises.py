@@ -134,9 +134,9 @@ def batches(recipe, folder=None):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_version_1_run_keeps_its_batches(stored_data, name):
-    recipe = read_recipe(name, RUNS[name])
-    assert batches(recipe, name) == stored_data["runs"][name]["batches"]
+def test_a_version_1_run_keeps_its_batches(stored_data, name, recwarn):
+    assert batches(read_recipe(name, RUNS[name]), name) == stored_data["runs"][name]["batches"]
+    assert any("its validation files too" in str(each.message) for each in recwarn) == (name == "misread")
 
 
 def test_no_cached_tokens_cross_between_old_and_new_runs(stored_data):
@@ -149,6 +149,7 @@ def test_no_cached_tokens_cross_between_old_and_new_runs(stored_data):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This run began")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_version_1_run_ends_as_it_would_have(stored_data, cli, name):
     flags = [word for key, value in RUNS[name].items() for word in (f"--{key}", value)]

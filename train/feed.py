@@ -14,11 +14,12 @@ from jaxtyping import Int
 
 from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import reading_of
+from train.data.vocabulary import KINDS
 from train.data.windows import Windows, scramble, split
 from train.job import Start
 from train.layout import Layout
 from train.objectives import Batch, Objective, check_objective, make_objective
-from train.recipe import Recipe
+from train.recipe import Recipe, given_keys
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.formats.run_folder import RunFolder
@@ -86,6 +87,12 @@ def known_tokenizer(folder: RunFolder, recipe: Recipe) -> Tokenizer | None:
     return _own_tokenizer(folder)
 
 
+def _tokenizer_choice(recipe: Recipe, source: Source) -> str | None:
+    """A built-in recipe's kind of tokenizer gives way to a prepared folder's own. One that the user gave does not."""
+    is_suggestion = recipe.tokenizer in KINDS and "tokenizer" not in given_keys(recipe)
+    return None if is_suggestion and source.tokenizer is not None else recipe.tokenizer
+
+
 def _began_in_version_1(folder: RunFolder) -> bool:
     return folder.exists and folder.read().get("data_rules", 1) == 1
 
@@ -94,7 +101,8 @@ def _with_tokenizer(start: Start, recipe: Recipe, sources: list[Source], folder:
     if start.read is None:
         tokenizer = None if folder is None else known_tokenizer(folder, recipe)
         if tokenizer is None:
-            tokenizer = choose_tokenizer(recipe.tokenizer, sources, start.config.vocab_size, not start.config.causal)
+            choice = _tokenizer_choice(recipe, sources[0])
+            tokenizer = choose_tokenizer(choice, sources, start.config.vocab_size, not start.config.causal)
         return dataclasses.replace(start, config=sized(start.config, tokenizer), tokenizer=tokenizer)
     if folder is not None and sources[0].legacy:  # today, the same model's folder may give another tokenizer
         return dataclasses.replace(start, tokenizer=_own_tokenizer(folder))

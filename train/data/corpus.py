@@ -115,6 +115,8 @@ def open_sources(data: Sequence[str], val_data: Sequence[str], reading: Reading,
     if val_data:
         sources.append(Source(val_data, reading, legacy=legacy, quiet=True))
     if legacy:
+        if val_data and {path.resolve() for path in sources[0].paths} & {path.resolve() for path in sources[1].paths}:
+            warnings.warn("This run began by training on its validation files too, and goes on so.", stacklevel=2)
         return sources
     if val_data:
         train, val = sources
@@ -209,7 +211,7 @@ def _check_prepared(name: str, tokenizer: Tokenizer, kind: str, size: int | None
     if found != kind:
         raise UserError(
             f"{name} was prepared with a {found} tokenizer, not {kind}. "
-            f"Leave out --tokenizer (or pass --tokenizer none), or prepare the text again with --tokenizer {kind}."
+            f"Leave out --tokenizer, or prepare the text again with --tokenizer {kind}."
         )
     if kind == "bpe" and size is not None and size > tokenizer.vocab_size:
         warnings.warn(
