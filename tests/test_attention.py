@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +6,9 @@ import reference
 from helpers import MODERN, SMALL, close, normal, random_params, random_tokens
 
 import transformer as tj
-from transformer.functional import kernels
-from transformer.functional.kernels import Needs, choose_backend
+from transformer.devices import Chip
+from transformer.kernels import blockwise, choice
+from transformer.kernels.choice import Needs, choose_backend
 
 
 def test_the_river_bank_flooded():
@@ -97,13 +96,10 @@ def _cases(length):
         for case in _cases(128)
     ],
 )
-@pytest.mark.parametrize("backend", ["auto", "blockwise", "splash", "cudnn"])
+@pytest.mark.parametrize("backend", ["auto", "blockwise", "splash"])
 def test_back_ends_match_plain_attention(backend, case, monkeypatch):
-    monkeypatch.setattr(kernels, "QUERY_BLOCK", 48)
-    monkeypatch.setattr(kernels, "STAIRCASE_FROM", 128)
-    if backend == "cudnn":  # what we ask of cuDNN, answered by XLA's version of the same call
-        monkeypatch.setitem(kernels.KERNELS, "cudnn", functools.partial(kernels.cudnn, implementation="xla"))
-        monkeypatch.setattr(kernels, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(blockwise, "QUERY_BLOCK", 48)
+    monkeypatch.setattr(choice, "STAIRCASE_FROM", 128)
     changes, inputs = _cases(128)[case]
     config = SMALL.replace(**changes)
     params, x = tj.layer_params(random_params(config), 0)["attn"], normal(2, 128, 16)
@@ -119,14 +115,14 @@ def test_back_ends_match_plain_attention(backend, case, monkeypatch):
 
 
 def test_blockwise_drops_the_same_weights_and_serves_score_mod(monkeypatch):
-    monkeypatch.setattr(kernels, "QUERY_BLOCK", 5)
+    monkeypatch.setattr(blockwise, "QUERY_BLOCK", 5)
     config = SMALL.replace(dropout=0.3, num_layers=1, score_mod=lambda s, h, q, k: s - 0.1 * h * (q - k))
     params, tokens = random_params(config), random_tokens((2, 17))
-    plain, blockwise = (
+    plain, in_blocks = (
         tj.forward(params, tokens, config.replace(attention=name), dropout_key=jax.random.key(1))
         for name in ("plain", "blockwise")
     )
-    close(blockwise.logits, plain.logits)
+    close(in_blocks.logits, plain.logits)
 
 
 def test_blockwise_memory_is_linear_in_length():
@@ -150,11 +146,12 @@ def test_splash_on_a_mesh():
 
 def test_auto_falls_back_and_an_explicit_choice_says_why():
     config = tj.Config(dtype="bfloat16")
-    assert [choose_backend(config, Needs(p, 1024))[0] for p in ("cpu", "gpu", "tpu")] == ["plain", "cudnn", "splash"]
+    cpu, gpu, tpu = Chip("cpu"), Chip("gpu", "8.0"), Chip("tpu")
+    assert [choose_backend(config, Needs(chip, 1024))[0] for chip in (cpu, gpu, tpu)] == ["plain", "cudnn", "splash"]
     own = config.replace(score_mod=lambda s, h, q, k: s)
-    for platform, name in (("gpu", "cudnn"), ("tpu", "splash")):
-        assert choose_backend(own, Needs(platform, 4096))[0] == "blockwise"
-        assert choose_backend(config.replace(dtype="float32"), Needs(platform, 128))[0] == "plain"
-        assert choose_backend(config, Needs(platform, 128, dropout=True))[0] == "plain"
+    for chip, name in ((gpu, "cudnn"), (tpu, "splash")):
+        assert choose_backend(own, Needs(chip, 4096))[0] == "blockwise"
+        assert choose_backend(config.replace(dtype="float32"), Needs(chip, 128))[0] == "plain"
+        assert choose_backend(config, Needs(chip, 128, dropout=True))[0] == "plain"
         with pytest.raises(tj.UserError, match="score_mod"):
-            choose_backend(own.replace(attention=name), Needs(platform, 128))
+            choose_backend(own.replace(attention=name), Needs(chip, 128))

@@ -190,12 +190,12 @@ def test_a_damaged_or_unwritable_compilation_cache_costs_only_time(job, unbroken
     assert job.matches(unbroken)
 
 
-def pair(job, second=()):
+def pair(job, second=(), env=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = ["--coordinator", address, "--num-processes", 2, "--cpu-devices", 1, "--mesh.fsdp", 2]
-    return job.start(*shared, "--process-id", 0), job.start(*shared, "--process-id", 1, *second)
+    return job.start(*shared, "--process-id", 0), job.start(*shared, "--process-id", 1, *second, env=env)
 
 
 def test_two_processes_match_one_through_a_preemption_and_a_kill(job, corpus, tmp_path):
@@ -230,5 +230,12 @@ def test_two_processes_finish_a_run_and_need_one_folder(job, tmp_path):
     for process in pair(job, second=["--out", tmp_path / "elsewhere"]):
         assert "mount that all hosts share" in job.finish(process, status=2)
     for process in pair(job):
-        job.finish(process)
+        assert "share no compilation cache" not in job.finish(process)
     assert job.steps()[-1] == 20 and tj.load(job.out).generate("The", max_new_tokens=2)
+
+
+def test_two_processes_use_the_compilation_cache_only_if_they_share_it(job, tmp_path):
+    job.words += ["--steps", 20]
+    leader, other = pair(job, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "other")})
+    assert "share no compilation cache" in job.finish(leader)
+    job.finish(other)

@@ -1,12 +1,13 @@
 """Run by `make gpu`."""
 
+import json
 import os
 
 import jax
 import numpy as np
 import pytest
 import reference
-from helpers import MODERN, byte_model, close, normal, random_params, random_tokens, recipe
+from helpers import MODERN, byte_model, close, normal, prose, random_params, random_tokens, recipe
 
 import transformer as tj
 from train import Recipe, fit
@@ -24,13 +25,13 @@ def test_float32_is_not_tf32():
 @pytest.mark.parametrize(
     ("changes", "inputs"),
     [
-        ({}, {}),
-        ({"num_kv_heads": 2}, {}),
-        ({"window": 20}, {}),
-        ({"causal": False}, {"mask": INDEX < 99}),
-        ({}, {"segment_ids": INDEX // 50}),
+        ({"num_kv_heads": 2, "window": 20}, {}),
+        ({"causal": False}, {"mask": (INDEX > 8) & (INDEX < 99)}),
+        ({"num_kv_heads": 2}, {"segment_ids": INDEX // 50}),
+        ({}, {"segment_ids": INDEX % 11}),
+        ({}, {"attention_mask": normal(2, 128, 128) > 0}),
     ],
-    ids=["causal", "grouped heads", "window", "padding", "segments"],
+    ids=["grouped heads, window", "padding", "documents", "many scattered documents", "a pattern"],
 )
 def test_cudnn_matches_plain_attention(changes, inputs):
     config = tj.Config(d_model=256, num_layers=1, dtype="bfloat16", **changes)
@@ -46,7 +47,10 @@ def test_cudnn_matches_plain_attention(changes, inputs):
     close(run("cudnn"), run("plain"), 0.03)
 
 
-def test_bfloat16_training_and_resuming(corpus, tmp_path):
+def test_bfloat16_training_and_resuming(tmp_path_factory, tmp_path):
+    corpus = tmp_path_factory.mktemp("documents") / "many.jsonl"
+    corpus.write_text("".join(json.dumps({"text": prose(3 + seed % 5, seed)}) + "\n" for seed in range(300)))
+
     def interrupt(row):
         if row["step"] == 20:
             raise KeyboardInterrupt
@@ -54,7 +58,8 @@ def test_bfloat16_training_and_resuming(corpus, tmp_path):
     settings = recipe(
         corpus, steps=60, batch_size=16, model=dict(d_model=128, max_len=128), optimizer={"learning_rate": 2e-3}
     )
-    assert (Trainer(settings).backend[0], Trainer(settings).config.dtype) == ("cudnn", "bfloat16")
+    trainer = Trainer(settings)
+    assert (trainer.backend[0], trainer.config.dtype) == ("cudnn", "bfloat16")
     unbroken = fit(settings)
     fit(settings.replace(out=tmp_path), on_metrics=interrupt)
     assert unbroken.val_loss < 0.6 * unbroken.metrics[0]["loss"]
@@ -72,7 +77,7 @@ def test_generation():
     )
 
 
-@pytest.mark.skipif(not os.environ.get("TRANSFORMER_TEST_DATA"), reason="give Tiny Shakespeare as DATA=path")
+@pytest.mark.skipif(not os.environ.get("TRANSFORMER_TEST_DATA"), reason="needs Tiny Shakespeare, and minutes")
 def test_shakespeare_gpu_reaches_nanogpts_loss():
     run = fit(Recipe.load("shakespeare-gpu", data=os.environ["TRANSFORMER_TEST_DATA"]))
     best = min(row["val_loss"] for row in run.metrics if "val_loss" in row)

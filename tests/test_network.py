@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import transformer as tj
 from transformer.devices import Chip
-from transformer.functional import layers, losses
-from transformer.functional.dropout import dropout, fold
+from transformer.functional import head_loss, layers
+from transformer.functional.dropout import Seed, dropout, fold
 from transformer.functional.positions import count_tokens
 from transformer.params import model_spec
 
@@ -199,7 +199,7 @@ def test_dropout_needs_a_key(rates):
 
 def test_dropout_is_unbiased_and_uncorrelated():
     places = [("a", 0), ("a", 1), ("b", 0)]
-    x = np.stack([dropout(jnp.ones((16, 128, 256)), 0.25, fold(jnp.uint32([1, 2]), *place)) for place in places])
+    x = np.stack([dropout(jnp.ones((16, 128, 256)), 0.25, fold(Seed(jnp.uint32([1, 2])), *place)) for place in places])
     close(np.unique(x), np.array([0, 4 / 3]))
     noise = (x - 1) * 3**0.5  # unit variance
     assert abs(noise.mean()) < 4 / noise.size**0.5
@@ -287,7 +287,7 @@ def test_the_program_does_not_grow_with_depth():
 
 
 def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
-    monkeypatch.setattr(losses, "CHUNK_LOGITS", 60)
+    monkeypatch.setattr(head_loss, "CPU_LOGITS", 60)
     config = CONFIGS["bert"]
     params, tokens, targets = random_params(config), random_tokens((2, 11)), random_tokens((2, 11), seed=1)
     targets[0, :4] = -100

@@ -1,6 +1,7 @@
 """What a run costs: FLOPs, memory, and the chips' published limits."""
 
 import math
+import re
 from typing import Any
 
 import jax
@@ -9,16 +10,20 @@ import psutil
 from train.layout import Layout
 from train.terminal import size
 from transformer.config import Config
+from transformer.devices import Chip, chip_of_mesh
 from transformer.errors import UserError
-from transformer.functional.kernels import Needs, choose_backend
-from transformer.functional.losses import CHUNK_LOGITS
+from transformer.functional.head_loss import chunk_tokens
+from transformer.kernels.choice import Needs, choose_backend
 from transformer.params import model_spec
 from transformer.trees import flatten
 
 # Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
 PEAK_TFLOPS = {
-    "h100 pcie": 756, "h100 nvl": 835, "h100": 989, "h200 nvl": 835, "h200": 989, "b200": 2250, "a100": 312,
-    "tpu v4": 275, "tpu v5 lite": 197, "tpu v5": 459, "tpu v6 lite": 918,
+    "h100 pcie": 756, "h100 nvl": 835, "h100": 989, "h200 nvl": 835, "h200": 989, "gb200": 2500, "b200": 2250,
+    "a100": 312,
+    "tpu v4 lite": 138, "tpu v4": 275, "tpu v5 lite": 197, "tpu v5e": 197, "tpu v5p": 459, "tpu v5": 459,
+    "tpu v6 lite": 918, "tpu v6e": 918,
+    "tpu7x": 2307 / 2,  # a chip is two devices
 }  # fmt: skip
 MEMORY_ADVICE = (
     "Lower --batch-size or raise --micro-batches; set --model.remat full, --model.attention blockwise or "
@@ -43,12 +48,16 @@ def flops_per_token(config: Config, length: int) -> int:
 
 
 def peak_flops(device_kind: str) -> float | None:
-    return next((peak * 1e12 for name, peak in PEAK_TFLOPS.items() if name in device_kind.lower()), None)
+    """None for an unknown kind, and for a part of a card. An RTX A1000 is no A100, so whole words must match."""
+    kind = device_kind.lower().replace("gh200", "h200")
+    if re.search(r"\bmig\b", kind):
+        return None
+    return next((peak * 1e12 for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", kind)), None)
 
 
-def training_backend(config: Config, length: int, platform: str) -> tuple[str, str]:
+def training_backend(config: Config, length: int, chip: Chip) -> tuple[str, str]:
     rate = config.dropout if config.attention_dropout is None else config.attention_dropout
-    return choose_backend(config, Needs(platform, length, dropout=rate > 0))
+    return choose_backend(config, Needs(chip, length, dropout=rate > 0))
 
 
 def bytes_per_device(tree: Any) -> int:
@@ -70,8 +79,9 @@ def activation_bytes(config: Config, length: int, layout: Layout, backend: str) 
         "attention": 2 * item * config.d_model,
         "full": item * config.d_model,
     }
-    logits = 12 * min(CHUNK_LOGITS, length * (config.vocab_size or 0)) / mesh["tensor"]
-    return int(rows * (length * (config.num_layers * kept[config.remat] + whole) + logits))
+    vocab = max(1, (config.vocab_size or 0) // mesh["tensor"])
+    logits = 12 * vocab * min(rows * length, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
+    return int(rows * length * (config.num_layers * kept[config.remat] + whole) + logits)
 
 
 def device_memory(mesh: jax.sharding.Mesh) -> int | None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -13,7 +14,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
+from train.terminal import say
 from transformer.errors import UserError
 
 T = TypeVar("T")
@@ -42,10 +45,17 @@ def from_leader(function: Callable[[], T]) -> T:
     return outcome["value"]
 
 
-def require_shared(folder: Path) -> None:
-    """Each host writes its own part of a checkpoint, so all must see the one folder."""
-    if jax.process_count() == 1:
-        return
+def require_joined() -> None:
+    """A TPU pod's hosts find each other's chips unasked, but cannot save or stop together."""
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise UserError(
+            f"This job has {jax.process_count()} processes, which have not joined, so it could not save. "
+            "Add --distributed, or in Python call jax.distributed.initialize() first."
+        )
+
+
+def _first_stranger(folder: Path) -> int | None:
+    """The first process whose `folder` is not the leader's, or None if all share it."""
 
     def mark() -> str:
         (folder / (name := f".shared-{uuid.uuid4().hex}")).touch()
@@ -55,10 +65,57 @@ def require_shared(folder: Path) -> None:
     seen = multihost_utils.process_allgather(np.bool_(marker.exists()))
     if leads():
         marker.unlink()
-    if not seen.all():
+    return None if seen.all() else int(seen.argmin())
+
+
+def _require_renames(folder: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=".rename-", dir=folder, ignore_cleanup_errors=True) as scratch:
+        trial = Path(scratch, "trial")
+        trial.mkdir()
+        (trial / "file").touch()
+        try:
+            trial.rename(trial.with_name("renamed"))
+        except OSError as error:
+            raise UserError(
+                f"{folder} cannot rename folders ({error.strerror}), which is how a checkpoint is finished. "
+                "Put --out on a disk or NFS, or mount a bucket that has a hierarchical namespace."
+            ) from None
+
+
+def require_shared(folder: Path) -> None:
+    """Each host writes its own part of a checkpoint, and the leader then renames it into place."""
+    from_leader(lambda: _require_renames(folder))
+    if jax.process_count() > 1 and (stranger := _first_stranger(folder)) is not None:
         raise UserError(
-            f"Process {seen.argmin()} does not see process 0's run folder. Put --out on a mount that all hosts share."
+            f"Process {stranger} does not see process 0's run folder. Put --out on a mount that all hosts share."
         )
+
+
+def agree_on_compilation_cache() -> None:
+    """Use it only if all hosts share it. Only the leader writes it, and a GPU host that misses waits for all."""
+    if jax.process_count() == 1:
+        return
+
+    def use_cache(enabled: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
+
+    location = jax.config.values["jax_compilation_cache_dir"] or ""
+    wanted = bool(location) and jax.config.values["jax_enable_compilation_cache"]
+    use_cache(False)  # the check itself compiles
+    if not multihost_utils.process_allgather(np.bool_(wanted)).all():
+        return
+    leaders = from_leader(lambda: location)
+    if "://" in leaders:
+        use_cache(bool(multihost_utils.process_allgather(np.bool_(location == leaders)).all()))
+        return
+    with contextlib.suppress(UserError):  # the leader cannot write there
+        from_leader(lambda: Path(location).mkdir(parents=True, exist_ok=True))
+        if _first_stranger(Path(location)) is None:
+            use_cache(True)
+            return
+    if leads():
+        say("The hosts share no compilation cache, so each compiles. JAX_COMPILATION_CACHE_DIR can name one.")
 
 
 @contextlib.contextmanager

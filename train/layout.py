@@ -15,9 +15,12 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.params import count_params
 from transformer.runtime import TINY_MODEL
-from transformer.sharding import batch_sharding, make_mesh
+from transformer.settings import given
+from transformer.sharding import batch_sharding, count_slices, make_mesh
 
 REPLICATE_UP_TO = 2**28  # parameters; above this an accelerator run shards its weights by default
+TPU_LANES = 128  # the TPU compiler all-reduces a gradient whose shards are narrower, and that is twice the traffic
+SMALL_SHARE = 2**28  # parameters that any TPU chip can train, with room left for activations
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,19 @@ def _read_block(read: Callable[[np.ndarray], Any], rows: np.ndarray) -> Any:
     return jax.tree.map(lambda x: x.reshape(*rows.shape, *x.shape[1:]), read(rows.reshape(-1)))
 
 
+def _default_fsdp(config: Config, devices: Sequence[Any]) -> int:
+    """The widest split of the weights that is also fast, or else the narrowest that leaves each chip a small share."""
+    parameters, most = count_params(config), math.gcd(len(devices), config.d_model)
+    if parameters <= REPLICATE_UP_TO:
+        return 1
+    if devices[0].platform != "tpu":
+        return most
+    splits = [n for n in range(1, most + 1) if most % n == 0]
+    per_slice = len(devices) // count_slices(devices)
+    fast = max(n for n in splits if n == 1 or (n <= per_slice and config.d_model // n >= TPU_LANES))
+    return next((n for n in splits if n >= fast and parameters / n <= SMALL_SHARE), most)
+
+
 def make_layout(
     sizes: MeshSizes, batch_size: int, micro_batches: int, config: Config, devices: Sequence[Any], may_fill: bool = True
 ) -> Layout:
@@ -57,16 +73,17 @@ def make_layout(
     if rest:
         raise UserError(f"micro_batches={micro_batches} must divide the batch of {batch_size}.")
     asked = sizes != MeshSizes()
+    replicate = "fsdp" in given(sizes)  # as 1, unless a mesh was asked for
     if asked:
         mesh = make_mesh(sizes.data, sizes.fsdp, sizes.tensor, devices=devices)
     elif devices[0].platform == "cpu" and jax.process_count() == 1:
         usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
         count = min(usable, key=lambda n: math.ceil(rows / n))
         # Cores share one memory bus, so each should update only its own part of the weights.
-        fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL else 1
+        fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL and not replicate else 1
         mesh = make_mesh(fsdp=fsdp, devices=devices[:count])
     else:
-        mesh = make_mesh(fsdp=len(devices) if count_params(config) > REPLICATE_UP_TO else 1, devices=devices)
+        mesh = make_mesh(fsdp=1 if replicate else _default_fsdp(config, devices), devices=devices)
     ways = mesh.shape["data"] * mesh.shape["fsdp"]
     if rows % ways and (asked or not may_fill):
         raise UserError(

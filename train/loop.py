@@ -66,6 +66,8 @@ def fit(
     """
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     set_up(recipe)
+    hosts.require_joined()
+    hosts.agree_on_compilation_cache()
     folder = None if recipe.out is None else RunFolder(local_path(recipe.out))
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")

@@ -1,109 +1,96 @@
-"""What a recipe will need, worked out without allocating: by estimate, or by the real TPU compiler."""
+"""What a recipe will need, worked out without allocating: by estimate, or by the real compiler of a TPU or GPU."""
 
-import importlib.util
-import os
 import re
+import warnings
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from train import cost
-from train.data.corpus import Source, choose_tokenizer
+from train.data.corpus import choose_tokenizer, open_sources
 from train.data.records import reading_of
+from train.data.shards import is_prepared
 from train.data.vocabulary import BPE_SIZE
 from train.feed import sized
+from train.hlo import Compiled
 from train.job import open_start
 from train.layout import Layout, make_layout
 from train.objectives import check_objective
 from train.recipe import Recipe
 from train.step import Program
+from train.targets import Target, open_target
 from transformer.config import Config
+from transformer.devices import Chip, chip_of_device
 from transformer.errors import UserError
+from transformer.formats import files
+from transformer.formats.run_folder import RunFolder
 from transformer.params import count_params, count_spec, model_spec
 from transformer.profiling import program_bytes
 from transformer.sharding import param_shardings
 from transformer.trees import flatten
 
-GIB = 2**30
-FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}
-CUBES |= {256: "4x8x8", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16", 4096: "16x16x16"}
-# Generation: what the number in a slice's name counts per chip, its shapes by chips, and usable bytes per chip.
-TPUS = {
-    "v4": (2, CUBES, 30.75 * GIB),
-    "v5e": (1, FLAT, 15.75 * GIB),
-    "v5p": (2, CUBES, 95 * GIB),
-    "v6e": (1, FLAT, 31.25 * GIB),
-}
 
-
-def tpu_devices(target: str) -> tuple[list[Any], int]:
-    """Descriptions of a slice's chips, and the bytes of each. No TPU and no network are needed."""
-    known = {
-        f"{name}-{chips * per}": (name, shape)
-        for name, (per, shapes, _) in TPUS.items()
-        for chips, shape in shapes.items()
-    }
-    if target.lower() not in known:
-        raise UserError(f"Unknown target {target!r}. Choose from: {', '.join(known)}.")
-    if importlib.util.find_spec("libtpu") is None:
-        raise UserError("--target needs the TPU compiler. In the project's folder, run: pip install '.[tpu]'")
-    # Without these, libtpu asks a cloud metadata server for its settings.
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-8", TPU_WORKER_HOSTNAMES="localhost")
-    os.environ.update(TPU_WORKER_ID="0", TPU_LOG_DIR="disabled", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
-    jax.config.update("jax_platforms", "cpu")
-    from jax.experimental import topologies
-
-    name, shape = known[target.lower()]
-    options = {"chips_per_host_bounds": (1, 1, 1)} if shape == "1x1" else {}
-    if shape.count("x") == 2:
-        options["chip_config_name"] = "megacore"  # type: ignore[assignment]
-    return topologies.get_topology_desc(f"{name}:{shape}", "tpu", **options).devices, int(TPUS[name][2])
-
-
-def planned_model(recipe: Recipe, platform: str) -> tuple[Config, int]:
+def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -> tuple[Config, int]:
     """A recipe's Config and window. The data is read only if the vocabulary's size depends on it."""
-    start = open_start(recipe, platform)
+    start = open_start(recipe, chip, folder)
     config = start.config
     check_objective(recipe.objective, config)
-    if config.vocab_size is None and recipe.tokenizer == "bpe":
+    prepared = any(is_prepared(files.local_path(path)) for path in recipe.data)
+    if config.vocab_size is None and recipe.tokenizer == "bpe" and not prepared:
         config = config.replace(vocab_size=BPE_SIZE)
     elif config.vocab_size is None:
-        config = sized(
-            config,
-            choose_tokenizer(recipe.tokenizer, [Source(recipe.data, reading_of(recipe))], None, not config.causal),
-        )
+        sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe))
+        config = sized(config, choose_tokenizer(recipe.tokenizer, sources, None, not config.causal))
     return config, start.length
 
 
-def abstract_batch(layout: Layout, length: int) -> dict[str, jax.ShapeDtypeStruct]:
-    one = jax.ShapeDtypeStruct((*layout.rows.shape, length), np.int32, sharding=layout.sharding)
-    return {"tokens": one, "targets": one}
+def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax.ShapeDtypeStruct]:
+    """A batch as the trainer makes it from a corpus of many documents."""
+    shape = (*layout.rows.shape, length)
+    types: dict[str, type] = {"tokens": np.int32, "targets": np.int32, "segment_ids": np.int32}
+    if not config.causal:
+        types["mask"] = np.bool_
+    return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding) for name, dtype in types.items()}
 
 
-def _compile(program: Program, batch: Any) -> tuple[int, bool]:
-    """Bytes per chip, and whether the compiler found room for them."""
+def _compile(program: Program, batch: Any, options: dict[str, Any]) -> tuple[int, str | None]:
+    """Bytes per device, and the program's text if the compiler found room for them."""
     seed, live = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_))
     try:
         with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):  # it names the chips, even if there is one
             lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, seed, live)
-        return program_bytes(lowered.compile()), True
+        compiled = lowered.compile(options)
+        return program_bytes(compiled), compiled.as_text()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
+            raise UserError(f"The target's compiler failed: {str(error)[:500]}") from None
         used = re.search(r"Used ([\d.]+)([GT]) of", str(error))
-        return int(float(used[1]) * GIB * (1024 if used[2] == "T" else 1)) if used else 0, False
+        return (int(float(used[1]) * 2 ** {"G": 30, "T": 40}[used[2]]) if used else 0), None
 
 
-def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
-    devices, limit = tpu_devices(target) if target else (jax.devices(), None)
-    config, length = planned_model(recipe, devices[0].platform)
-    backend, reason = cost.training_backend(config, length, devices[0].platform)
+def _report(text: str, target: Target | None) -> dict[str, Any]:
+    compiled = Compiled(text)
+    report = {"collectives": compiled.collectives(), "kernels": compiled.kernels()}
+    if target is not None and target.hertz:
+        return report | {"estimated_compute_ms": 1e3 * compiled.cycles() / target.hertz}
+    return report
+
+
+def make_plan(
+    recipe: Recipe, target_name: str | None = None, hlo: Path | None = None, folder: RunFolder | None = None
+) -> dict[str, Any]:
+    """With a target, or a file for the program's text, the step is compiled."""
+    target = None if target_name is None else open_target(target_name)
+    devices = jax.devices() if target is None else target.devices
+    chip = chip_of_device(devices[0])
+    config, length = planned_model(recipe, chip, folder)
+    backend, reason = cost.training_backend(config, length, chip)
     layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices)
     program = Program(recipe, config, layout.mesh)
-    limit = limit or cost.device_memory(layout.mesh)
+    limit = cost.device_memory(layout.mesh) if target is None else target.bytes
     weights = cost.bytes_per_device(program.abstract["weights"])
     memory = {
         "weights": weights + cost.bytes_per_device(program.abstract_frozen),
@@ -111,10 +98,20 @@ def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
         "gradients": weights,
         "activations": cost.activation_bytes(config, length, layout, backend),
     }
-    needed, found_room, method = sum(memory.values()), True, "estimate"
-    if target and limit and memory["weights"] + memory["optimizer"] <= limit:  # else there is nothing to ask
-        compiled, found_room = _compile(program, abstract_batch(layout, length))
-        needed, method = (compiled, "compiler") if compiled else (needed, method)
+    needed, method, text = sum(memory.values()), "estimate", None
+    fits = limit is None or needed <= limit
+    hopeless = limit is not None and memory["weights"] + memory["optimizer"] > limit
+    if (target or hlo) and not hopeless:
+        options = {} if target is None else target.compiler_options
+        compiled, text = _compile(program, abstract_batch(layout, length, config), options)
+        if compiled:
+            needed, method = compiled, "compiler"
+        # Only the TPU compiler refuses what does not fit.
+        fits = text is not None and (chip.platform == "tpu" or limit is None or needed <= limit)
+    if hlo and text:
+        files.write_text(hlo, text)
+    elif hlo:
+        warnings.warn(f"The step does not fit, so there is no program to write to {hlo}.", stacklevel=2)
     spec, parts = flatten(model_spec(config)), Counter[str]()
     for path, weight in spec.items():
         kind = "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
@@ -134,6 +131,8 @@ def make_plan(recipe: Recipe, target: str | None = None) -> dict[str, Any]:
         "bytes_per_device": needed,
         "method": method,
         "device_bytes": limit,
-        "fits": found_room and (method == "compiler" or limit is None or needed <= limit),
+        "fits": fits,
+        "remark": None if target is None or backend != "cudnn" else target.remark,
+        **({} if text is None else _report(text, target)),
         "weights": {path: {"shape": spec[path].shape, "sharding": list(shardings[path].spec)} for path in spec},
     }

@@ -1,7 +1,7 @@
 """The training state and the compiled programs that make, advance and score it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,30 +11,23 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
+from train.accumulate import accumulate, accumulate_apart, batch_weight, scatter_by_row
 from train.optimizer import make_optimizer
 from train.recipe import Recipe
 from transformer import lora
-from transformer.config import Config
+from transformer.config import Config, uses_scan
+from transformer.devices import chip_of_mesh
 from transformer.errors import UserError
 from transformer.formats.stored import targets
-from transformer.functional.losses import counted_targets, language_model_loss
-from transformer.params import count_params, init_from_spec, model_spec
+from transformer.functional.losses import language_model_loss
+from transformer.params import count_params, init_from_spec, model_spec, unstack_params
 from transformer.parts import Params
-from transformer.runtime import batch_options, quick_options
-from transformer.sharding import platform_of, spec_shardings, state_shardings
+from transformer.runtime import quick_options, step_options
+from transformer.sharding import spec_shardings, state_shardings
 
 Loss = Callable[[Params, Any, Config, PRNGKeyArray | None], Array]
 State = dict[str, Any]  # weights (those that train), optimizer, step, skipped, streak
 MAX_STREAK = 10  # non-finite steps in a row that end a run
-
-
-def batch_weight(batch: Any) -> Array:
-    """What a micro-batch's mean loss is a mean of: its counted targets if it has them, and else itself."""
-    targets = batch.get("targets") if isinstance(batch, Mapping) else None
-    if targets is None or targets.ndim != 2 or not jnp.issubdtype(targets.dtype, jnp.integer):
-        return jnp.float32(1)
-    masked = np.shape(batch.get("mask")) == targets.shape
-    return ((counted_targets(batch) if masked else targets) >= 0).sum().astype(jnp.float32)
 
 
 class Program:
@@ -61,10 +54,10 @@ class Program:
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         self.abstract_frozen = targets(model_spec(config), "float32", mesh) if recipe.lora_rank else None
-        platform, parameters = platform_of(mesh), count_params(config)
-        jit = functools.partial(
-            jax.jit, compiler_options=batch_options(platform) | quick_options(platform, parameters, 1)
-        )
+        self.chip = chip_of_mesh(mesh)
+        platform = mesh.devices.flat[0].platform
+        options = step_options(platform, mesh.size) | quick_options(platform, count_params(config), 1)
+        jit = functools.partial(jax.jit, compiler_options=options)
         self.init = functools.partial(jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
@@ -86,20 +79,27 @@ class Program:
 
     def gradient(self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray) -> tuple[Array, Params]:
         """The loss and gradient of a whole [micro-batches, rows, ...] batch."""
-        one = jax.value_and_grad(functools.partial(self._mean_loss, loss=self.loss))
-        count = len(jax.tree.leaves(batch)[0])
-        if count == 1:
-            return one(weights, frozen, jax.tree.map(lambda x: x[0], batch), key)
-        shares = jax.vmap(batch_weight)(batch)
-
-        def add(total: Any, inputs: Any) -> tuple[Any, None]:
-            micro, share, key = inputs
-            return jax.tree.map(
-                lambda t, x: t + jnp.where(share > 0, share * x, 0), total, one(weights, frozen, micro, key)
-            ), None
-
-        zero = jnp.float32(0), jax.tree.map(jnp.zeros_like, weights)
-        return jax.lax.scan(add, zero, (batch, shares / jnp.maximum(shares.sum(), 1), jax.random.split(key, count)))[0]
+        loss = functools.partial(self._mean_loss, loss=self.loss)
+        # A user's loss or part may mix rows, as a contrastive loss or a router does, so it sees them all.
+        config = self.config
+        by_row = self.loss is language_model_loss and config.attention_part is None and config.feed_forward_part is None
+        accumulates = len(jax.tree.leaves(batch)[0]) > 1
+        accelerated = self.chip.platform != "cpu"
+        # Summed layer by layer, each gradient is added where it is made, and all layers share their compiled code.
+        by_layer = by_row and accelerated and frozen is None and not uses_scan(config)
+        if by_layer:
+            weights = unstack_params(weights)
+        # With other axes too, shard_map would be partly automatic, and that can crash the TPU compiler.
+        only_data = self.mesh.shape["data"] == self.mesh.size > 1
+        if by_row and only_data and (accumulates or accelerated):
+            value, grads = accumulate_apart(loss, weights, frozen, batch, key, self.mesh)
+        else:
+            value, grads = accumulate(loss, weights, frozen, batch, key)
+        if by_layer:
+            grads["blocks"] = jax.tree.map(lambda *layers: jnp.stack(layers), *grads["blocks"])
+        if self.chip.platform == "tpu":
+            grads = jax.tree.map(scatter_by_row, grads, spec_shardings(self.spec, self.mesh))
+        return value, grads
 
     def train_step(
         self, state: State, frozen: Params | None, batch: Any, seed: Array, live: Array

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,13 +10,15 @@ import jax
 import numpy as np
 import optax
 
-from train import cost
+from train import cost, idle
 from train.feed import Corpus, open_corpus, own_batch
 from train.job import open_start
 from train.layout import make_layout
+from train.probe import with_sound_kernel
 from train.recipe import Recipe
 from train.step import Loss, Program, State
 from transformer import runtime
+from transformer.devices import chip_of_device
 from transformer.errors import UserError
 from transformer.formats.run_folder import RunFolder
 from transformer.model import Model
@@ -48,11 +50,11 @@ class Trainer:
         batches: Callable[[int], Any] | None = None,
         folder: RunFolder | None = None,
     ) -> None:
-        """Reads the data and checks the settings. It allocates no weights and compiles nothing."""
+        """Reads the data and checks the settings. It allocates no weights, and compiles only a kernel's check."""
         self.recipe, self.batches = recipe, batches
-        platform = jax.default_backend()
-        self.start = open_start(recipe, platform, folder)
-        self.backend = cost.training_backend(self.start.config, self.start.length, platform)
+        chip = chip_of_device(jax.local_devices()[0])
+        self.start = open_start(recipe, chip, folder)
+        self.backend = cost.training_backend(self.start.config, self.start.length, chip)
         self.corpus: Corpus | None = None
         self.batch_size, self.length = recipe.batch_size, self.start.length
         if batches is not None:
@@ -61,6 +63,10 @@ class Trainer:
                 first["tokens"] if isinstance(first, dict) and "tokens" in first else jax.tree.leaves(first)[0]
             ).shape
             self.batch_size, self.length = shape[0], math.prod(shape[1:2])
+        own_rows = None if batches is None else self.batch_size
+        idle.report_unused(
+            recipe, self.start.config, loss=loss is not None, optimizer=optimizer is not None, rows=own_rows
+        )
         self._make_layout(may_fill=loss is None and batches is None)  # a wrong mesh need not wait for tokenising
         if batches is None or recipe.data:
             self.corpus, self.start = open_corpus(recipe, self.start, folder)
@@ -68,6 +74,7 @@ class Trainer:
             raise UserError("With your own batches, val_data and tokenizer also need recipe.data.")
         self.config = self.start.config
         self._make_layout(may_fill=loss is None and batches is None)
+        self._check_kernel(first if batches is not None else None)
         self.program = Program(recipe, self.config, self.mesh, loss, optimizer)
         cost.require_fit(
             "the model with its optimiser's state", cost.bytes_per_device(self.program.abstract), self.mesh
@@ -83,6 +90,14 @@ class Trainer:
         recipe, config = self.recipe, self.start.config
         self.layout = make_layout(recipe.mesh, self.batch_size, recipe.micro_batches, config, jax.devices(), may_fill)
         self.mesh = self.layout.mesh
+
+    def _check_kernel(self, own: Any) -> None:
+        """`own` is a batch of the user's, if there are any. It shows which masks the kernel will meet."""
+        batch = own if own is not None or self.corpus is None else self.corpus.rows(0, 1, 0, np.zeros(1, int))
+        inputs = batch.keys() if isinstance(batch, Mapping) else ()
+        self.config, fault = with_sound_kernel(self.config, self.length, inputs, self.mesh)
+        if fault is not None:
+            self.backend = (self.config.attention, fault)
 
     @property
     def validates(self) -> bool:

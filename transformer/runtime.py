@@ -102,9 +102,25 @@ def batch_options(device_platform: str) -> dict[str, Any]:
     return CPU_BATCH_OPTIONS
 
 
+def step_options(device_platform: str, devices: int) -> dict[str, Any]:
+    """Compiler options for a training step. A flag in XLA_FLAGS has the last word."""
+    if device_platform != "gpu":
+        return batch_options(device_platform)
+    # As NVIDIA sets them for its language models: cuBLAS for products, and collectives beside the arithmetic.
+    options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_latency_hiding_scheduler": devices > 1}
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
 def quick_options(device_platform: str, parameters: int, level: int) -> dict[str, Any]:
     """Less work for LLVM on a tiny model: level 1 runs as fast, and level 0 suits what runs only briefly."""
     return {"xla_backend_optimization_level": level} if device_platform == "cpu" and parameters < TINY_MODEL else {}
+
+
+def _alone_on_its_node() -> bool:
+    tasks, nodes = os.environ.get("SLURM_NTASKS"), os.environ.get("SLURM_STEP_NUM_NODES")
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
+        return os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
+    return tasks is not None and tasks == nodes
 
 
 def join_processes(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -120,6 +136,8 @@ def join_processes(coordinator: str | None, num_processes: int | None, process_i
         settings["cluster_detection_method"] = "deactivate"
         if host in ("127.0.0.1", "localhost", "[::1]"):  # JAX would listen on every interface
             settings["coordinator_bind_address"] = coordinator
+    elif _alone_on_its_node() and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        settings["local_device_ids"] = []  # all of them, where JAX would give each task one GPU
     try:
         jax.distributed.initialize(heartbeat_timeout_seconds=PEER_TIMEOUT, **settings)
     except ValueError as error:

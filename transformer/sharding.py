@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from transformer.config import Config
+from transformer.devices import mesh_around
 from transformer.errors import UserError
 from transformer.params import model_spec
 from transformer.parts import Params, Spec
@@ -35,9 +37,30 @@ def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1, *, device
             f"The mesh data={shape[0]} x fsdp={fsdp} x tensor={tensor} needs {math.prod(shape)} devices, "
             f"but there are {len(devices)}. Choose sizes whose product is {len(devices)}."
         )
-    if devices[0].platform == "tpu":  # follow the chips' wiring
-        return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
-    return Mesh(np.array(devices).reshape(shape), AXES, axis_types=(AxisType.Auto,) * 3)
+    grid = _wired(shape, devices) if devices[0].platform == "tpu" else np.array(devices).reshape(shape)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def count_slices(devices: Sequence[Any]) -> int:
+    """The TPU slices that these devices lie in. Only a slow network joins one to another."""
+    return len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+
+
+def _wired(shape: tuple[int, int, int], devices: Sequence[Any]) -> np.ndarray:
+    """TPU chips laid out along their wiring. The axes with the least traffic run between slices."""
+    slices = count_slices(devices)
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    between: list[int] = []
+    for size in shape:
+        between.append(math.gcd(size, slices // math.prod(between)))
+    within = [size // count for size, count in zip(shape, between, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+
+
+def _mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None) -> tuple[str, ...]:
+    """The mesh axes that split a logical one. Inside `shard_map`, its own axes have done so already."""
+    return tuple(n for n in RULES.get(axis, ()) if mesh.shape.get(n, 1) > 1 and n not in mesh.manual_axes)
 
 
 def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None]) -> PartitionSpec:
@@ -45,7 +68,7 @@ def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[st
     entries: list[tuple[str, ...] | None] = []
     for size, axis in zip(shape, axes, strict=False):
         taken = {name for entry in entries for name in entry or ()}
-        names = tuple(n for n in RULES.get(axis, ()) if mesh.shape.get(n, 1) > 1 and n not in taken)
+        names = tuple(name for name in _mesh_axes(mesh, axis) if name not in taken)
         entries.append(names if names and size % math.prod(mesh.shape[n] for n in names) == 0 else None)
     while entries and entries[-1] is None:
         entries.pop()
@@ -82,9 +105,19 @@ def mesh_of(x: Array) -> AbstractMesh | None:
     """The mesh that a traced value lives on, if the partitioner is free to place it there."""
     if not isinstance(x, jax.core.Tracer) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return None  # it is already placed
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(x).sharding.mesh if mesh.empty else mesh
-    return mesh if mesh.size > 1 and mesh.are_all_axes_auto and set(AXES) <= set(mesh.axis_names) else None
+    mesh = mesh_around(x)
+    free = {name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes}
+    return mesh if free and free <= set(AXES) and not mesh.explicit_axes else None
+
+
+def splitting(x: Array, axis: str | None, size: int = 0) -> tuple[tuple[str, ...], int]:
+    """The mesh axes around x that split a logical axis of this size, and into how many parts."""
+    mesh = mesh_of(x)
+    if mesh is None:
+        return (), 1
+    names = _mesh_axes(mesh, axis)
+    parts = math.prod(mesh.shape[name] for name in names)
+    return (names, parts) if size % parts == 0 else ((), 1)
 
 
 def constrain(x: Array, *axes: str | None) -> Array:
@@ -93,11 +126,3 @@ def constrain(x: Array, *axes: str | None) -> Array:
     if mesh is None:
         return x
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition(mesh, x.shape, axes)))
-
-
-def platform_of(mesh: Mesh | AbstractMesh | None) -> str:
-    """Where a program will run: "cpu", "gpu" or "tpu". A mesh may describe chips that are not here."""
-    device = None if mesh is None else (mesh if isinstance(mesh, AbstractMesh) else mesh.abstract_mesh).abstract_device
-    if device is not None and device.device_kind.lower().startswith(("tpu", "cpu")):
-        return device.device_kind[:3].lower()
-    return jax.default_backend()

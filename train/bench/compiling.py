@@ -26,9 +26,9 @@ def _once(work: str, source: str, data: list[str], changes: dict[str, Any]) -> d
 
         def start(**options: bool) -> dict[str, Any]:
             with contextlib.ExitStack() as stack:
-                return Worker(
-                    work, ("stages:measure", given | options), stack, {"JAX_COMPILATION_CACHE_DIR": cache}
-                ).facts
+                worker = Worker(work, ("stages:measure", given | options), stack, {"JAX_COMPILATION_CACHE_DIR": cache})
+                worker.wait_until_ready()
+                return worker.facts
 
         return start(steps=True, eager=not changes) | {"cached": start(steps=False, eager=False)["compile"]}
 

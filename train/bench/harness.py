@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,8 @@ class Worker:
             )
         )
         stack.callback(self.process.kill)
+
+    def wait_until_ready(self) -> None:
         reply = self._read()
         if "error" in reply:
             raise UserError(reply["error"])
@@ -69,22 +71,35 @@ class Worker:
 
 
 @contextlib.contextmanager
-def started(contenders: Mapping[str, Contender], tolerance: float) -> Iterator[dict[str, Worker]]:
-    """Workers that compute what the first one does."""
+def started(
+    contenders: Mapping[str, Contender], tolerance: float, optional: Collection[str] = ()
+) -> Iterator[dict[str, Worker]]:
+    """Workers that compute what the first one does. An optional one may fail to start."""
     import numpy as np
 
     with contextlib.ExitStack() as stack:
-        workers: dict[str, Worker] = {}
-        for name, contender in contenders.items():
-            say(f"Starting {name}")
-            worker = workers[name] = Worker(name, contender, stack)
-            ours, theirs = next(iter(workers.values())).answer, worker.answer
-            if theirs is not None and not (
-                np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, 0, tolerance)
+        (first, ours), *others = contenders.items()
+        say(f"Starting {first}")
+        workers = {first: Worker(first, ours, stack)}
+        workers[first].wait_until_ready()  # it leaves the weights for the others, which then compile side by side
+        say(f"Starting {', '.join(name for name, _ in others)}")
+        for worker in [Worker(name, contender, stack) for name, contender in others]:
+            try:
+                worker.wait_until_ready()
+            except UserError as error:
+                if worker.name not in optional:
+                    raise
+                say(f"Leaving out a peer. {error}")
+                continue
+            expected, found = workers[first].answer, worker.answer
+            if found is not None and not (
+                np.shape(expected) == np.shape(found) and np.allclose(expected, found, 0, tolerance)
             ):
                 raise UserError(
-                    f"{name} does not compute what {OURS} does: {str(theirs)[:200]} against {str(ours)[:200]}."
+                    f"{worker.name} does not compute what {OURS} does: "
+                    f"{str(found)[:200]} against {str(expected)[:200]}."
                 )
+            workers[worker.name] = worker
         yield workers
 
 

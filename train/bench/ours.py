@@ -9,6 +9,7 @@ import numpy as np
 
 from train import cost
 from train.bench import shapes
+from train.bench.kernels import top_kernels
 from train.bench.worker import Workload, repeated
 from train.recipe import Recipe
 from train.recipe_file import read_recipe
@@ -40,18 +41,32 @@ def _stepping(trainer: Trainer, batch: Any, answer: Any, facts: dict[str, Any]) 
     return Workload(repeated(lambda: trainer.step(batch), jax.block_until_ready), answer, facts)
 
 
-def train(shape: str, folder: str) -> Workload:
+def _random_batch(shape: str) -> dict[str, np.ndarray]:
+    recipe, random = shapes.shape_recipe(shape), np.random.default_rng(0)
+    rows, length = recipe.batch_size, recipe.model.max_len
+    ids = random.integers(recipe.model.vocab_size or 0, size=(rows, length + 1))
+    batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
+    if shapes.is_packed(shape):
+        opens_document = random.random((rows, length)) < 1 / (shapes.DOCUMENT_SHARE * length)
+        batch["segment_ids"] = opens_document.cumsum(1)
+    return batch
+
+
+def train(shape: str, folder: str, profile: bool = False) -> Workload:
     """The step that `fit` runs. Its weights and batch are left in `folder` for the peers."""
     recipe = shapes.shape_recipe(shape)
     facts = _start(recipe)
-    ids = np.random.default_rng(0).integers(
-        recipe.model.vocab_size or 0, size=(recipe.batch_size, recipe.model.max_len + 1)
-    )
-    batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
+    batch = _random_batch(shape)
     trainer, placed = _ready(recipe.replace(model={"dropout": 0.0}), batch)
     np.savez(Path(folder, "start.npz"), **flatten(jax.device_get(trainer.state["weights"]) | batch))
     losses = [float(trainer.step(placed)["loss"]) for _ in range(shapes.CHECKED_STEPS)]
-    return _stepping(*(_ready(recipe, batch) if recipe.model.dropout else (trainer, placed)), losses, facts)
+    if recipe.model.dropout:
+        trainer, placed = _ready(recipe, batch)
+    workload = _stepping(trainer, placed, losses, facts | {"attention": trainer.backend[0]})
+    if profile:
+        workload.run(1)
+        workload.facts["kernels"] = top_kernels(workload.run)
+    return workload
 
 
 def bare_step(recipe: str, flags: dict[str, Any]) -> Workload:

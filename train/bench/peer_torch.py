@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from train.bench import shapes
 from train.bench.worker import Workload, repeated
 from transformer.config import Config
+from transformer.errors import UserError
 from transformer.formats.pytorch import MODULES
 from transformer.runtime import usable_cores
 
@@ -18,11 +20,14 @@ from transformer.runtime import usable_cores
 class _SdpaLayer(nn.TransformerEncoderLayer):
     """The same weights, computed as GPT code does: batch first, with no copies or mask checks on the way."""
 
-    def forward(self, x: Any, *masks: Any, **more: Any) -> Any:
+    def forward(self, x: Any, documents: Any) -> Any:
         attention = self.self_attn
         fused = functional.linear(self.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
         q, k, v = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in fused.chunk(3, 2))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        if isinstance(documents, BlockMask):
+            mixed = flex_attention(q, k, v, block_mask=documents)
+        else:
+            mixed = functional.scaled_dot_product_attention(q, k, v, documents, is_causal=documents is None)
         x = x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
         return x + self.linear2(self.activation(self.linear1(self.norm2(x))))
 
@@ -42,8 +47,15 @@ class _LanguageModel(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False)
 
-    def forward(self, tokens: Any, targets: Any) -> Any:
-        x = self.encoder(self.dropout(self.tokens(tokens) + self.positions.weight), self.future, is_causal=True)
+    def forward(self, tokens: Any, targets: Any, positions: Any = None, documents: Any = None) -> Any:
+        placed = self.positions.weight if positions is None else self.positions(positions)
+        x = self.dropout(self.tokens(tokens) + placed)
+        if isinstance(self.encoder.layers[0], _SdpaLayer):
+            for layer in self.encoder.layers:
+                x = layer(x, documents)
+            x = self.encoder.norm(x)
+        else:
+            x = self.encoder(x, self.future, is_causal=True)
         return functional.cross_entropy(functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten())
 
 
@@ -67,7 +79,23 @@ def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
     return {name: torch.tensor(x) for name, x in state.items()}
 
 
-def train(shape: str, folder: str, compiled: bool) -> Workload:
+def _packing(segments: Any, flex: bool) -> tuple[Any, Any]:
+    """Each token's place in its document, and what it may attend to. Made once, outside the timed step."""
+    rows, length = segments.shape
+    visible = (segments[:, :, None] == segments[:, None]).tril()
+    positions = visible.sum(-1) - 1
+    if not flex:
+        return positions, visible[:, None]
+
+    def sees(row: Any, head: Any, query: Any, key: Any) -> Any:
+        return (query >= key) & (segments[row, query] == segments[row, key])
+
+    return positions, create_block_mask(sees, rows, None, length, length, device=segments.device)
+
+
+def train(shape: str, folder: str, compiled: bool, flex: bool = False) -> Workload:
+    if flex and not torch.cuda.is_available():
+        raise UserError("FlexAttention has no backward pass on a CPU.")
     torch.set_num_threads(usable_cores())
     recipe, start = shapes.shape_recipe(shape), dict(np.load(Path(folder, "start.npz")))
     config, settings = recipe.model, recipe.optimizer
@@ -75,6 +103,7 @@ def train(shape: str, folder: str, compiled: bool) -> Workload:
     model = _LanguageModel(config).to(device)
     model.load_state_dict(_state(start, config.num_layers))
     tokens, targets = (torch.tensor(start[name], device=device) for name in ("tokens", "targets"))
+    packing = _packing(torch.tensor(start["segment_ids"], device=device), flex) if "segment_ids" in start else ()
     groups = [
         {
             "params": [p for p in model.parameters() if (p.ndim >= 2) == decays],
@@ -87,7 +116,7 @@ def train(shape: str, folder: str, compiled: bool) -> Workload:
 
     def step(module: Any = timed) -> Any:
         with torch.autocast(device, torch.bfloat16, enabled=config.dtype == "bfloat16"):
-            loss = module(tokens, targets)
+            loss = module(tokens, targets, *packing)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), settings.clip, foreach=True)
         optimizer.step()

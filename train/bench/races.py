@@ -17,13 +17,14 @@ from transformer.errors import UserError
 
 Row = dict[str, Any]
 LIMIT = "the machine's limit"
+FLEX = "torch.compile, FlexAttention"  # it trains only on a GPU
 ONNX_EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
 
 
 def _race(
     work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rounds: int
 ) -> list[Row]:
-    with started({**contenders, LIMIT: ("ours:limit", limit)}, tolerance) as workers:
+    with started({**contenders, LIMIT: ("ours:limit", limit)}, tolerance, optional=[FLEX]) as workers:
         results = {name: summary(seconds) for name, seconds in take_turns(workers, rounds).items()}
     facts, unit = workers[OURS].facts, limit["unit"]
     per_ms = workers[LIMIT].facts[unit] / results.pop(LIMIT)["median_ms"]
@@ -34,24 +35,29 @@ def _race(
         row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": facts[unit] / ms / per_ms}
         row |= {f"limit_{unit}_per_second": 1e3 * per_ms, "device": facts["device"]}
         rows.append(row | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {}))
+    rows[0] |= {name: facts[name] for name in ("attention", "kernels") if name in facts}
     return rows
 
 
-def _training(shape: str, folder: str, peers: bool, flax: bool = True) -> dict[str, Contender]:
+def _training(shape: str, folder: str, peers: bool, flax: bool = True, profile: bool = False) -> dict[str, Contender]:
     model, given = shapes.shape_recipe(shape).model, {"shape": shape, "folder": folder}
-    contenders: dict[str, Contender] = {OURS: ("ours:train", given)}
+    contenders: dict[str, Contender] = {OURS: ("ours:train", given | {"profile": profile})}
     if peers and installed("torch"):
         kind = " nn.TransformerEncoder" if model.dropout else ""
         for name, compiled in (("PyTorch eager", False), ("torch.compile", True)):
             contenders[name + kind] = ("peer_torch:train", given | {"compiled": compiled})
-    return contenders | ({"plain Flax": ("peer_flax:train", given)} if peers and flax and not model.bias else {})
+        if shapes.is_packed(shape):
+            contenders[FLEX] = ("peer_torch:train", given | {"compiled": True, "flex": True})
+    if peers and flax and not model.bias and not shapes.is_packed(shape):
+        contenders["plain Flax"] = ("peer_flax:train", given)
+    return contenders
 
 
-def train(shape: str, peers: bool, rounds: int) -> list[Row]:
+def train(shape: str, peers: bool, rounds: int, profile: bool = False) -> list[Row]:
     dtype = shapes.shape_recipe(shape).model.dtype
     with tempfile.TemporaryDirectory() as folder:
         limit, tolerance = {"unit": "flops", "dtype": dtype}, 2e-4 if dtype == "float32" else 0.1
-        return _race(f"train {shape}", _training(shape, folder, peers), limit, tolerance, rounds)
+        return _race(f"train {shape}", _training(shape, folder, peers, profile=profile), limit, tolerance, rounds)
 
 
 def decode(name: str, batch: int, peers: bool, rounds: int) -> list[Row]:

@@ -12,6 +12,7 @@ Row = dict[str, Any]
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "work": ("work", str),
     "name": ("contender", str),
+    "attention": ("attention", str),
     "seed": ("seed", str),
     "layers": ("layers", str),
     "length": ("length", str),
@@ -39,6 +40,10 @@ def print_rows(rows: Sequence[Row], machine: Row) -> None:
     columns = {key: column for key, column in COLUMNS.items() if any(key in row for row in rows)}
     cells = [["" if row.get(key) is None else text(row[key]) for key, (_, text) in columns.items()] for row in rows]
     show_table([title for title, _ in columns.values()], cells)
+    for row in rows:
+        if "kernels" in row:
+            kernels = [[k["kernel"][:70], k["calls"], f"{k['ms']:,.2f}", f"{k['share']:.1%}"] for k in row["kernels"]]
+            show_table([f"our top kernels in {row['work']}", "calls", "ms a step", "share"], kernels)
     if "eager_ms" in (first := rows[0]):
         calls = first["break_even_calls"]
         paid = "never pays for itself" if calls is None else f"has paid for itself after {calls:,} calls"

@@ -5,14 +5,18 @@ from train.recipe import Recipe
 _SMALL = dict(vocab_size=65, max_len=64, bias=False)
 _MEDIUM = dict(vocab_size=65, max_len=256, d_model=384, num_layers=6, num_heads=6, bias=False)
 _DROPOUT = dict(bias=True, dropout=0.1)
-_GPT2 = dict(vocab_size=50257, max_len=1024, d_model=768, num_layers=12, num_heads=12, scan=False)
+_GPT2: dict[str, object] = dict(vocab_size=50257, max_len=1024, d_model=768, num_layers=12, num_heads=12, scan=False)
+_GPT2 |= dict(activation="gelu_tanh", dtype="bfloat16")
 SHAPES: dict[str, tuple[int, dict[str, object]]] = {  # the batch size, and the model
     "small": (12, {**_SMALL}),
     "medium": (8, {**_MEDIUM}),
     "small-dropout": (12, {**_SMALL, **_DROPOUT}),
     "medium-dropout": (8, {**_MEDIUM, **_DROPOUT}),
-    "gpt2": (16, {**_GPT2, "activation": "gelu_tanh", "dtype": "bfloat16"}),
+    "small-packed": (12, {**_SMALL}),
+    "gpt2": (16, {**_GPT2}),
+    "gpt2-packed": (16, {**_GPT2}),
 }
+DOCUMENT_SHARE = 0.6  # a packed document's mean length, as a share of a row: about 600 tokens, as in web text
 CHECKED_STEPS = 3
 PROMPT_TOKENS, NEW_TOKENS = 8, 64
 TEXTS, TEXT_WORDS = 32, 126
@@ -25,6 +29,10 @@ def shape_recipe(shape: str) -> Recipe:
     return Recipe().replace(
         batch_size=batch_size, model={"dtype": "float32"} | model, optimizer={"warmup_steps": 0, "final_fraction": 1.0}
     )
+
+
+def is_packed(shape: str) -> bool:
+    return shape.endswith("-packed")
 
 
 def texts(count: int, words: int) -> list[str]:

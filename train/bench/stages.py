@@ -12,6 +12,7 @@ from train.recipe_file import read_recipe
 from train.step import Program
 from train.trainer import Trainer, set_up
 from transformer import forward, init_params, make_mesh, use_all_cores
+from transformer.devices import chip_of_device
 from transformer.model import open_model
 from transformer.profiling import median_seconds, program_bytes, timed
 from transformer.runtime import use_compilation_cache
@@ -23,7 +24,7 @@ Subject = tuple[Any, Callable[..., Any], tuple[Any, ...], Callable[[Any, tuple[A
 def _training_step(source: str, changes: dict[str, Any], data: list[str]) -> tuple[Subject, Any]:
     recipe = read_recipe(source, {"data": data} if data else {}).replace(model=changes)
     set_up(recipe)
-    config, length = planned_model(recipe, jax.default_backend())
+    config, length = planned_model(recipe, chip_of_device(jax.devices()[0]))
     ids = np.random.default_rng(0).integers(config.vocab_size or 0, size=(recipe.batch_size, length))
     recipe = recipe.replace(data=(), val_data=(), tokenizer=None, model={"vocab_size": config.vocab_size})
     trainer = Trainer(recipe, batches=lambda step: {"tokens": ids, "targets": np.roll(ids, -1, 1)})

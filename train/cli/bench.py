@@ -9,6 +9,7 @@ from train.bench.shapes import SHAPES
 from train.cli import options
 from train.plots import check_plot
 from train.terminal import show
+from transformer.settings import warn_idle
 
 
 def _count(text: str) -> int:
@@ -28,7 +29,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--lengths", nargs="*", type=_count, default=[128, 256], metavar="N", help="either flag alone skips its sweep"
     )
     training = group.add_parser("train", help="the training step")
-    training.add_argument("--shape", nargs="+", choices=SHAPES, default=["small"])
+    training.add_argument("--shape", nargs="+", choices=SHAPES, help="default: small")
+    training.add_argument("--profile", action="store_true", help="also list our step's top kernels")
     training.add_argument("--whole", metavar="RECIPE", help="time the whole command instead, once per round")
     decoding = group.add_parser("decode", help="greedy generation")
     decoding.add_argument("source", nargs="?", default="openai-community/gpt2", metavar="MODEL")
@@ -44,6 +46,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         options.add_json(suite)
 
 
+def _note_idle_flags(args: argparse.Namespace) -> None:
+    idle = {}
+    if args.suite == "compile" and args.peers:
+        idle["--peers"] = "this suite has none"
+    if args.suite == "train" and args.whole:
+        idle |= {f"--{name}": "--whole times a recipe's command" for name in ("shape", "profile") if vars(args)[name]}
+    elif args.suite == "train" and args.data:
+        idle["--data"] = "without --whole, the step is timed on random tokens"
+    warn_idle(idle)
+
+
 def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
     from train.bench import compiling, races
 
@@ -53,7 +66,9 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
         return races.whole(args.whole, args.data, args.peers, args.rounds or 3)
     rounds = args.rounds or 9
     if args.suite == "train":
-        return [row for shape in args.shape for row in races.train(shape, args.peers, rounds)]
+        return [
+            row for shape in args.shape or ["small"] for row in races.train(shape, args.peers, rounds, args.profile)
+        ]
     if args.suite == "decode":
         return [row for batch in args.batch_size for row in races.decode(args.source, batch, args.peers, rounds)]
     return races.encode(args.source, args.peers, rounds)
@@ -65,6 +80,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.plot:
         check_plot(args.plot)
+    _note_idle_flags(args)
     rows = _measure(args)
     if args.json:
         show(json.dumps(machine() | {"results": rows}))

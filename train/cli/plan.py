@@ -1,26 +1,55 @@
-"""Show what a recipe needs without allocating it, here or on a TPU slice."""
+"""Show what a recipe needs without allocating it, here or on a TPU slice or GPUs."""
 
 import argparse
 import json
+from pathlib import Path
+from typing import Any
 
 from train.cli import options
+from train.recipe_file import find_recipe
 from train.terminal import show, show_table, size
+from transformer.errors import UserError
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", metavar="SLICE", help="compile the training step for a TPU slice, such as v5e-8")
+    parser.add_argument("--target", metavar="CHIPS", help="compile the training step for, say, v5e-8 or h100-8")
+    parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's text to this file")
     options.add_json(parser)
     options.add_recipe(parser)
+
+
+def _hlo_file(name: str) -> Path:
+    """Checked first, since compiling takes a while. Only an earlier program is overwritten."""
+    from transformer.formats.files import local_path
+
+    path = local_path(name)
+    if not path.parent.is_dir():
+        raise UserError(f"{path} cannot be written: the folder {path.parent} does not exist.")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(9) not in (b"", b"HloModule"):
+                raise UserError(f"{path} exists, and is not a compiled program. Choose another name.")
+    return path
+
+
+def _show_collectives(plan: dict[str, Any]) -> None:
+    if collectives := plan.get("collectives"):
+        rows = [[row["kind"], row["loop"] or "-", row["count"], f"{row['bytes'] / 1e6:,.1f}"] for row in collectives]
+        total = ["total", "", "", f"{sum(row['bytes'] for row in collectives) / 1e6:,.1f}"]
+        show_table(["collective", "inside the loop", "times a step", "MB a step"], [*rows, total])
 
 
 def run(args: argparse.Namespace) -> None:
     recipe = options.recipe(args)
     from train.cost import MEMORY_ADVICE
     from train.plan import make_plan
+    from transformer.formats.run_folder import RunFolder
     from transformer.runtime import set_cpu_devices
 
     set_cpu_devices(recipe.cpu_devices)
-    plan = make_plan(recipe, args.target)
+    hlo = None if args.hlo is None else _hlo_file(args.hlo)
+    folder = RunFolder(find_recipe(options.recipe_name(args)).parent)
+    plan = make_plan(recipe, args.target, hlo, folder if folder.exists else None)
     if args.json:
         show(json.dumps(plan))
         return
@@ -35,14 +64,22 @@ def run(args: argparse.Namespace) -> None:
     counts = plan["parameters_by_part"] | {"total": plan["parameters"]}
     show_table(["part", "parameters"], [[part, f"{count:,}"] for part, count in counts.items()])
     show_table(["on each device", "estimate"], [[part, size(count)] for part, count in plan["estimated_bytes"].items()])
+    _show_collectives(plan)
     mesh = ", ".join(f"{name}={count}" for name, count in plan["mesh"].items())
     show(f"Devices: {plan['devices']} ({mesh}), {plan['dtype']}")
     show(f"Attention: {plan['attention']} ({plan['attention_reason']})")
     show(f"Work: {plan['flops_per_token']:,} FLOPs per token, {plan['tokens_per_step']:,} tokens per step")
+    if "estimated_compute_ms" in plan:
+        show(
+            f"Compute: {plan['estimated_compute_ms']:,.0f} ms a step, by the compiler's estimate, "
+            "which leaves out fused attention, collectives, gathers and sorts"
+        )
     limit = f" of {size(plan['device_bytes'])}" if plan["device_bytes"] else ""
     show(
         f"Memory: {size(plan['bytes_per_device'])}{limit} per device ({plan['method']}): "
         f"it {'fits' if plan['fits'] else 'does not fit'}"
     )
+    if plan["remark"]:
+        show(plan["remark"])
     if not plan["fits"]:
         show(MEMORY_ADVICE)

@@ -67,9 +67,9 @@ def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
     if model.tokenizer is None:
         say(f"Saved in {out}. Next, in Python: transformer.load({str(recipe.out)!r})")
         return
-    asked: list[str] = []
-    with contextlib.suppress(UserError, OSError):  # the data may have gone since the run began
-        asked = _first_prompt(recipe)
+    from train.data.texts import first_prompt
+
+    asked = first_prompt(recipe)
     prompt = shlex.quote(_readable(model.tokenizer, *asked, "The", "the", "a"))
     command = (
         f"generate {out} --prompt {prompt} --max-new-tokens 300 --slide"
@@ -86,15 +86,6 @@ def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
         "transformer" if shutil.which("transformer") or launched.name != "transformer" else shlex.quote(str(launched))
     )
     say(f"Saved in {out}. Next:\n  {program} {command}")
-
-
-def _first_prompt(recipe: Recipe) -> list[str]:
-    """A short prompt from the data, if it consists of prompts and completions."""
-    from train.data.corpus import Source
-    from train.data.records import reading_of
-
-    first = next(Source(recipe.val_data or recipe.data, reading_of(recipe)).documents(), None)
-    return [first.prompt] if first and first.prompt and len(first.prompt) <= 200 else []
 
 
 def _readable(tokenizer: "Tokenizer", *prompts: str) -> str:

@@ -9,16 +9,17 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
+from transformer.devices import chip_of
 from transformer.errors import UserError
 from transformer.functional import checks
 from transformer.functional.attention import attention_scores, masked_softmax, mix_values
 from transformer.functional.cache import Cache, LayerCache, reserve, write
 from transformer.functional.dropout import Seed, dropout, fold, seed_from
 from transformer.functional.hooks import Captures, Edit, apply_edit
-from transformer.functional.kernels import Needs, choose_kernel
 from transformer.functional.masks import Mask, Side
 from transformer.functional.positions import count_tokens, rotary_table, rotate
-from transformer.sharding import constrain, mesh_of, platform_of
+from transformer.kernels.choice import Needs, choose_kernel
+from transformer.sharding import constrain
 
 
 @dataclass(repr=False)
@@ -100,7 +101,7 @@ class Call:
     def _needs(self, q: Array) -> Needs:
         hooked = {site for site, _ in self.capture} | {edit.site for edit in self.edits}
         return Needs(
-            platform_of(mesh_of(q)),
+            chip_of(q),
             length=q.shape[1],
             square=self.mask.is_square,
             dropout=self.seed is not None and self._rate(self.config.attention_dropout) > 0,

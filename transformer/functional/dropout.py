@@ -6,13 +6,24 @@ An element's fate depends on its index alone, so any mesh, and any split into bl
 
 import math
 import zlib
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-Seed = UInt32[Array, "2"]
+
+class ShareKey(NamedTuple):
+    """A dropout key for one of a batch's equal shares, which drops what the whole batch would drop there."""
+
+    key: PRNGKeyArray
+    share: Int[Array, ""]
+
+
+class Seed(NamedTuple):
+    bits: UInt32[Array, "2"]
+    share: UInt32[Array, ""] | int = 0
 
 
 def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
@@ -22,13 +33,18 @@ def _mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     return x ^ (x >> 16)
 
 
-def seed_from(key: PRNGKeyArray | None) -> Seed | None:
-    return None if key is None else jax.random.bits(key, (2,), jnp.uint32)
+def seed_from(key: PRNGKeyArray | ShareKey | None) -> Seed | None:
+    if key is None:
+        return None
+    if isinstance(key, ShareKey):
+        return Seed(jax.random.bits(key.key, (2,), jnp.uint32), key.share.astype(jnp.uint32))
+    return Seed(jax.random.bits(key, (2,), jnp.uint32))
 
 
 def fold(seed: Seed, name: str, layer: Array | int) -> Seed:
     """The seed of one place in one layer."""
-    return _mix(_mix(seed ^ np.uint32(zlib.crc32(name.encode()))) + jnp.asarray(layer).astype(jnp.uint32))
+    named = _mix(seed.bits ^ np.uint32(zlib.crc32(name.encode())))
+    return Seed(_mix(named + jnp.asarray(layer).astype(jnp.uint32)), seed.share)
 
 
 def dropout(
@@ -38,8 +54,9 @@ def dropout(
     if seed is None or rate == 0:
         return x
     *batch, height, width = x.shape
-    sheets = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(*batch, 1, 1)
+    count = math.prod(batch)
+    sheets = (seed.share * count + jnp.arange(count, dtype=jnp.uint32)).reshape(*batch, 1, 1)
     rows = (jnp.arange(height) + origin[0]).astype(jnp.uint32).reshape(*[1] * len(batch), height, 1)
     columns = jnp.arange(origin[1], origin[1] + width, dtype=jnp.uint32).reshape(*[1] * len(batch), 1, width)
-    bits = _mix(_mix(_mix(sheets ^ seed[0]) + rows) ^ (columns * np.uint32(0x9E3779B9) + seed[1]))
+    bits = _mix(_mix(_mix(sheets ^ seed.bits[0]) + rows) ^ (columns * np.uint32(0x9E3779B9) + seed.bits[1]))
     return jnp.where(bits >= np.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)

@@ -13,6 +13,7 @@ from transformer.devices import chip_of
 from transformer.parts import Params
 
 GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
+TPU_SUBLANES = 8
 
 
 def precision(x: Array) -> jax.lax.Precision:
@@ -69,8 +70,24 @@ def linear(params: Params, x: Float[Array, "*batch I"]) -> Float[Array, "*batch 
     if "lora" in params:
         y += product(product(rows, params["lora"]["a"]), params["lora"]["b"])
     if "bias" in params:
-        y += _spread(params["bias"].astype(x.dtype), y)
+        bias = params["bias"].astype(x.dtype)
+        y = _add_on_tpu(y, bias) if chip_of(x).platform == "tpu" else y + _spread(bias, y)
     return y.reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_jvp
+def _add_on_tpu(y: Float[Array, "*batch O"], bias: Float[Array, " O"]) -> Float[Array, "*batch O"]:
+    return y + _spread(bias, y)
+
+
+@_add_on_tpu.defjvp
+def _add_on_tpu_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The bias's gradient is a sum over tokens. As a product with ones, it goes to the far faster matrix unit."""
+    (y, bias), (dy, dbias) = primals, tangents
+    # Without the barrier and the extra rows, XLA would turn the product back into a sum.
+    ones = jax.lax.optimization_barrier(jnp.ones((*y.shape[:-1], TPU_SUBLANES), y.dtype))
+    rows = jnp.pad(dbias[None], ((0, TPU_SUBLANES - 1), (0, 0)))
+    return _add_on_tpu(y, bias), dy + jnp.matmul(ones, rows, precision=precision(y))
 
 
 def _product_turned(rows: Float[Array, "N I"], kernel: Float[Array, "O I"]) -> Float[Array, "N O"]:

@@ -1,10 +1,8 @@
-"""Cross-entropy, and a way to it that never holds all [B,T,V] logits."""
+"""Cross-entropy of logits, and of a language model on a batch."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
@@ -13,20 +11,9 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.blocks import Hidden
 from transformer.functional.checks import as_array, as_mask, check_range, concrete
-from transformer.functional.network import forward, unembed
+from transformer.functional.head_loss import CPU_LOGITS, head_loss, in_chunks, token_losses
+from transformer.functional.network import forward
 from transformer.parts import Params
-from transformer.sharding import constrain
-
-CHUNK_LOGITS = 2**23  # per row of the batch: about 160 positions of GPT-2's vocabulary
-
-
-def token_losses(logits: Float[Array, "*batch V"], targets: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
-    """-log p(target). Zero for a negative target, and NaN for one past the vocabulary."""
-    logits = logits.astype(jnp.float32)
-    # A comparison, not a gather: it fuses, and it shards along the vocabulary.
-    is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]
-    losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
-    return jnp.where(targets < 0, 0, jnp.where(targets.astype(jnp.int32) < logits.shape[-1], losses, jnp.nan))
 
 
 def _check_targets(targets: Any, shape: tuple[int, ...], vocab_size: int) -> Array:
@@ -50,38 +37,8 @@ def cross_entropy(
 
 
 def chunk_positions(hidden: Hidden, targets: Int[Array, "B T"], config: Config) -> tuple[Array, Array]:
-    """Both arrays with their positions cut into chunks, along a new first axis."""
-    batch, length = targets.shape
-    count = min(length, -(-length * (config.vocab_size or 1) // CHUNK_LOGITS))
-    count = next((n for n in range(count, 2 * count) if length % n == 0), count)
-    extra = -length % count
-    hidden = jnp.pad(hidden, ((0, 0), (0, extra), (0, 0))).reshape(batch, count, -1, hidden.shape[-1])
-    targets = jnp.pad(targets, ((0, 0), (0, extra)), constant_values=-1).reshape(batch, count, -1)
-    return hidden.swapaxes(0, 1), targets.swapaxes(0, 1)
-
-
-def _chunk_loss(head: Params, hidden: Hidden, targets: Array, config: Config) -> Array:
-    logits = constrain(unembed(head, hidden, config), "batch", None, "vocab")
-    return token_losses(logits, targets).sum()
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _chunked_loss(head: Params, hidden: Array, targets: Array, config: Config) -> Array:
-    return jax.lax.map(lambda chunk: _chunk_loss(head, chunk[0], chunk[1], config), (hidden, targets)).sum()
-
-
-@_chunked_loss.defjvp
-def _chunked_loss_jvp(config: Config, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Take each chunk's gradient while its logits exist. Rematerialising would compute them twice."""
-    head, hidden, targets = primals
-
-    def step(total: Params, chunk: Any) -> Any:
-        loss, (by_head, by_hidden) = jax.value_and_grad(_chunk_loss, (0, 1))(head, *chunk, config)
-        return jax.tree.map(jnp.add, total, by_head), (loss, by_hidden)
-
-    by_head, (losses, by_hidden) = jax.lax.scan(step, jax.tree.map(jnp.zeros_like, head), (hidden, targets))
-    terms = jax.tree.map(lambda g, t: (g.astype(jnp.float32) * t).sum(), (by_head, by_hidden), tuple(tangents[:2]))
-    return losses.sum(), jax.tree.reduce(jnp.add, terms)
+    """Both arrays with their positions cut into chunks whose logits are small, along a new first axis."""
+    return in_chunks(hidden, targets, max(1, CPU_LOGITS // (config.vocab_size or 1)))
 
 
 def counted_targets(batch: Mapping[str, Any]) -> Int[Array, "B T"]:
@@ -105,11 +62,4 @@ def language_model_loss(
     hidden = forward(params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs).hidden
     _check_targets(batch["targets"], hidden.shape[:2], config.vocab_size or 1)
     targets = counted_targets(batch)
-    head = {"head": params.get("head", {})}
-    if config.tie_embeddings and config.has_head:
-        head["embed"] = {"tokens": params["embed"]["tokens"]}
-    if targets.shape[1] * (config.vocab_size or 1) <= CHUNK_LOGITS:
-        total = _chunk_loss(head, hidden, targets, config)
-    else:
-        total = _chunked_loss(head, *chunk_positions(hidden, targets, config), config)
-    return total / jnp.maximum((targets >= 0).sum(), 1)
+    return head_loss(params, hidden, targets, config) / jnp.maximum((targets >= 0).sum(), 1)

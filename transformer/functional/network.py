@@ -23,6 +23,7 @@ from transformer.functional.layers import ACTIVATIONS, linear, norm, table_logit
 from transformer.functional.masks import clear_padding
 from transformer.functional.positions import sinusoids
 from transformer.functional.stack import run_stack
+from transformer.kernels.tables import take_rows
 from transformer.params import check_entries, check_model, check_params, model_spec, stack_spec
 from transformer.parts import Params
 from transformer.sharding import constrain
@@ -45,10 +46,10 @@ class Output:
         return "Output(logits={}, hidden={}, activations={}, cache={})".format(*shapes, self.cache)
 
 
-def _rows(table: Float[Array, "N D"], ids: Int[Array, "B T"]) -> Hidden:
+def _rows(table: Float[Array, "N D"], ids: Int[Array, "B T"], config: Config, split: str | None = None) -> Hidden:
     """Under jit a bad id cannot raise, so its row is NaN."""
     valid = (ids >= 0) & (ids.astype(jnp.int32) < len(table))
-    rows = jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+    rows = take_rows(table, ids, split, config.dtype).astype(jnp.float32)
     return jnp.where(valid[..., None], rows, jnp.nan)
 
 
@@ -57,12 +58,12 @@ def _embed(params: Params, inputs: dict[str, Any], config: Config, call: Call) -
     if inputs["tokens"] is None:
         x = as_hidden("embeddings", inputs["embeddings"], config).astype(jnp.float32)
     else:
-        x = _rows(constrain(tables["tokens"], "vocab"), inputs["tokens"])
+        x = _rows(tables["tokens"], inputs["tokens"], config, "vocab")
     if config.num_token_types:
         types = inputs["token_type_ids"]
-        x += _rows(tables["types"], jnp.zeros((1, 1), int) if types is None else types)
+        x += _rows(tables["types"], jnp.zeros((1, 1), int) if types is None else types, config)
     if config.positions == "learned":
-        x += _rows(constrain(tables["positions"]), call.positions)
+        x += _rows(tables["positions"], call.positions, config)
     elif config.positions == "sinusoidal":
         x += sinusoids(call.positions, config.d_model)
     x = clear_padding(x, call.real)

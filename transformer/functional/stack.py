@@ -80,5 +80,6 @@ def _scan(layer: Callable[..., Any], params: Params, x: Hidden, stored: Stored, 
             kept = kept | {site: jnp.where(here, value, kept[site])}
         return (x, kept), (cached, sites)
 
-    (x, kept), (written, captures) = jax.lax.scan(step, (x, kept), inputs)
+    with jax.named_scope("layers"):
+        (x, kept), (written, captures) = jax.lax.scan(step, (x, kept), inputs)
     return x, stored and tuple(zip(*map(jnp.unstack, written), strict=True)), captures | kept

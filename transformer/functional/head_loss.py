@@ -1,0 +1,127 @@
+"""The head's loss, summed a chunk of tokens at a time, so that all [B,T,V] logits never exist at once."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from transformer.config import Config
+from transformer.devices import Chip, chip_of
+from transformer.functional.layers import GPU_ROWS
+from transformer.functional.network import unembed
+from transformer.kernels.tables import copy_for_shares
+from transformer.parts import Params
+from transformer.sharding import constrain, splitting
+
+CPU_LOGITS = 2**23  # in a chunk, for each row of the batch: about 160 positions of GPT-2's vocabulary
+ACCELERATOR_LOGITS = 2**28  # in a chunk, on each device
+LEAST_TOKENS = 2048  # in an accelerator's chunk: each one rewrites the head's whole gradient
+
+
+def token_losses(logits: Float[Array, "*batch V"], targets: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+    """-log p(target). Zero for a negative target, and NaN for one past the vocabulary."""
+    logits = logits.astype(jnp.float32)
+    # A comparison, not a gather: it fuses, and it shards along the vocabulary.
+    is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]
+    losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
+    return jnp.where(targets < 0, 0, jnp.where(targets.astype(jnp.int32) < logits.shape[-1], losses, jnp.nan))
+
+
+def chunk_tokens(chip: Chip, rows: int, vocab_size: int) -> int:
+    """How many tokens a device scores at a time, if it holds so many rows and so much of the vocabulary."""
+    if chip.platform == "cpu":
+        return rows * max(1, CPU_LOGITS // vocab_size)
+    return max(LEAST_TOKENS, ACCELERATOR_LOGITS // vocab_size)
+
+
+def in_chunks(hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], size: int) -> tuple[Array, Array]:
+    """Both arrays with their positions cut into chunks of at most `size`, along a new first axis."""
+    batch, length = targets.shape
+    count = -(-length // size)
+    count = next((n for n in range(count, 2 * count) if length % n == 0), count)
+    extra = -length % count
+    hidden = jnp.pad(hidden, ((0, 0), (0, extra), (0, 0))).reshape(batch, count, -1, hidden.shape[-1])
+    targets = jnp.pad(targets, ((0, 0), (0, extra)), constant_values=-1).reshape(batch, count, -1)
+    return hidden.swapaxes(0, 1), targets.swapaxes(0, 1)
+
+
+def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], config: Config) -> Array:
+    """The sum of the tokens' losses."""
+    head = {"head": params.get("head", {})}
+    if not config.has_head:
+        return unembed(head, hidden, config)  # which says why not
+    if config.tie_embeddings:
+        head["embed"] = {"tokens": params["embed"]["tokens"]}
+    batch_axes, shares = splitting(hidden, "batch", len(hidden))
+    vocab_ways = splitting(hidden, "vocab")[1]
+    head, padded = _widen_vocabulary(head, config, _alignment(chip_of(hidden)) * vocab_ways)
+    size = chunk_tokens(chip_of(hidden), len(hidden) // shares, padded // vocab_ways)
+    if targets.size // shares <= size:
+        return _chunk_loss(head, hidden, targets, config, padded, "batch")
+
+    # Each share of the batch gets a head of its own. So the loop needs no collective, and the heads'
+    # gradients are summed once, after it.
+    def for_each_share(path: Any, weight: Array) -> Array:
+        if path[-1].key != "tokens":
+            return constrain(jax.lax.broadcast(weight, (shares,)), "batch")
+        return copy_for_shares(weight.astype(config.dtype), shares, "vocab")
+
+    heads = jax.tree.map_with_path(for_each_share, head)
+    chunks = in_chunks(hidden.reshape(shares, -1, hidden.shape[-1]), targets.reshape(shares, -1), size)
+    loop = functools.partial(_chunked_loss, config, padded)
+    with jax.named_scope("loss"):
+        return jax.vmap(loop, (0, 1, 1), spmd_axis_name=batch_axes or None)(heads, *chunks).sum()
+
+
+def _alignment(chip: Chip) -> int:
+    return 1 if chip.platform == "cpu" else GPU_ROWS  # a TPU's products, too, are faster for it
+
+
+def _widen_vocabulary(head: Params, config: Config, multiple: int) -> tuple[Params, int]:
+    """Rows of zeros, so that the vocabulary suits the chip's products and divides between devices."""
+    extra = -(config.vocab_size or 0) % multiple
+
+    def widen(path: Any, weight: Array) -> Array:
+        by_token = path[-1].key == "tokens" or [step.key for step in path] == ["head", "bias"]
+        return jnp.pad(weight, [(0, extra)] + [(0, 0)] * (weight.ndim - 1)) if by_token and extra else weight
+
+    return jax.tree.map_with_path(widen, head), (config.vocab_size or 0) + extra
+
+
+def _chunk_loss(head: Params, hidden: Array, targets: Array, config: Config, padded: int, rows: str | None) -> Array:
+    """`rows` is the logical axis that the first axis of `hidden` is split along."""
+    logits = unembed(head, hidden, config.replace(vocab_size=padded))
+    logits = constrain(logits, rows, *[None] * (logits.ndim - 2), "vocab")
+    size = config.vocab_size or 0
+    if padded != size:
+        known = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) < size
+        logits = jnp.where(known, logits, -math.inf)
+        targets = jnp.where(targets < size, targets, padded)
+    return token_losses(logits, targets).sum()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _chunked_loss(
+    config: Config, padded: int, head: Params, hidden: Float[Array, "chunks N D"], targets: Int[Array, "chunks N"]
+) -> Array:
+    return jax.lax.map(
+        lambda chunk: _chunk_loss(head, chunk[0], chunk[1], config, padded, None), (hidden, targets)
+    ).sum()
+
+
+@_chunked_loss.defjvp
+def _chunked_loss_jvp(config: Config, padded: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Take each chunk's gradient while its logits exist. Rematerialising would compute them twice."""
+    head, hidden, targets = primals
+
+    def step(total: Params, chunk: Any) -> Any:
+        loss, (by_head, by_hidden) = jax.value_and_grad(_chunk_loss, (0, 1))(head, *chunk, config, padded, None)
+        return jax.tree.map(jnp.add, total, by_head), (loss, by_hidden)
+
+    zeros = jax.tree.map(lambda weight: jnp.zeros_like(weight, jnp.float32), head)
+    by_head, (losses, by_hidden) = jax.lax.scan(step, zeros, (hidden, targets))
+    terms = jax.tree.map(lambda g, t: (g.astype(jnp.float32) * t).sum(), (by_head, by_hidden), tuple(tangents[:2]))
+    return losses.sum(), jax.tree.reduce(jnp.add, terms)

@@ -1,0 +1,94 @@
+"""Which attention back end serves a call, and why."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxtyping import Array
+
+from transformer.config import Config
+from transformer.devices import Chip
+from transformer.errors import UserError
+from transformer.kernels import cudnn_calls
+from transformer.kernels.blockwise import blockwise, staircase
+from transformer.kernels.cudnn import cudnn
+from transformer.kernels.splash import splash
+
+BLOCKWISE_FROM = 2048  # queries; below this the scores are cheap to keep
+STAIRCASE_FROM = 256  # queries; below this, skipping the future saves a CPU nothing
+KERNELS: dict[str, Callable[..., Array]] = {"blockwise": blockwise, "cudnn": cudnn, "splash": splash}
+FUSED = {"gpu": "cudnn", "tpu": "splash"}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one call asks of a back end."""
+
+    chip: Chip
+    length: int
+    square: bool = True  # no cache and no cross-attention
+    dropout: bool = False
+    pattern: bool = False
+    hooks: bool = False  # scores or weights are captured or edited
+
+
+def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
+    """Why a back end cannot serve a call, or None if it can."""
+    chip, size = needs.chip, config.head_size
+    obstacles: dict[str, object] = {}
+    if name == "cudnn":
+        obstacles |= {
+            "it needs an NVIDIA GPU of compute capability 8 or more, such as an A100": chip.capability < 8,
+            "it needs dtype bfloat16": config.dtype != "bfloat16",
+            "it needs a head size that is a multiple of 8, up to 128": size % 8 or size > 128,
+            "it needs an even length": needs.length % 2,
+            "this version of JAX calls it in a way that is new to this library": not cudnn_calls.is_known(),
+        }
+    if name != "plain":
+        obstacles["attn_scores and attn_weights exist only in plain attention"] = needs.hooks
+    if name in FUSED.values():
+        obstacles |= {
+            "it has no score_mod": config.score_mod is not None,
+            "it has no dropout on attention weights (set attention_dropout=0)": needs.dropout,
+            "it serves neither a cache nor cross-attention": not needs.square,
+        }
+    if name == "splash":
+        obstacles |= {
+            "it needs a TPU": chip.platform == "gpu",  # a CPU interprets it, for tests
+            "it needs dtype bfloat16 on a TPU": chip.platform == "tpu" and config.dtype != "bfloat16",
+            f"it needs a length that is a multiple of 128, not {needs.length}": needs.length % 128,
+            "it takes no attention_mask": needs.pattern,
+        }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def unfused_backend(length: int) -> str:
+    return "blockwise" if length >= BLOCKWISE_FROM else "plain"
+
+
+def choose_backend(config: Config, needs: Needs) -> tuple[str, str]:
+    """The back end for a call, and the reason. `auto` falls back; an explicit choice raises."""
+    if config.attention != "auto":
+        if obstacle := _obstacle(config.attention, config, needs):
+            raise UserError(f"attention={config.attention} cannot serve this call: {obstacle}. Use auto.")
+        return config.attention, "as asked"
+    fused = FUSED.get(needs.chip.platform)
+    reason = "a CPU has no fused kernel"
+    if fused:
+        obstacle = _obstacle(fused, config, needs)
+        if obstacle is None:
+            return fused, f"the {needs.chip.platform.upper()}'s fused kernel serves this model"
+        reason = f"not {fused}, because {obstacle}"
+    if unfused_backend(needs.length) == "blockwise" and not needs.hooks:
+        return "blockwise", f"{reason}, and {needs.length} tokens make the full scores too large"
+    return "plain", reason
+
+
+def choose_kernel(config: Config, needs: Needs) -> Callable[..., Array] | None:
+    """The fast path for a call, or None for plain attention in one piece."""
+    backend, _ = choose_backend(config, needs)
+    if backend in KERNELS:
+        return KERNELS[backend]
+    free = config.attention == "auto" and needs.chip.platform == "cpu" and not needs.hooks
+    if free and config.causal and needs.square and needs.length >= STAIRCASE_FROM:
+        return staircase
+    return None

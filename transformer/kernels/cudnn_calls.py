@@ -1,0 +1,120 @@
+"""cuDNN's forward and backward attention kernels, as JAX's two private primitives offer them.
+
+JAX's wrapper around them cannot serve us. It asks the local card what it can do, so it cannot compile for an
+absent one; it bounds documents by the row and not by the batch; and it hides the statistics that remat must
+keep. In jax 0.10 it also differentiates a mask, and misplaces packed keys when heads are grouped.
+A test holds these calls to the wrapper's, operand by operand.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from transformer.kernels.arrange import Keys, Queries
+
+try:
+    from jax._src.cudnn import fused_attention_stablehlo as lib
+except ImportError:  # `is_known` then says no, and `auto` takes another back end
+    lib = None  # type: ignore[assignment]
+
+OPERANDS = "ctx query key value bias q_seqlen kv_seqlen q_offsets kv_offsets page_table_k page_table_v"
+SETTINGS = "scale seed dropout_rate variadic_args mask_type layout sliding_window_length is_training"
+LATER_SETTINGS = ("score_mod_args", "score_mod_name", "score_mod_jaxpr")  # jax 0.12 has them, and we use none
+Statistics = Float[Array, "slots H T"]  # the logarithm of each softmax's denominator
+
+
+class Rule(NamedTuple):
+    causal: bool
+    window: int | None  # only with causal
+
+
+class Limits(NamedTuple):
+    """What else hides a key: nothing, a bias, each row's length, or where the batch's documents lie."""
+
+    bias: Float[Array, "B 1 T T"] | None = None
+    lengths: Int[Array, " B"] | None = None
+    starts: Int[Array, " slots+1"] | None = None  # in the flattened batch; each ends where the next starts
+
+
+@functools.cache
+def _parameters() -> list[str]:
+    lowering = getattr(lib, "_dot_product_attention_fwd_cuda_lowering", None)
+    return [] if lowering is None else list(inspect.signature(lowering).parameters)
+
+
+def is_known() -> bool:
+    """Whether this JAX's primitives take what we give them."""
+    return [name for name in _parameters() if name not in LATER_SETTINGS] == f"{OPERANDS} {SETTINGS}".split()
+
+
+def _operands(q: Queries, k: Keys, v: Keys, limits: Limits) -> list[Array]:
+    unused = jnp.zeros(0, q.dtype)
+    bias = unused if limits.bias is None else limits.bias
+    lengths = unused if limits.lengths is None else limits.lengths
+    q_offsets = k_offsets = unused
+    if limits.starts is not None:
+        # cuDNN reads both arrays flat, and counts offsets in elements. Their shapes tell XLA the number of slots.
+        batch, length = q.shape[:2]
+        lengths = jnp.diff(limits.starts).reshape(batch, -1)
+        offsets = jnp.pad(limits.starts, (0, batch - 1), constant_values=batch * length).reshape(batch, -1)
+        q_offsets, k_offsets = (offsets * x.shape[2] * x.shape[3] for x in (q, k))
+    return [q, k, v, bias, lengths, lengths, q_offsets, k_offsets, unused, unused]
+
+
+def _settings(rule: Rule, q: Queries, limits: Limits) -> dict[str, Any]:
+    if limits.lengths is None and limits.starts is None:
+        mask_type = lib.MaskType.CAUSAL if rule.causal else lib.MaskType.NO_MASK
+    else:
+        mask_type = lib.MaskType.PADDING_CAUSAL if rule.causal else lib.MaskType.PADDING
+    return {name: None for name in LATER_SETTINGS[1:] if name in _parameters()} | dict(
+        scale=q.shape[-1] ** -0.5,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(limits.bias is not None, False),  # a bias, but never its gradient
+        mask_type=mask_type,
+        layout=lib.AttentionLayout.BTNH.value,
+        sliding_window_length=rule.window,
+    )
+
+
+def _vmappable(call: Callable[..., Any], limits: Limits) -> Callable[..., Any]:
+    """Under `vmap`, the new axis joins the batch. Documents are laid out for one batch, so those take turns."""
+    if limits.starts is not None:
+        return jax.custom_batching.sequential_vmap(call)
+    joined = jax.custom_batching.custom_vmap(call)
+
+    @joined.def_vmap
+    def rule(size: int, mapped: Any, *args: Any) -> Any:
+        def join(x: Array, is_mapped: bool) -> Array:
+            return jax.lax.collapse(x if is_mapped else jax.lax.broadcast(x, (size,)), 0, 2)
+
+        results = joined(*jax.tree.map(join, args, tuple(mapped)))
+        return [x.reshape(size, -1, *x.shape[1:]) for x in results], [True] * len(results)
+
+    return joined
+
+
+def forward(rule: Rule, training: bool, q: Queries, k: Keys, v: Keys, limits: Limits) -> list[Array]:
+    """The output, and when training its statistics. A token past the limits gets whatever memory held."""
+
+    def call(q: Queries, k: Keys, v: Keys, limits: Limits) -> list[Array]:
+        operands, settings = _operands(q, k, v, limits), _settings(rule, q, limits)
+        return lib._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=training)
+
+    return _vmappable(call, limits)(q, k, v, limits)
+
+
+def backward(
+    rule: Rule, q: Queries, k: Keys, v: Keys, limits: Limits, out: Queries, statistics: Statistics, grad: Queries
+) -> list[Array]:
+    """The gradients of q, k and v."""
+
+    def call(q: Queries, k: Keys, v: Keys, limits: Limits, *saved: Array) -> list[Array]:
+        return lib._dot_product_attention_bwd_p.bind(*_operands(q, k, v, limits), *saved, **_settings(rule, q, limits))
+
+    return _vmappable(call, limits)(q, k, v, limits, statistics, out, grad)
