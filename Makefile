@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test slow parity lint tpu gpu
+.PHONY: demo test slow parity lint tpu cuda gpu
 
 demo: $(VENV)/.core
 	$(BIN)/transformer train tiny
@@ -26,15 +26,17 @@ lint: $(VENV)/.lint
 tpu:
 	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/pip install -q -e ".[tpu]" pytest hypothesis
-	.venv-tpu/bin/python -m pytest -q -m tpu tests/test_tpu.py
+	.venv-tpu/bin/python -m pytest -q -m tpu tests/test_compilers.py
+
+# cuDNN plans for an absent card with these versions only, and needs NVIDIA's libcuda.so.1 in LIBCUDA. Python 3.12.
+cuda:
+	test -x .venv-cuda/bin/pip || $(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install -q -e ".[cuda]" jax==0.12.1 nvidia-cudnn-cu12==9.23.2.1 pytest hypothesis
+	LD_LIBRARY_PATH="$(LIBCUDA):$$LD_LIBRARY_PATH" .venv-cuda/bin/python -m pytest -q -m cuda tests/test_compilers.py
 
 # Installs and downloads nothing: it uses the virtual environment if there is one, and else $(PYTHON) as it is.
-gpu: RUN = PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu:
-	TRANSFORMER_TEST_GPU=1 TRANSFORMER_TEST_DATA="$(DATA)" $(RUN) -m pytest -q -rs -s -m gpu tests/test_gpu.py
-	@if $(RUN) -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then \
-		$(RUN) -m train.cli bench train --shape gpt2 --peers --rounds 5; \
-	else echo "No GPU: the benchmark is skipped."; fi
+	@PYTHON="$(firstword $(wildcard $(BIN)/python) $(PYTHON))" DATA="$(DATA)" TOKENIZER="$(TOKENIZER)" .ci/gpu
 
 $(VENV)/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
