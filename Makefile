@@ -26,13 +26,13 @@ lint: $(VENV)/.lint
 tpu:
 	test -x .venv-tpu/bin/pip || $(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/pip install -q -e ".[tpu]" pytest hypothesis
-	.venv-tpu/bin/python -m pytest -q -m tpu tests/test_compilers.py
+	.venv-tpu/bin/python -m pytest -q -m tpu tests/train/tools/test_compilers.py
 
 # cuDNN plans for an absent card with these versions only, and needs NVIDIA's libcuda.so.1 in LIBCUDA. Python 3.12.
 cuda:
 	test -x .venv-cuda/bin/pip || $(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install -q -e ".[cuda]" jax==0.12.1 nvidia-cudnn-cu12==9.23.2.1 pytest hypothesis
-	LD_LIBRARY_PATH="$(LIBCUDA):$$LD_LIBRARY_PATH" .venv-cuda/bin/python -m pytest -q -m cuda tests/test_compilers.py
+	LD_LIBRARY_PATH="$(LIBCUDA):$$LD_LIBRARY_PATH" .venv-cuda/bin/python -m pytest -q -m cuda tests/train/tools/test_compilers.py
 
 # Installs and downloads nothing: it uses the virtual environment if there is one, and else $(PYTHON) as it is.
 gpu:

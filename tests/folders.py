@@ -6,7 +6,7 @@ import tokenizers
 from helpers import byte_model
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from transformer.formats.hf.tokenizer_classes import QWEN2_WORDS
+from transformer.convert.hf.tokenizer_classes import QWEN2_WORDS
 
 ROTARY = dict(norm="rms", positions="rotary", gated=True, activation="silu", bias=False, num_kv_heads=2)
 ENCODER = dict(

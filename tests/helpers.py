@@ -11,8 +11,8 @@ import numpy as np
 import transformer as tj
 from train import Recipe
 from train.data.vocabulary import byte_tokenizer
-from transformer.params import model_spec
 from transformer.trees import flatten, unflatten
+from transformer.weights.spec import model_spec
 
 SMALL = tj.Config(vocab_size=19, max_len=32, d_model=16, num_layers=2, num_heads=4)
 MODERN = SMALL.replace(
@@ -43,6 +43,19 @@ def normal(*shape, seed=0):
 def byte_model(**changes):
     config = SMALL.replace(**{"vocab_size": 257, "max_len": 64} | changes)
     return tj.Model(random_params(config), config, byte_tokenizer(masked=not config.causal))
+
+
+def scripted(text):
+    """A model that writes `text` and then the end token after a one-byte prompt, whatever that is."""
+    model = byte_model(d_model=64, tie_embeddings=False, num_layers=1, norm="rms")
+    params = jax.tree.map(np.zeros_like, model.params)
+    params["embed"]["positions"], params["final_norm"]["scale"] = (
+        np.eye(64, dtype=np.float32),
+        np.ones(64, np.float32),
+    )
+    for position, token in enumerate([*text.encode(), 256]):
+        params["head"]["tokens"][token, position] = 10
+    return tj.Model(params, model.config, model.tokenizer)
 
 
 def close(actual, expected, tolerance=2e-5):

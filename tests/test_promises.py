@@ -22,10 +22,10 @@ from train.cli import make_parser
 from train.data.corpus import Source
 from train.data.records import Reading
 from train.data.vocabulary import fetch_tokenizer
-from train.feed import open_corpus
-from train.job import open_start
-from train.recipe_file import FIELDS, built_in, read_recipe
-from transformer.formats.run_folder import RunFolder
+from train.recipe.file import FIELDS, built_in, read_recipe
+from train.start.feed import open_corpus
+from train.start.model import open_start
+from transformer.storage.run_folder import RunFolder
 
 FROZEN = Path(__file__).parent / "frozen"
 

@@ -13,19 +13,19 @@ from typing import Any
 import jax
 import optax
 
-from train import cost, hosts
-from train.metrics import Meter, finite
-from train.recipe import Recipe
-from train.resume import Keeper, identity_of
+from train.devices import cost, hosts
+from train.recipe.schema import Recipe
+from train.run.metrics import Meter, finite
+from train.run.resume import Keeper, identity_of
 from train.step import MAX_STREAK, Loss
 from train.terminal import progress, say
 from train.trainer import Trainer, set_up
 from transformer.errors import UserError
-from transformer.formats.files import local_path
-from transformer.formats.run_folder import RunFolder
 from transformer.model import Model
-from transformer.params import count_params, count_spec
 from transformer.profiling import timed
+from transformer.storage.files import local_path
+from transformer.storage.run_folder import RunFolder
+from transformer.weights.spec import count_params, count_spec
 
 Row = dict[str, Any]
 PROFILED_STEPS = 3

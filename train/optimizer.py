@@ -6,10 +6,10 @@ import jax
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from train.recipe import Optimizer
-from transformer.params import decay_mask_of, muon_axes_of
+from train.recipe.schema import Optimizer
 from transformer.parts import Spec
 from transformer.sharding import partition
+from transformer.weights.optimizing import decay_mask_of, muon_axes_of
 
 
 def make_schedule(settings: Optimizer, steps: int) -> optax.Schedule:

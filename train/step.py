@@ -11,19 +11,21 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
-from train.accumulate import accumulate, accumulate_apart, batch_weight, scatter_by_row
+from train.devices.accumulate import accumulate, accumulate_apart, batch_weight, scatter_by_row
 from train.optimizer import make_optimizer
-from train.recipe import Recipe
-from transformer import lora
+from train.recipe.schema import Recipe
 from transformer.config import Config, uses_scan
 from transformer.devices import chip_of_mesh
 from transformer.errors import UserError
-from transformer.formats.stored import targets
 from transformer.functional.losses import language_model_loss
-from transformer.params import count_params, init_from_spec, model_spec, unstack_params
 from transformer.parts import Params
 from transformer.runtime import quick_options, step_options
 from transformer.sharding import spec_shardings, state_shardings
+from transformer.storage.stored import targets
+from transformer.weights import lora
+from transformer.weights.init import init_from_spec
+from transformer.weights.layers import unstack_params
+from transformer.weights.spec import count_params, model_spec
 
 Loss = Callable[[Params, Any, Config, PRNGKeyArray | None], Array]
 State = dict[str, Any]  # weights (those that train), optimizer, step, skipped, streak

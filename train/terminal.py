@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from transformer.tracing.text import printable
+from transformer.inspecting.text import printable
 
 
 def say(message: str) -> None:

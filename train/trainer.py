@@ -10,20 +10,21 @@ import jax
 import numpy as np
 import optax
 
-from train import cost, idle
-from train.feed import Corpus, open_corpus, own_batch
-from train.job import open_start
-from train.layout import make_layout
-from train.probe import with_sound_kernel
-from train.recipe import Recipe
+from train.devices import cost
+from train.devices.layout import make_layout
+from train.devices.probe import with_sound_kernel
+from train.recipe import idle
+from train.recipe.schema import Recipe
+from train.start.feed import Corpus, open_corpus, own_batch
+from train.start.model import open_start
 from train.step import Loss, Program, State
 from transformer import runtime
 from transformer.devices import chip_of_device
 from transformer.errors import UserError
-from transformer.formats.run_folder import RunFolder
 from transformer.model import Model
 from transformer.parts import Params
 from transformer.profiling import program_bytes
+from transformer.storage.run_folder import RunFolder
 
 # Steps that may wait on the devices. With a full queue, XLA's CPU collectives can deadlock.
 MAX_QUEUED = 8

@@ -30,7 +30,9 @@ class Config(Settings):
     head_dim: int | None = setting(None, "size of a head; none: d_model / num_heads", 1, 2**18)
     d_ff: int | None = setting(None, "feed-forward width; none: 4 * d_model", 1, 2**20)
     causal: bool = setting(True, "true: a decoder; false: a bidirectional encoder")
-    window: int | None = setting(None, "attend only to tokens fewer than this many places away", 1, 2**24)
+    window: int | tuple[int | None, ...] | None = setting(
+        None, "attend only to tokens fewer than this many places away; a list repeats over the layers", 1, 2**24
+    )
 
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm")
     norm_position: Literal["pre", "post"] = setting("pre", "before each sublayer, or after its residual sum")
@@ -141,6 +143,7 @@ def idle_fields(config: Config) -> dict[str, str]:
 def to_record(config: Config) -> dict[str, Any]:
     """A model's identity as JSON values: no execution settings, and users' code by name."""
     record = {name: getattr(config, name) for name in settings_of(Config) if name not in EXECUTION}
+    record |= {name: list(value) for name, value in record.items() if isinstance(value, tuple)}
     return record | {name: name_of(part) for name in CODE if (part := getattr(config, name)) is not None}
 
 

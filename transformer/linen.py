@@ -11,9 +11,11 @@ import flax.linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
-from transformer.functional import blocks, network
-from transformer.params import block_spec, init_from_spec, model_spec, stack_spec
+from transformer.functional import block as blocks
+from transformer.functional import network
 from transformer.parts import Params, Spec
+from transformer.weights.init import init_from_spec
+from transformer.weights.spec import block_spec, model_spec, stack_spec
 
 __all__ = ["Block", "FeedForward", "MultiHeadAttention", "Stack", "Transformer"]
 

@@ -13,29 +13,30 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float
 
-from transformer.arguments import as_list, as_texts, whole_number
-from transformer.batching import replicas
 from transformer.config import Config
-from transformer.decoding.loop import decoding_params
-from transformer.decoding.sampling import check_sampling
-from transformer.decoding.text import Completion, Decoder, Reply, plan_replies
+from transformer.convert.hf.folder import save_hf
+from transformer.convert.hf.generation import notice_unapplied
+from transformer.convert.sources import open_model
 from transformer.errors import UserError, suggest
-from transformer.formats import stored
-from transformer.formats.files import local_path
-from transformer.formats.hf.folder import save_hf
-from transformer.formats.hf.generation import notice_unapplied
-from transformer.formats.joins import encode_joins
-from transformer.formats.sources import open_model
-from transformer.formats.tokenizer import Tokenizer, checked_ids
 from transformer.functional.cache import require_causal
 from transformer.functional.hooks import Edit, check_edits
-from transformer.params import check_model, count_params, model_spec
+from transformer.inference.arguments import as_list, as_texts, whole_number
+from transformer.inference.batching import replicas
+from transformer.inference.completions import Completion, Decoder, Reply, plan_replies
+from transformer.inference.layout import decoding_params
+from transformer.inference.pooling import embed_texts
+from transformer.inference.sampling import check_sampling
+from transformer.inference.scoring import Score, score_tokens
 from transformer.parts import Params
-from transformer.pooling import embed_texts
-from transformer.scoring import Score, score_tokens
+from transformer.storage import stored
+from transformer.storage.files import local_path
+from transformer.text.joins import encode_joins
+from transformer.text.tokenizer import Tokenizer, checked_ids
+from transformer.weights.checks import check_model
+from transformer.weights.spec import count_params, model_spec
 
 if TYPE_CHECKING:
-    from transformer.tracing.trace import Trace
+    from transformer.inspecting.trace import Trace
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a conversation's messages
 
@@ -113,7 +114,7 @@ class Model:
 
     def trace(self, text: str, *, compare: str | None = None) -> "Trace":
         """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it."""
-        from transformer.tracing.trace import make_trace
+        from transformer.inspecting.trace import make_trace
 
         return make_trace(self.params, self.config, self._text, text, compare)
 

@@ -8,7 +8,7 @@ import types
 import typing
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from transformer.errors import UserError, suggest
@@ -89,6 +89,11 @@ def kinds(field: dataclasses.Field[Any]) -> tuple[Any, ...]:
     return typing.get_args(field.type) if is_union else (field.type,)
 
 
+def is_per_layer(field: dataclasses.Field[Any]) -> bool:
+    """Whether a field takes one value, or else a tuple of them that repeats over the layers."""
+    return any(typing.get_origin(kind) is tuple for kind in kinds(field)[1:])
+
+
 def choices(field: dataclasses.Field[Any]) -> tuple[str, ...]:
     """The words that a field accepts, if it is a choice."""
     return next((typing.get_args(k) for k in kinds(field) if typing.get_origin(k) is Literal), ())
@@ -104,8 +109,18 @@ def check_settings(owner: Any, prefix: str = "") -> None:
     """Check the type and range of each setting of a frozen dataclass, and store numbers as plain ones."""
     for name, field in settings_of(owner.__class__).items():
         value = getattr(owner, name)
-        if value is not None or type(None) not in kinds(field):
+        if isinstance(value, list | tuple) and is_per_layer(field):
+            object.__setattr__(owner, name, _checked_layers(prefix + name, value, field))
+        elif value is not None or type(None) not in kinds(field):
             object.__setattr__(owner, name, _checked(prefix + name, value, field))
+
+
+def _checked_layers(name: str, values: Sequence[Any], field: dataclasses.Field[Any]) -> Any:
+    """One value stands for layers that are all alike, so that equal models have equal settings."""
+    if not values:
+        raise UserError(f"{name} is empty. Give one value, or several that repeat over the layers.")
+    checked = tuple(None if value is None else _checked(name, value, field) for value in values)
+    return checked if len(set(checked)) > 1 else checked[0]
 
 
 def _checked(name: str, value: Any, field: dataclasses.Field[Any]) -> Any:

@@ -13,8 +13,8 @@ from jaxtyping import Array
 from transformer.config import Config
 from transformer.devices import mesh_around
 from transformer.errors import UserError
-from transformer.params import model_spec
 from transformer.parts import Params, Spec
+from transformer.weights.spec import model_spec
 
 AXES = ("data", "fsdp", "tensor")
 RULES: dict[str | None, tuple[str, ...]] = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from train.bench.harness import Worker
-from train.recipe_file import find_recipe
+from train.recipe.file import find_recipe
 from train.terminal import say
 from transformer.errors import UserError
 from transformer.profiling import Timings

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from train import cost
 from train.bench import shapes
 from train.bench.kernels import top_kernels
 from train.bench.worker import Workload, repeated
-from train.recipe import Recipe
-from train.recipe_file import read_recipe
+from train.devices import cost
+from train.recipe.file import read_recipe
+from train.recipe.schema import Recipe
 from train.trainer import Trainer, set_up
 from transformer import count_params, load, use_all_cores
 from transformer.runtime import use_compilation_cache

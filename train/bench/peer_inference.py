@@ -80,7 +80,7 @@ def encode_transformers(name: str, rows: int) -> Workload:
 def encode_onnx(name: str, rows: int, export: str) -> Workload:
     import onnxruntime
 
-    from transformer.formats.hf.hub import download
+    from transformer.convert.hf.hub import download
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()

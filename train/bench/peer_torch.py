@@ -12,8 +12,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from train.bench import shapes
 from train.bench.worker import Workload, repeated
 from transformer.config import Config
+from transformer.convert.pytorch import MODULES
 from transformer.errors import UserError
-from transformer.formats.pytorch import MODULES
 from transformer.runtime import usable_cores
 
 

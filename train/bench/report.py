@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from train.bench.harness import OURS
-from train.plots import figure
 from train.terminal import show, show_table, size
+from train.tools.plots import figure
 
 Row = dict[str, Any]
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {

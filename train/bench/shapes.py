@@ -1,6 +1,6 @@
 """The work that is timed."""
 
-from train.recipe import Recipe
+from train.recipe.schema import Recipe
 
 _SMALL = dict(vocab_size=65, max_len=64, bias=False)
 _MEDIUM = dict(vocab_size=65, max_len=256, d_model=384, num_layers=6, num_heads=6, bias=False)

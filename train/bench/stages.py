@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from train.bench.worker import Workload
-from train.plan import planned_model
-from train.recipe_file import read_recipe
+from train.recipe.file import read_recipe
 from train.step import Program
+from train.tools.plan import planned_model
 from train.trainer import Trainer, set_up
 from transformer import forward, init_params, make_mesh, use_all_cores
 from transformer.devices import chip_of_device

@@ -7,8 +7,8 @@ from typing import Any
 
 from train.bench.shapes import SHAPES
 from train.cli import options
-from train.plots import check_plot
 from train.terminal import show
+from train.tools.plots import check_plot
 from transformer.settings import warn_idle
 
 

@@ -15,7 +15,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from train.compare import compare_runs, plot_runs
+    from train.tools.compare import compare_runs, plot_runs
 
     groups = compare_runs(args.runs)
     if args.plot:

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
 
     from train.data.records import reading_of
     from train.data.texts import read_texts
-    from transformer.formats.files import local_path, new_file
+    from transformer.storage.files import local_path, new_file
 
     chosen, out = options.settings(args), local_path(args.out)
     if chosen.parse_special:

@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> None:
     from train.data.corpus import Source
     from train.data.records import reading_of
     from train.data.texts import read_texts
-    from train.eval_reading import reading_for
-    from train.evaluate import evaluate, last_word
+    from train.tools.eval_reading import reading_for
+    from train.tools.evaluate import evaluate, last_word
 
     chosen = options.settings(args)
     reading, typed = reading_of(chosen), set(options.typed_settings(args))

@@ -13,7 +13,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer.formats.files import claim_folder, local_path
+    from transformer.storage.files import claim_folder, local_path
 
     with claim_folder(local_path(args.out)):
         options.load_model(args).save(args.out, format=args.format)

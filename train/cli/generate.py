@@ -11,7 +11,7 @@ from train.terminal import show
 from transformer.settings import warn_idle
 
 if TYPE_CHECKING:
-    from transformer.formats.tokenizer import Tokenizer
+    from transformer.text.tokenizer import Tokenizer
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def _note_idle_flags(args: argparse.Namespace) -> None:
 
 def _note_last_space(prompts: list[str], tokenizer: "Tokenizer") -> None:
     """A model has seen the space as part of the next word's token, so it seldom writes a word after it."""
-    from transformer.formats.joins import encode_joins
+    from transformer.text.joins import encode_joins
 
     spaced = [prompt for prompt in prompts if prompt.endswith(" ") and prompt.strip()]
     joins = encode_joins([(prompt, "the") for prompt in spaced], tokenizer.encode_batch)

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from train.recipe import MeshSizes, Recipe
-from train.recipe_file import FIELDS, built_in, parse, read_recipe
+from train.recipe.file import FIELDS, built_in, parse, read_recipe
+from train.recipe.schema import MeshSizes, Recipe
 from transformer.settings import choices, kinds, warn_idle
 
 if TYPE_CHECKING:

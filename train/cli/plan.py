@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from train.cli import options
-from train.recipe_file import find_recipe
+from train.recipe.file import find_recipe
 from train.terminal import show, show_table, size
 from transformer.errors import UserError
 
@@ -20,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def _hlo_file(name: str) -> Path:
     """Checked first, since compiling takes a while. Only an earlier program is overwritten."""
-    from transformer.formats.files import local_path
+    from transformer.storage.files import local_path
 
     path = local_path(name)
     if not path.parent.is_dir():
@@ -41,10 +41,10 @@ def _show_collectives(plan: dict[str, Any]) -> None:
 
 def run(args: argparse.Namespace) -> None:
     recipe = options.recipe(args)
-    from train.cost import MEMORY_ADVICE
-    from train.plan import make_plan
-    from transformer.formats.run_folder import RunFolder
+    from train.devices.cost import MEMORY_ADVICE
+    from train.tools.plan import make_plan
     from transformer.runtime import set_cpu_devices
+    from transformer.storage.run_folder import RunFolder
 
     set_cpu_devices(recipe.cpu_devices)
     hlo = None if args.hlo is None else _hlo_file(args.hlo)

@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     from train.data.records import reading_of
     from train.data.shards import read_prepared
     from train.data.vocabulary import KINDS
-    from transformer.formats.files import claim_folder, local_path
+    from transformer.storage.files import claim_folder, local_path
 
     chosen, out = options.settings(args), local_path(args.out)
     kind = (chosen.tokenizer or "char").lower()

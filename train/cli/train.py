@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from train.cli import options
-from train.recipe import Recipe
-from train.recipe_file import find_recipe
+from train.recipe.file import find_recipe
+from train.recipe.schema import Recipe
 from train.terminal import say, show
 from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from train.loop import Run
-    from transformer.formats.tokenizer import Tokenizer
+    from transformer.text.tokenizer import Tokenizer
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
 
     from train.loop import fit
     from train.trainer import set_up
-    from transformer.formats.files import local_path
     from transformer.runtime import join_processes
+    from transformer.storage.files import local_path
 
     local_path(recipe.out or "")  # refuse a URL before waiting for the other processes
     set_up(recipe)

@@ -24,9 +24,9 @@ from train.data.records import Document, Reading, note_idle_choices, read_docume
 from train.data.shards import Tokens
 from train.terminal import progress
 from transformer.errors import UserError
-from transformer.formats import files
-from transformer.formats.tokenizer import END, Tokenizer, read_tokenizer
 from transformer.runtime import cache_folder
+from transformer.storage import files
+from transformer.text.tokenizer import END, Tokenizer, read_tokenizer
 
 CACHE_VERSION = 2  # raise it when the same files would give other tokens
 

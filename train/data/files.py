@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from transformer.errors import UserError
-from transformer.formats.files import local_path
+from transformer.storage.files import local_path
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from train.data import files
-from transformer.formats.files import sha256
+from transformer.storage.files import sha256
 
 
 def _is_text(path: Path) -> bool:

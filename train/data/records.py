@@ -11,7 +11,7 @@ from train.data import files, tables
 from train.data.fields import Record
 from train.data.headers import looks_like_table
 from train.data.json_records import JSON_START, read_json
-from train.recipe import Recipe, given_keys
+from train.recipe.schema import Recipe, given_keys
 from transformer.errors import UserError
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}

@@ -15,8 +15,8 @@ from train.data.special import TypedTokens, warn_unparsed
 from train.data.token_files import map_array, read_token_file, sampled
 from train.data.tokenizing import tokenize
 from transformer.errors import UserError
-from transformer.formats import files
-from transformer.formats.tokenizer import Tokenizer, read_tokenizer
+from transformer.storage import files
+from transformer.text.tokenizer import Tokenizer, read_tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
-from transformer.formats.tokenizer import END, Tokenizer, any_of
+from transformer.text.tokenizer import END, Tokenizer, any_of
 
 
 def keep_whole(blocks: Iterable[str], names: re.Pattern[str], longest: int) -> Iterator[str]:

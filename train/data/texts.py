@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from train.data.corpus import Source
 from train.data.notices import Notices
 from train.data.records import Reading, read_documents, reading_of
-from train.recipe import Recipe
+from train.recipe.schema import Recipe
 from transformer.errors import UserError
 
 

@@ -14,8 +14,8 @@ from train.data.records import Document
 from train.data.special import TypedTokens
 from train.data.vocabulary import byte_symbols
 from transformer.errors import UserError
-from transformer.formats.joins import Encode, encode_joins
-from transformer.formats.tokenizer import Tokenizer
+from transformer.text.joins import Encode, encode_joins
+from transformer.text.tokenizer import Tokenizer
 
 PIECE = 2**15  # characters
 BATCH = 2**20

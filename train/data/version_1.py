@@ -16,7 +16,7 @@ from typing import Any
 from train.data.files import TOKEN_SUFFIXES, BinaryFileError, open_text
 from train.data.records import Document, Reading
 from transformer.errors import UserError
-from transformer.formats.files import local_path
+from transformer.storage.files import local_path
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 BINARY_STARTS = (b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"\xfd7zXZ")

@@ -6,13 +6,13 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from train.data.records import Document
+from transformer.convert.hf import hub
+from transformer.convert.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder
 from transformer.errors import UserError
-from transformer.formats import checkpoint
-from transformer.formats.files import local_path
-from transformer.formats.hf import hub
-from transformer.formats.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder
-from transformer.formats.run_folder import RunFolder
-from transformer.formats.tokenizer import END, MASK, Tokenizer, read_tokenizer
+from transformer.storage import checkpoint
+from transformer.storage.files import local_path
+from transformer.storage.run_folder import RunFolder
+from transformer.text.tokenizer import END, MASK, Tokenizer, read_tokenizer
 
 KINDS = ("char", "byte", "bpe")
 BPE_SIZE = 4096

@@ -1,1 +1,1 @@
-"""The maths, as pure functions. Follow a token through network.py, blocks.py and attention.py."""
+"""The maths, as pure functions. Follow a token through network.py, block.py and attention.py."""

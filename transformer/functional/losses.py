@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.blocks import Hidden
+from transformer.functional.block import Hidden
 from transformer.functional.checks import as_array, as_mask, check_range, concrete
 from transformer.functional.head_loss import CPU_LOGITS, head_loss, in_chunks, token_losses
 from transformer.functional.network import forward

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.blocks import Hidden, start
+from transformer.functional.block import Hidden, start
 from transformer.functional.cache import Cache, spoil_overflow
 from transformer.functional.call import Call, begin
 from transformer.functional.checks import as_hidden
@@ -24,9 +24,10 @@ from transformer.functional.masks import clear_padding
 from transformer.functional.positions import sinusoids
 from transformer.functional.stack import run_stack
 from transformer.kernels.tables import take_rows
-from transformer.params import check_entries, check_model, check_params, model_spec, stack_spec
 from transformer.parts import Params
 from transformer.sharding import constrain
+from transformer.weights.checks import check_entries, check_model, check_params
+from transformer.weights.spec import model_spec, stack_spec
 
 Ids = Int[ArrayLike, "B T"]
 

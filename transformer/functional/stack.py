@@ -10,12 +10,12 @@ from jaxtyping import Array
 
 from transformer.config import Config, uses_scan
 from transformer.errors import UserError
-from transformer.functional.blocks import Hidden, run_block
+from transformer.functional.block import Hidden, run_block
 from transformer.functional.cache import LayerCache
 from transformer.functional.call import Call, at_layer
 from transformer.functional.layers import norm
-from transformer.params import unstack_params
 from transformer.parts import Params
+from transformer.weights.layers import unstack_params
 
 Stored = tuple[LayerCache, ...] | None
 Result = tuple[Hidden, Stored, dict[str, Array]]  # the stream, each layer's keys and values, and the captures

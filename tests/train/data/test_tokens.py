@@ -1,0 +1,196 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from helpers import prose, recipe
+from hypothesis import given
+from hypothesis import strategies as st
+
+from train.data import shards, tokenizing, vocabulary
+from train.data.corpus import Source
+from train.data.records import Document, Reading
+from train.data.shards import Tokens, read_token_files
+from train.data.windows import Windows, permute, scramble
+from train.objectives.language import NextToken, make_objective
+from train.trainer import Trainer
+from transformer import Config, Tokenizer, UserError
+
+WORDS = ["The", " cat", "'s", "  ", "\n", "\n\n", " é", "😀", "123456", "!!", ".", "aaaa", "<|endoftext|>", "日本"]
+
+
+def document(text):
+    return [Document(Path("text"), [text])]
+
+
+def _sentencepiece_like():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator(
+        ["".join(WORDS) * 9], tokenizers.trainers.BpeTrainer(vocab_size=70, show_progress=False, special_tokens=["?"])
+    )
+    return Tokenizer(backend.to_str())
+
+
+TOKENIZERS = [
+    vocabulary.char_tokenizer([document("".join(WORDS)) * 2], False),
+    vocabulary.byte_tokenizer(False),
+    vocabulary.bpe_tokenizer(document("".join(WORDS) * 9), 300, False),
+    _sentencepiece_like(),
+]
+
+
+@given(st.integers(0, 10**6), st.sampled_from(TOKENIZERS), st.integers(20, 90))
+def test_pieces_give_the_tokens_of_one_pass(seed, tokenizer, piece):
+    text = "".join(np.random.default_rng(seed).choice(WORDS, 400))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenizing, "PIECE", piece)
+        blocks = [text[i : i + 77] for i in range(0, len(text), 77)]
+        parts = [ids for _, ids in tokenizing.tokenize([Document(Path("text"), blocks)], tokenizer)]
+    ids = np.concatenate(parts).tolist()
+    assert len(parts) > 3 and ids == tokenizer.backend.encode(text).ids
+    if tokenizer is not TOKENIZERS[-1]:
+        assert tokenizer.decode(ids) == text and tokenizer.role_id("eos_token") not in ids
+
+
+def test_unknown_characters_are_reported():
+    with pytest.raises(UserError, match="does not know 'Z'"):
+        TOKENIZERS[0].encode("The Z")
+    with pytest.warns(UserWarning, match="'Ж'"):
+        TOKENIZERS[-1].encode("The Ж")
+
+
+def test_the_cache_follows_content_and_mends_itself(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRANSFORMER_CACHE_DIR", str(tmp_path / "cache"))
+
+    def ids(name, text):
+        (tmp_path / name).write_text(text)
+        return Source([str(tmp_path / name)], Reading()).tokens(TOKENIZERS[1]).shards[0].tolist()
+
+    assert ids("a.txt", "one") == ids("b.txt", "one") == [*b"one"]
+    (shard,) = tmp_path.glob("cache/tokens/*/tokens-*")
+    shard.write_bytes(b"\0" * 6)
+    assert ids("a.txt", "one") == [*b"one"] and ids("a.txt", "two") == [*b"two"]
+    monkeypatch.setenv("TRANSFORMER_CACHE_DIR", str(tmp_path / "a.txt" / "unwritable"))
+    assert ids("b.txt", "six") == [*b"six"]
+
+
+def test_a_prepared_folder_gives_the_same_batches(cli, tmp_path, monkeypatch):
+    (data := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": prose(3, n)}) for n in range(40)))
+    direct = Trainer(recipe(data, tokenizer="bpe", model={"vocab_size": 280}))
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 100)
+    cli("prepare", "--data", data, "--out", tmp_path / "ready", "--tokenizer", "BPE", "--model.vocab-size", 280)
+    assert len(list(tmp_path.glob("ready/tokens-*"))) > 3
+    data.unlink()
+    prepared = Trainer(recipe(tmp_path / "ready"))
+    for step in range(20):
+        np.testing.assert_equal(*({k: np.asarray(v) for k, v in t.batch(step).items()} for t in (prepared, direct)))
+    assert "not empty" in cli("prepare", "--data", tmp_path, "--out", tmp_path / "ready", status=2).err
+
+
+def test_ids_past_16_bits(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 70_000}, []))
+    shards.write_prepared(tmp_path / "out", document("ab"), Tokenizer(backend.to_str()), lambda done: None)
+    assert shards.read_prepared(tmp_path / "out")[0].shards[0].tolist() == [0, 70_000]
+
+
+def test_ready_token_files(tmp_path):
+    ids, header = np.arange(100, dtype="<u2"), np.zeros(256, "<i4")
+    header[:3] = 20240520, 1, 100
+    ids.tofile(tmp_path / "a.bin")
+    (tmp_path / "b.BIN").write_bytes(header.tobytes() + ids.tobytes())
+    np.save(tmp_path / "c.npy", ids.astype(np.int64))
+    tokens = Source([str(tmp_path)], Reading()).tokens(None)
+    assert tokens.read(np.arange(300)).tolist() == [*range(100)] * 3
+    with pytest.raises(UserError, match="id 99, outside the vocabulary of 50"):
+        Trainer(recipe(tmp_path, model={"vocab_size": 50}))
+    (tmp_path / "b.BIN").write_bytes(header.tobytes() + ids[:60].tobytes())
+    np.save(tmp_path / "c.npy", np.array([{}], object))
+    for name, message in (("b.BIN", "counts 100 tokens, and it holds 60"), ("c.npy", "not a whole .npy")):
+        with pytest.raises(UserError, match=message):
+            read_token_files([tmp_path / name])
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("<u4", "uint32"), ("<i4", "uint32"), ("<i8", "int64")])
+@pytest.mark.parametrize("vocabulary_size", [4, 50_257, 262_144])
+def test_a_bin_of_wider_ids_is_refused(tmp_path, dtype, name, vocabulary_size):
+    ids = np.random.default_rng(0).integers(vocabulary_size, size=200)
+    ids.astype(dtype).tofile(tmp_path / "a.bin")
+    with pytest.raises(UserError, match=f"seems to hold {name}"):
+        read_token_files([tmp_path / "a.bin"])
+    assert len(read_token_files([tmp_path / "a.bin"], legacy=True)) == 100 * np.dtype(dtype).itemsize
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 2, 4, 65, 256, 50_257]), st.integers(100, 104), st.integers(0, 200))
+def test_a_bin_of_uint16_ids_is_read(tmp_path_factory, seed, vocabulary_size, count, padding):
+    ids = np.pad(np.random.default_rng(seed).integers(vocabulary_size, size=count), (0, padding))
+    ids.astype("<u2").tofile(path := tmp_path_factory.mktemp("ids") / "a.bin")
+    assert read_token_files([path]).shards[0].tolist() == ids.tolist()
+
+
+def test_empty_and_misnamed_arrays(tmp_path):
+    np.save(tmp_path / "none.npy", np.zeros(0, np.int32))
+    np.save(tmp_path / "some.npy", np.arange(4))
+    (tmp_path / "blank.npy").touch()
+    (tmp_path / "some.bin").write_bytes((tmp_path / "some.npy").read_bytes())
+    for name, message in (("none.npy", "is empty"), ("blank.npy", "not a whole .npy"), ("some.bin", "Rename it")):
+        with pytest.raises(UserError, match=message):
+            read_token_files([tmp_path / name])
+    with pytest.warns(UserWarning, match="none.npy is empty"):
+        assert read_token_files([tmp_path / "none.npy", tmp_path / "some.npy"]).read(np.arange(4)).tolist() == [
+            0,
+            1,
+            2,
+            3,
+        ]
+
+
+def test_offsets_past_2_to_the_32(tmp_path):
+    with (tmp_path / "huge.bin").open("wb") as file:  # sparse
+        file.seek(2 * (2**32 + 160))
+        file.write(np.arange(1, 18, dtype="<u2").tobytes())
+    tokens = read_token_files([tmp_path / "huge.bin"])
+    windows = Windows(tokens, 0, len(tokens), 16, 1)
+    assert windows.in_order(np.array([windows.count - 1])).ids.tolist() == [[*range(1, 18)]]
+    assert windows.shuffled(0, np.arange(4) + 2**33).real.all() and "4,294,967,473 tokens" in tokens.describe()
+    (tmp_path / "huge.bin").unlink()
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**32 - 1))
+def test_the_order_is_a_permutation(size, seed):
+    assert sorted(permute(np.arange(size), size, scramble(np.full(size, seed)))) == [*range(size)]
+
+
+def test_each_epoch_reads_each_window_once_in_a_new_order():
+    windows = Windows(Tokens("ids", [np.arange(1000)]), 0, 900, 8, 1)
+    epochs = windows.shuffled(3, np.arange(3 * 111)).ids.reshape(3, 111, 9)
+    assert epochs.max() < 900 and all(set(np.diff(np.sort(epoch[:, 0]))) == {8} for epoch in epochs)
+    assert abs(np.corrcoef([epochs[0, :, 0], epochs[1, :, 0], np.arange(111)]) - np.eye(3)).max() < 0.3
+
+
+def test_no_target_crosses_a_document_boundary():
+    rows = Windows(Tokens("ids", [np.arange(10, 17)], np.array([0, 3])), 0, 7, 6, 1).in_order(np.array([0, -1]))
+    batch = NextToken()(rows, None)
+    assert batch["targets"].tolist() == [[11, 12, -1, 14, 15, 16], [-1] * 6] and batch["segment_ids"][0].tolist() == [
+        0,
+        0,
+        0,
+        1,
+        1,
+        1,
+    ]
+
+
+def test_masking_follows_berts_shares():
+    objective = make_objective(Config(causal=False), vocabulary.byte_tokenizer(True))
+    ids = np.tile([*range(99), 256], 2000)
+    batch = objective(
+        Windows(Tokens("ids", [ids]), 0, len(ids), 100, 0).in_order(np.arange(2000)), scramble(np.arange(2000))
+    )
+    chosen = batch["targets"] >= 0
+    shown = batch["tokens"][chosen]
+    assert [chosen.mean(), (shown == 257).mean(), (shown == batch["targets"][chosen]).mean()] == pytest.approx(
+        [0.1485, 0.8, 0.1], abs=0.007
+    )
+    assert not chosen[:, -1].any() and (batch["tokens"].ravel() == ids)[~chosen.ravel()].all()

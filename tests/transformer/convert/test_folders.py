@@ -1,0 +1,182 @@
+"""A Hugging Face folder's side files, the Hub, and where an export is written. test_parity_folders.py has the rest."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import huggingface_hub
+import pytest
+from folders import FITS, edit_json, make_folder, read_json
+from helpers import byte_model, same_bits
+
+import transformer as tj
+from transformer.convert.hf import weights
+
+SAMPLING = dict(do_sample=True, temperature=0.7, top_p=0.8)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    byte_model(num_layers=1).save(tmp_path / "hf", format="hf")
+    return tmp_path / "hf"
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_generation_settings_survive_our_format_and_an_export(file, folder, tmp_path):
+    if file == "config.json":  # where older folders have them
+        (folder / "generation_config.json").unlink()
+    settings = SAMPLING | dict(eos_token_id=[256, 10])
+    edit_json(folder / file, **settings)
+    tj.load(folder).save(tmp_path / "saved")
+    model = tj.load(tmp_path / "saved")
+    model.save(tmp_path / "out", format="hf")
+    assert model.tokenizer.end_ids == [10, 256]
+    assert read_json(tmp_path / "out/generation_config.json").items() >= settings.items()
+    assert "temperature" not in read_json(tmp_path / "out/config.json")
+
+
+def test_generation_settings_that_a_call_leaves_out_are_named(folder):
+    edit_json(folder / "generation_config.json", **SAMPLING, repetition_penalty=1.0)
+    model = tj.load(folder)
+    with pytest.warns(UserWarning, match="suggests temperature=0.7, top_p=0.8"):
+        model.stream("a")
+    with warnings.catch_warnings(action="error"):
+        model.stream("a", temperature=0)
+    edit_json(folder / "generation_config.json", repetition_penalty=1.1)
+    with pytest.warns(UserWarning, match="repetition_penalty=1.1, which is not applied"):
+        tj.load(folder).stream("a", temperature=0)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_do_lower_case_overrules_tokenizer_json(lower, tmp_path):
+    tokenizer = tj.load(make_folder(tmp_path, "bert", "bert", do_lower_case=lower)).tokenizer
+    assert tokenizer.decode(tokenizer.encode("The grass")) == ("the grass" if lower else "The grass")
+
+
+def test_layers_slide_as_layer_types_says_or_it_is_refused(tmp_path):
+    config = make_folder(tmp_path, "mistral", "llama") / "config.json"
+    for kind, window in (("sliding_attention", 3), ("full_attention", None)):
+        edit_json(config, layer_types=[kind] * 2)
+        assert tj.load(tmp_path).config.window == window
+    edit_json(config, layer_types=["sliding_attention", "full_attention"])
+    with pytest.raises(tj.UserError, match="only some layers .layer_types"):
+        tj.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("adapter_config.json", dict(r=8), "PEFT adapter"),
+        ("config.json", dict(is_causal=False), "is_causal=False"),
+        ("config.json", dict(transformers_weights="other.safetensors"), "transformers_weights"),
+        ("config.json", dict(architectures="GPT2LMHeadModel"), "architectures in .* must be a list"),
+        ("tokenizer_config.json", dict(fast_tokenizer_files=["tokenizer.4.0.json"]), "fast_tokenizer_files"),
+        ("tokenizer_config.json", dict(do_lower_case="false"), "do_lower_case in .* true or false"),
+        ("tokenizer_config.json", dict(model_max_length="512"), "model_max_length in .* whole number"),
+        ("tokenizer_config.json", dict(eos_token=256), "eos_token in .* a text"),
+    ],
+)
+def test_a_key_that_cannot_be_applied_is_named(file, settings, message, folder):
+    edit_json(folder / file, **settings)
+    with pytest.raises(tj.UserError, match=message):
+        tj.load(folder)
+
+
+def test_an_unknown_tokenizer_class_gets_a_notice(folder):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="MPNetTokenizer")
+    with pytest.warns(UserWarning, match="MPNetTokenizer .* is not applied"):
+        assert tj.load(folder).tokenizer.encode("a") == [97]
+
+
+def test_an_export_says_that_it_lacks_a_tokenizer_that_was_never_read(folder, tmp_path):
+    (folder / "tokenizer.json").unlink()
+    with pytest.warns(UserWarning, match="gets no tokenizer"):
+        tj.load(folder).save(tmp_path / "out", format="hf")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for the Hub's client: the branch "main" and the tag "v1" of one model, and a list of downloads."""
+    commits, fetched = {"main": "a" * 40, "v1": "b" * 40}, []
+
+    def snapshot_download(name, allow_patterns, revision):
+        commit = commits.get(revision or "main", revision)
+        source, snapshot = tmp_path / commit, tmp_path / "snapshots" / commit
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for pattern in allow_patterns:
+            for file in source.glob(pattern):
+                fetched.append(file.name)
+                (snapshot / file.name).write_bytes(file.read_bytes())
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return tmp_path / commits["main"], tmp_path / commits["v1"], fetched
+
+
+def test_revision_chooses_the_commit(hub, monkeypatch):
+    monkeypatch.setattr(weights, "SHARD_BYTES", 20_000)
+    newest, tagged, _ = hub
+    byte_model(num_layers=1).save(newest, format="hf")
+    byte_model(**FITS["llama"]).save(tagged, format="hf")
+    assert tj.load("someone/model").config.num_layers == 1
+    assert same_bits(tj.load("someone/model", revision="v1").params, byte_model(**FITS["llama"]).params)
+    with pytest.raises(tj.UserError, match="Only Hub models"):
+        tj.load(newest, revision="v1")
+
+
+@pytest.mark.parametrize("settings", [dict(model_type="t5"), dict(quantization_config={"bits": 4})])
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(settings, hub):
+    newest, _, fetched = hub
+    byte_model().save(newest, format="hf")
+    edit_json(newest / "config.json", **settings)
+    with pytest.raises(tj.UserError, match=next(iter(settings))):
+        tj.load("someone/model")
+    assert "config.json" in fetched and weights.SINGLE not in fetched
+
+
+@pytest.mark.parametrize("kind", ["hf", "orbax"])
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_modes_follow_the_umask(kind, umask, tmp_path):
+    before = os.umask(umask)
+    try:
+        byte_model().save(tmp_path / "out", format=kind)
+    finally:
+        os.umask(before)
+    for path in tmp_path.rglob("*"):
+        assert path.stat().st_mode & 0o777 == (0o777 if path.is_dir() else 0o666) & ~umask, path
+
+
+@pytest.mark.parametrize("kind", ["hf", "orbax"])
+def test_export_fills_the_current_folder_in_place(kind, folder, cli, tmp_path, monkeypatch):
+    out = tmp_path / "disk"
+    (out / "lost+found").mkdir(parents=True)
+    inode = out.stat().st_ino
+    monkeypatch.chdir(out)
+    cli("export", folder, "--out", ".", "--format", kind)
+    assert out.stat().st_ino == inode and not list(out.glob(".*"))  # a mount point could not have been replaced
+    assert same_bits(tj.load(out).params, tj.load(folder).params)
+
+
+def export_after(preparation, *words):
+    code = f"import os, resource, sys; from train.cli import main; {preparation}; sys.exit(main(sys.argv[1:]))"
+    return subprocess.run([sys.executable, "-c", code, "export", *words], capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["hf", "orbax"])
+def test_export_without_room_is_one_message(kind, tmp_path):
+    byte_model(d_model=128).save(tmp_path / "model", format="hf")
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    done = export_after(limit, tmp_path / "model", "--out", tmp_path / "out", "--format", kind)
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "disk is full" in done.stderr, done.stderr
+    assert os.listdir(tmp_path) == ["model"]
+
+
+@pytest.mark.slow
+def test_the_next_export_clears_what_a_killed_one_left(folder, cli, tmp_path):
+    kill = "import safetensors.numpy; safetensors.numpy.save_file = lambda *args: os.kill(os.getpid(), 9)"
+    assert export_after(kill, folder, "--out", tmp_path / "out").returncode == -9
+    assert list(tmp_path.glob(".*partial/config.json"))
+    cli("export", folder, "--out", tmp_path / "out")
+    assert sorted(os.listdir(tmp_path)) == ["hf", "out"]

@@ -1,0 +1,101 @@
+"""What a run costs: FLOPs, memory, and the chips' published limits."""
+
+import math
+import re
+from typing import Any
+
+import jax
+import psutil
+
+from train.devices.layout import Layout
+from train.terminal import size
+from transformer.config import Config
+from transformer.devices import Chip, chip_of_mesh
+from transformer.errors import UserError
+from transformer.functional.head_loss import chunk_tokens
+from transformer.kernels.choice import Needs, choose_backend
+from transformer.trees import flatten
+from transformer.weights.spec import model_spec
+
+# Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
+PEAK_TFLOPS = {
+    "h100 pcie": 756, "h100 nvl": 835, "h100": 989, "h200 nvl": 835, "h200": 989, "gb200": 2500, "b200": 2250,
+    "a100": 312,
+    "tpu v4 lite": 138, "tpu v4": 275, "tpu v5 lite": 197, "tpu v5e": 197, "tpu v5p": 459, "tpu v5": 459,
+    "tpu v6 lite": 918, "tpu v6e": 918,
+    "tpu7x": 2307 / 2,  # a chip is two devices
+}  # fmt: skip
+MEMORY_ADVICE = (
+    "Lower --batch-size or raise --micro-batches; set --model.remat full, --model.attention blockwise or "
+    "--model.dtype bfloat16; or spread the weights with --mesh.fsdp."
+)
+
+
+def flops_per_token(config: Config, length: int) -> int:
+    """Forward and backward: 6 per weight in a product, plus 12 L H K T for attention (PaLM's formula)."""
+    spec = flatten(model_spec(config))
+    matrices = [
+        w
+        for path, w in spec.items()
+        if len(w.shape) >= 2 + path.startswith("blocks/") and not path.startswith("embed/")
+    ]
+    tied = (config.vocab_size or 0) * config.d_model * (config.has_head and config.tie_embeddings)
+    span = min(length, config.window or length)
+    return (
+        6 * (sum(math.prod(w.shape) for w in matrices) + tied)
+        + 12 * config.num_layers * config.num_heads * config.head_size * span
+    )
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """None for an unknown kind, and for a part of a card. An RTX A1000 is no A100, so whole words must match."""
+    kind = device_kind.lower().replace("gh200", "h200")
+    if re.search(r"\bmig\b", kind):
+        return None
+    return next((peak * 1e12 for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", kind)), None)
+
+
+def training_backend(config: Config, length: int, chip: Chip) -> tuple[str, str]:
+    rate = config.dropout if config.attention_dropout is None else config.attention_dropout
+    return choose_backend(config, Needs(chip, length, dropout=rate > 0))
+
+
+def bytes_per_device(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def activation_bytes(config: Config, length: int, layout: Layout, backend: str) -> int:
+    """A rough count of what the backward pass keeps."""
+    mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
+    rows = layout.rows.shape[1] // (mesh["data"] * mesh["fsdp"])
+    products = (
+        (config.num_heads + config.kv_heads) * 2 * config.head_size + (1 + config.gated) * config.ff_size
+    ) / mesh["tensor"]
+    scores = 8 * config.num_heads * length / mesh["tensor"] * (backend == "plain")
+    whole = item * (4 * config.d_model + 1.5 * products) + scores
+    kept = {
+        "none": whole,
+        "dots": item * (2 * config.d_model + products),
+        "attention": 2 * item * config.d_model,
+        "full": item * config.d_model,
+    }
+    vocab = max(1, (config.vocab_size or 0) // mesh["tensor"])
+    logits = 12 * vocab * min(rows * length, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
+    return int(rows * length * (config.num_layers * kept[config.remat] + whole) + logits)
+
+
+def device_memory(mesh: jax.sharding.Mesh) -> int | None:
+    """The bytes that one device may use. CPU devices share the host's."""
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
+        return psutil.virtual_memory().total // len(mesh.local_devices)
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def require_fit(what: str, needed: int, mesh: jax.sharding.Mesh) -> None:
+    """Refuse before allocating: a host that runs out of memory kills the process without a word."""
+    if (limit := device_memory(mesh)) is not None and needed > limit:
+        raise UserError(
+            f"Out of memory: {what} needs {size(needed)} on each device, which has {size(limit)}. {MEMORY_ADVICE} "
+            "`transformer plan` shows the sizes."
+        )

@@ -1,0 +1,1 @@
+"""What a run should do, as people write it."""

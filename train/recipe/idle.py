@@ -1,0 +1,119 @@
+"""Notices for settings that were given and can have no effect. What nobody gave is never mentioned."""
+
+import warnings
+from collections.abc import Mapping
+
+from train.recipe.file import to_flat
+from train.recipe.schema import NEW_WEIGHTS, Optimizer, Recipe, given_keys
+from transformer.config import Config, idle_fields
+from transformer.settings import settings_of, warn_idle
+
+Reasons = dict[str, str]  # for each idle key, why
+VALIDATION = ("eval_every", "eval_batches")
+CORPUS = ("tokenizer", "text_field", "encoding", "data_format", "parse_special", "objective", "mask_rate")
+# These values ask for nothing, so where the setting is idle the user has what they asked for.
+OFF = {
+    "model.rope_scaling": "none",
+    "model.rope_factor": 1.0,
+    "val_fraction": 0.0,
+    "eval_every": 0,
+    "checkpoint_every": 0,
+    "parse_special": False,
+    "data_format": "auto",
+    "objective": "auto",
+}
+
+
+def _idle_in_model(config: Config) -> Reasons:
+    idle = {f"model.{name}": reason for name, reason in idle_fields(config).items()}
+    if config.window is not None and config.window >= config.max_len:
+        idle["model.window"] = f"it spans the whole context, model.max_len={config.max_len}"
+    return idle
+
+
+def _idle_in_optimizer(recipe: Recipe) -> Reasons:
+    optimizer, idle = recipe.optimizer, {}
+    if optimizer.schedule != "wsd":
+        idle["optimizer.decay_fraction"] = f"optimizer.schedule is {optimizer.schedule}, not wsd"
+    elif optimizer.decay_fraction == 0:
+        idle["optimizer.final_fraction"] = "optimizer.decay_fraction is 0, so the rate never falls"
+    elif optimizer.final_fraction == 1:
+        idle["optimizer.decay_fraction"] = "optimizer.final_fraction is 1, so the rate never falls"
+    if optimizer.final_fraction == 1:
+        idle["optimizer.schedule"] = "optimizer.final_fraction is 1, so the rate never falls"
+    if optimizer.name == "muon" and recipe.lora_rank:
+        idle["optimizer.beta2"] = "it is AdamW's, and Muon trains all of LoRA's adapters"
+    return idle
+
+
+def idle_settings(recipe: Recipe, config: Config) -> Reasons:
+    """The keys that cannot change this run, given or not. `config` is that of the model which trains."""
+    idle = _idle_in_optimizer(recipe)
+    if recipe.init is None:
+        idle |= _idle_in_model(config)
+    else:
+        idle |= {f"model.{name}": "the weights come from init" for name in NEW_WEIGHTS}
+    if not recipe.lora_rank:
+        idle["lora_alpha"] = "there are no adapters without lora_rank"
+    if config.causal:
+        idle["mask_rate"] = "a decoder predicts the next token, and masks none"
+    if recipe.val_data:
+        idle["val_fraction"] = "val_data is the validation set"
+    if not recipe.val_data and recipe.val_fraction == 0:
+        idle |= dict.fromkeys(VALIDATION, "val_fraction is 0, so nothing validates")
+    elif recipe.eval_every == 0:
+        idle["eval_batches"] = "eval_every is 0, and the last validation reads the whole split"
+    return idle
+
+
+def report(recipe: Recipe, config: Config, platform: str) -> None:
+    """The notices of `train`, `plan` and `fit` alike."""
+    idle, chosen = idle_settings(recipe, config), given_keys(recipe)
+    if platform != "cpu":
+        idle["cpu_devices"] = f"the run is on a {platform.upper()}"
+    if recipe.model.dtype != config.dtype:
+        idle["model.dtype"] = f"dtype is {config.dtype}, and overrules it"
+    _warn(recipe, idle)
+    warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
+    if "optimizer.warmup_steps" in chosen and warmup > half:
+        warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=2)
+    if "model.max_len" in chosen and recipe.model.max_len > config.max_len:
+        warnings.warn(
+            f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.",
+            stacklevel=2,
+        )
+
+
+def report_unused(recipe: Recipe, config: Config, *, loss: bool, optimizer: bool, rows: int | None) -> None:
+    """The notices of `fit` alone. The caller may bring a loss, an optimizer, and batches of `rows` rows."""
+    idle: Reasons = {}
+    if recipe.out is None:
+        idle |= dict.fromkeys(("checkpoint_every", "keep_checkpoints"), "without out, nothing is saved")
+    if optimizer:
+        idle |= {f"optimizer.{name}": "you passed your own optimizer" for name in settings_of(Optimizer)}
+    if rows is not None:
+        idle |= _idle_with_own_batches(recipe, config, rows, loss)
+    _warn(recipe, idle)
+
+
+def _idle_with_own_batches(recipe: Recipe, config: Config, rows: int, own_loss: bool) -> Reasons:
+    idle: Reasons = {}
+    if rows != recipe.batch_size:
+        idle["batch_size"] = f"your own batches have {rows} rows"
+    if not recipe.data:
+        unread = [*CORPUS, *VALIDATION, "val_fraction"]
+        if recipe.init is not None:
+            unread.append("model.max_len")
+        idle |= dict.fromkeys(unread, "you passed your own batches, and no data")
+    if config.vocab_size is None:
+        headless = ["model.tie_embeddings"] if config.head == "none" else ["model.tie_embeddings", "model.head"]
+        idle |= dict.fromkeys(headless, "with your own batches, a head needs model.vocab_size")
+    drops = any((config.dropout, config.attention_dropout, config.mlp_dropout))
+    if recipe.init is not None and not (recipe.lora_rank or drops or own_loss):
+        idle["seed"] = "nothing is random in a fine-tune on your own batches without dropout"
+    return idle
+
+
+def _warn(recipe: Recipe, idle: Mapping[str, str]) -> None:
+    values, chosen = to_flat(recipe), given_keys(recipe)
+    warn_idle({key: why for key, why in idle.items() if key in chosen and values[key] not in (None, OFF.get(key))})

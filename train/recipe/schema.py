@@ -1,0 +1,154 @@
+"""Recipe: everything that describes a training run. Each field is a TOML key and a flag."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformer.config import EXECUTION, Config
+from transformer.errors import UserError, suggest
+from transformer.settings import Settings, check_settings, given, mark_given, replaced, setting, settings_of
+
+Format = Literal["auto", "text", "jsonl", "json", "csv"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer(Settings):
+    name: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
+    learning_rate: float = setting(1e-3, "the peak; Muon's updates are scaled to AdamW's size", 0, 100)
+    weight_decay: float = setting(0.1, "on matrices and embedding tables", 0, 100)
+    beta1: float = setting(0.9, "decay of the gradient's mean, and Muon's momentum", 0, 0.999999)
+    beta2: float = setting(0.99, "decay of the gradient's square", 0, 0.999999)
+    clip: float = setting(1.0, "largest global gradient norm; 0: no clipping", 0, 1e9)
+    schedule: Literal["cosine", "wsd"] = setting("cosine", "wsd: warm-up, stable, then linear decay")
+    warmup_steps: int = setting(100, "at most half of the run", 0, 10**9)
+    decay_fraction: float = setting(0.2, "wsd: the share of the run that decays", 0, 1)
+    final_fraction: float = setting(0.1, "the last learning rate, as a share of the peak", 0, 1)
+
+    def __post_init__(self) -> None:
+        check_settings(self, "optimizer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshSizes(Settings):
+    data: int | None = setting(None, "devices that split the batch; none: all that are left", 1, 2**20)
+    fsdp: int = setting(1, "devices that split the batch and the weights", 1, 2**20)
+    tensor: int = setting(1, "devices that split heads, feed-forward units and vocabulary", 1, 2**20)
+
+    def __post_init__(self) -> None:
+        check_settings(self, "mesh.")
+
+
+SECTIONS: dict[str, type] = {"model": Config, "optimizer": Optimizer, "mesh": MeshSizes}
+# A fine-tune takes these fields of its Config from the recipe. Its window is the recipe's max_len.
+TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", *EXECUTION)
+NEW_WEIGHTS = ("init_std", "residual_init")
+SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Settings):
+    """A training run. `model`, `optimizer` and `mesh` also take dicts. docs/training.md lists the fields."""
+
+    data: tuple[str, ...] = setting((), "files, folders or globs; none: Python's standard library")
+    val_data: tuple[str, ...] = setting((), "a separate validation set")
+    val_fraction: float = setting(0.1, "otherwise, the share at the end of the data that validates", 0, 0.9)
+    text_field: str | None = setting(None, "the column or key that holds the text")
+    encoding: str | None = setting(None, "for text that is not UTF-8 and has no byte-order mark")
+    data_format: Format = setting("auto", "how to read the files; auto goes by name and content")
+    parse_special: bool = setting(False, "special tokens typed in the text become their ids, and can end a document")
+    tokenizer: str | None = setting(None, "char, byte, bpe, a Hub name or a path; none: char, or init's")
+    objective: Literal["auto", "next_token", "masked"] = setting("auto", "auto follows model.causal")
+    mask_rate: float = setting(0.15, "the share of tokens that the masked objective hides", 0.001, 1)
+
+    out: str | None = setting(None, "the run folder; the command's default is runs/RECIPE")
+    init: str | None = setting(None, "a model to fine-tune: a folder or a Hub name")
+    lora_rank: int = setting(0, "train only LoRA adapters of this rank; 0: all weights", 0, 4096)
+    lora_alpha: float = setting(16.0, "adapters are scaled by alpha / rank", 1e-6, 1e6)
+
+    steps: int = setting(1000, "optimiser steps", 1, 10**9)
+    batch_size: int = setting(16, "sequences per step, over all devices and micro-batches", 1, 2**20)
+    micro_batches: int = setting(1, "accumulate gradients over this many parts of a batch", 1, 2**20)
+    seed: int = setting(0, "for weights, batch order and dropout", 0, 2**32 - 1)
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "compute precision; auto: bfloat16 on accelerators")
+
+    log_every: int = setting(20, "steps between lines of metrics.jsonl", 1, 10**9)
+    eval_every: int = setting(500, "steps between validations; 0: only at the end", 0, 10**9)
+    eval_batches: int = setting(16, "batches in those; the last one reads the whole split", 1, 10**9)
+    checkpoint_every: int = setting(500, "steps between checkpoints; 0: only the best and the last", 0, 10**9)
+    keep_checkpoints: int = setting(3, "recent checkpoints to keep, besides the best", 1, 10**6)
+    cpu_devices: int | None = setting(None, "devices to split the CPU into; none: one per core", 1, 1024)
+    profile: bool = setting(False, "write a JAX profiler trace of a few steps to the run folder")
+
+    model: Config = dataclasses.field(default_factory=Config)
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    mesh: MeshSizes = dataclasses.field(default_factory=MeshSizes)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("data", "val_data"):
+                value = _paths(name, value)
+            elif name in SECTIONS and not isinstance(value, SECTIONS[name]):
+                value = _changed(SECTIONS[name](), value, f"{name}.")
+            object.__setattr__(self, name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+        check_settings(self)
+        if self.dtype == "auto" and "dtype" in given(self.model):  # two spellings of one setting, which `dtype` owns
+            object.__setattr__(self, "dtype", self.model.dtype)
+        if self.batch_size % self.micro_batches:
+            raise UserError(f"micro_batches={self.micro_batches} must divide batch_size={self.batch_size}.")
+        if self.lora_rank and self.init is None:
+            raise UserError("LoRA adapts a trained model. Name one with --init.")
+        if self.out == "":
+            raise UserError("out is empty. Name a folder.")
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], **changes: Any) -> "Recipe":
+        """A built-in recipe by name, or a TOML file, with `changes` as in `replace`."""
+        from train.recipe.file import read_recipe
+
+        return read_recipe(source).replace(**changes)
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some fields changed. A dict changes only those keys of its section."""
+        model = changes.get("model", {})
+        for name, value in changes.items():
+            if name in SECTIONS and isinstance(value, Mapping):
+                changes[name] = _changed(getattr(self, name), value, f"{name}.")
+        # Of the two spellings of dtype, the later one wins.
+        if isinstance(model, Config):
+            if "dtype" in given(model) and (model.dtype != self.model.dtype or "dtype" not in given(self.model)):
+                changes.setdefault("dtype", model.dtype)
+        elif isinstance(model, Mapping) and "dtype" in model:
+            changes.setdefault("dtype", changes["model"].dtype)
+        elif isinstance(model, Mapping) and "dtype" in changes:
+            config = changes.get("model", self.model)
+            changes["model"] = mark_given(config.replace(), given(config) - {"dtype"})
+        return _changed(self, changes, "")
+
+
+def given_keys(recipe: Recipe) -> set[str]:
+    """The dotted keys that the user set, as opposed to defaults and a run's own record."""
+    keys = set(given(recipe) - SECTIONS.keys())
+    for section in SECTIONS:
+        keys.update(f"{section}.{name}" for name in given(getattr(recipe, section)))
+    return keys
+
+
+def _paths(name: str, value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    paths = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(path, str | os.PathLike) and str(path) for path in paths):
+        raise UserError(f"{name} must be a path or a list of paths, got {value!r}.")
+    return tuple(map(os.fspath, paths))
+
+
+def _changed(owner: Any, changes: Any, prefix: str) -> Any:
+    if not isinstance(changes, Mapping):
+        raise UserError(f"{prefix[:-1]} must be a table of settings, got {changes!r}.")
+    known = [prefix + field.name for field in dataclasses.fields(owner)]
+    for key in changes:
+        if prefix + key not in known:
+            raise UserError(f"Unknown recipe key {prefix + key!r}. {suggest(prefix + key, known)}")
+    return replaced(owner, changes)

@@ -1,0 +1,157 @@
+"""From a recipe's data to a tokenizer and batches. Mistakes surface here, before compiling."""
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from train.data.corpus import Source, choose_tokenizer, open_sources
+from train.data.records import reading_of
+from train.data.vocabulary import KINDS
+from train.data.windows import Windows, scramble, split
+from train.devices.layout import Layout
+from train.objectives.language import Batch, Objective, check_objective, make_objective
+from train.recipe.schema import Recipe, given_keys
+from train.start.model import Start
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.checks import check_range
+from transformer.storage.run_folder import RunFolder
+from transformer.text.tokenizer import Tokenizer, read_tokenizer
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A recipe's data, as batches."""
+
+    name: str
+    train: Windows
+    val: Windows | None
+    objective: Objective
+    vocab_size: int
+    identity: dict[str, str | None]
+
+    def rows(self, seed: int, batch_size: int, step: int, rows: Int[np.ndarray, " N"]) -> Batch:
+        """These rows of this step's batch."""
+        draws = np.where(rows < 0, -1, step * batch_size + rows)
+        return self._batch(self.train, self.train.shuffled(seed, draws), scramble(seed, draws, 1))
+
+    def validation(self, layout: Layout, limit: int | None = None) -> Iterator[Any]:
+        """The whole split, or `limit` evenly spaced windows of it. Neither depends on the seed."""
+        val, width = self.val, layout.rows.shape[1]
+        if val is None:
+            return
+        count = min(val.count, limit or val.count)
+        for first in range(0, count, width):
+            places = np.arange(first, first + width)[None]
+            index = np.where(places < count, places * val.count // count, -1)
+            yield layout.place(lambda rows: self._batch(val, val.in_order(rows), scramble(rows)), index)
+
+    def _batch(self, windows: Windows, rows: Any, keys: np.ndarray) -> Batch:
+        windows.tokens.check_ids(self.vocab_size, rows.ids)
+        return self.objective(rows, keys)
+
+
+def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
+    """The Config with room for all of the tokenizer's ids."""
+    if tokenizer is None:
+        if config.vocab_size is None:
+            raise UserError("Token files do not say how they were made. Pass --tokenizer, or --model.vocab-size.")
+        return config
+    if (config.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
+        raise UserError(
+            f"model.vocab_size={config.vocab_size} is below the tokenizer's {tokenizer.vocab_size}. "
+            "Raise it or leave it out."
+        )
+    return config.replace(vocab_size=config.vocab_size or tokenizer.vocab_size)
+
+
+def _own_tokenizer(folder: RunFolder) -> Tokenizer | None:
+    path = folder.path / "tokenizer.json"
+    return read_tokenizer(path, folder.read()["tokenizer"]) if path.exists() else None
+
+
+def known_tokenizer(folder: RunFolder, recipe: Recipe) -> Tokenizer | None:
+    """A run's own tokenizer, where making it again would need the network or a BPE trainer."""
+    if not folder.exists or recipe.tokenizer in (None, "char"):
+        return None
+    if folder.read()["tokenizer_source"] != [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal]:
+        return None
+    return _own_tokenizer(folder)
+
+
+def _tokenizer_choice(recipe: Recipe, source: Source) -> str | None:
+    """A built-in recipe's kind of tokenizer gives way to a prepared folder's own. One that the user gave does not."""
+    is_suggestion = recipe.tokenizer in KINDS and "tokenizer" not in given_keys(recipe)
+    return None if is_suggestion and source.tokenizer is not None else recipe.tokenizer
+
+
+def _began_in_version_1(folder: RunFolder) -> bool:
+    return folder.exists and folder.read().get("data_rules", 1) == 1
+
+
+def _with_tokenizer(start: Start, recipe: Recipe, sources: list[Source], folder: RunFolder | None) -> Start:
+    if start.read is None:
+        tokenizer = None if folder is None else known_tokenizer(folder, recipe)
+        if tokenizer is None:
+            choice = _tokenizer_choice(recipe, sources[0])
+            tokenizer = choose_tokenizer(choice, sources, start.config.vocab_size, not start.config.causal)
+        return dataclasses.replace(start, config=sized(start.config, tokenizer), tokenizer=tokenizer)
+    if folder is not None and sources[0].legacy:  # today, the same model's folder may give another tokenizer
+        return dataclasses.replace(start, tokenizer=_own_tokenizer(folder))
+    return start
+
+
+def _describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
+    if tokenizer is None:
+        return None
+    vocabulary = json.dumps(tokenizer.backend.get_vocab(), sort_keys=True)
+    return f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}"
+
+
+def open_corpus(recipe: Recipe, start: Start, folder: RunFolder | None = None) -> tuple[Corpus, Start]:
+    """The data, and `start` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
+    check_objective(recipe.objective, start.config)
+    legacy = folder is not None and _began_in_version_1(folder)
+    sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy)
+    start = _with_tokenizer(start, recipe, sources, folder)
+    vocab_size = start.config.vocab_size or 0
+    objective = make_objective(start.config, start.tokenizer, recipe.mask_rate)
+    tokens = [source.tokens(start.tokenizer) for source in sources]
+    for each in tokens:
+        each.check_ids(vocab_size)
+    train = tokens[0]
+    val = tokens[1] if recipe.val_data else None
+    training, validation = split(train, val, recipe.val_fraction, start.length, objective.overlap)
+    identity = {
+        "data": train.describe(),
+        "val_data": None if val is None else val.describe(),
+        "tokenizer": _describe_vocabulary(start.tokenizer),
+    }
+    if identity["data"] == identity["val_data"]:
+        warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
+    return Corpus(sources[0].name, training, validation, objective, vocab_size, identity), start
+
+
+def own_batch(batches: Callable[[int], Any], step: int, config: Config, rows: int | None = None) -> Any:
+    """A user's batch on the host, checked as far as it can be."""
+    batch = batches(step)
+    if isinstance(batch, Mapping):
+        batch = {name: np.asarray(x) if isinstance(x, list) else x for name, x in batch.items()}
+    batch = jax.tree.map(np.asarray, batch)
+    sizes = {x.shape[:1] for x in jax.tree.leaves(batch)}
+    if len(sizes) != 1 or sizes in ({()}, {(0,)}) or (rows is not None and sizes != {(rows,)}):
+        raise UserError(
+            f"Each array of each batch needs the same first axis. Step {step} has {jax.tree.map(np.shape, batch)}."
+        )
+    if isinstance(batch, dict) and "tokens" in batch and config.vocab_size:
+        masked = np.shape(batch.get("mask", ())) == batch["tokens"].shape
+        check_range("Token id", batch["tokens"], config.vocab_size, batch["mask"] if masked else None)
+    return batch

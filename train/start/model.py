@@ -1,0 +1,85 @@
+"""From a recipe to the model that a run begins with."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax.sharding import Mesh
+
+from train.recipe import idle
+from train.recipe.schema import SHAPE, TUNABLE, Recipe
+from train.start import origin
+from transformer.config import CODE, Config, to_record
+from transformer.devices import Chip
+from transformer.errors import UserError
+from transformer.parts import Params
+from transformer.settings import given
+from transformer.storage.run_folder import RunFolder
+from transformer.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Start:
+    """The model that a run begins with. `read` is None for new weights."""
+
+    config: Config
+    length: int  # of a training window
+    tokenizer: Tokenizer | None = None
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    read: Callable[[str, Mesh | None], Params] | None = None
+
+
+def compute_dtype(recipe: Recipe, chip: Chip) -> str:
+    if recipe.dtype != "auto":
+        return recipe.dtype
+    return "bfloat16" if chip.has_bfloat16 else recipe.model.dtype
+
+
+def open_start(recipe: Recipe, chip: Chip | str, folder: RunFolder | None = None) -> Start:
+    """Also refuses a setting that contradicts `init`, and gives a notice for one that has no effect."""
+    if isinstance(chip, str):  # a bare platform stands for a recent chip of it
+        chip = Chip(chip, "9.0" if chip == "gpu" else "")
+    asked = recipe.model.replace(dtype=compute_dtype(recipe, chip))
+    if recipe.init is None:
+        start = Start(asked, asked.max_len)
+    elif recipe.tokenizer is not None:
+        raise UserError("A model from --init keeps its own tokenizer. Leave out --tokenizer.")
+    else:
+        config, tokenizer, details, read = origin.open_init(recipe, folder)
+        _require_shape(recipe, config, folder)
+        config = config.replace(**{name: getattr(asked, name) for name in TUNABLE})
+        start = Start(config, min(asked.max_len, config.max_len), tokenizer, details, read)
+    idle.report(recipe, start.config, chip.platform)
+    return start
+
+
+def _require_shape(recipe: Recipe, config: Config, folder: RunFolder | None) -> None:
+    asked, found, default = to_record(recipe.model), to_record(config), to_record(Config())
+    # What a field of None stands for in this model, so that both ways to write one shape agree.
+    implied = {
+        "vocab_size": config.vocab_size,
+        "num_kv_heads": config.num_heads,
+        "head_dim": config.d_model / config.num_heads,
+        "d_ff": 4 * config.d_model,
+        "qkv_bias": config.bias,
+        "mlp_bias": config.bias,
+    }
+    for name in (*SHAPE, *CODE):
+        wanted, held = (implied.get(name) if side.get(name) is None else side[name] for side in (asked, found))
+        is_default = asked.get(name) == default.get(name)
+        if wanted == held or (is_default and name not in given(recipe.model)):
+            continue
+        conflict = f"The recipe sets model.{name} to {asked.get(name)!r}, but {recipe.init} has {held!r}."
+        if is_default and _began_unchecked(folder):
+            warnings.warn(f"{conflict} The run goes on with {held!r}, as it began.", stacklevel=3)
+            continue
+        raise UserError(
+            f"{conflict} A fine-tuned model keeps its shape: remove the setting, or use the finetune recipe."
+        )
+
+
+def _began_unchecked(folder: RunFolder | None) -> bool:
+    """The first release took any value that equals a default, and the commands that began its runs must resume them."""
+    return folder is not None and folder.exists and "init_fingerprint" not in folder.read()

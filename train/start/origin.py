@@ -1,0 +1,119 @@
+"""The model that a fine-tune began with. Once the run has a checkpoint, it no longer needs that model."""
+
+import contextlib
+import hashlib
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import Mesh
+
+from train.recipe.schema import SHAPE, Recipe
+from transformer.config import CODE, from_record
+from transformer.convert.sources import open_model
+from transformer.errors import UserError
+from transformer.parts import Params
+from transformer.storage import checkpoint
+from transformer.storage.files import local_path
+from transformer.storage.run_folder import RunFolder
+from transformer.storage.stored import Opened
+from transformer.text.tokenizer import Tokenizer
+
+SAMPLES, SAMPLE_BYTES = 256, 4096  # of each weight file: training changes nearly all of its bytes
+
+
+def fingerprint(init: str) -> str | None:
+    """A hash that tells one folder's weights from another's without reading them all. None if it has none."""
+    folder = local_path(init)
+    run = RunFolder(folder)
+    if run.exists and run.steps():
+        folder = run.checkpoint(run.steps()[-1])
+    digest = hashlib.sha256()
+    paths = [*folder.glob(checkpoint.MANIFEST), *sorted(folder.glob("*.safetensors"))]
+    try:
+        for path in paths:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                    file.seek(offset)
+                    digest.update(file.read(SAMPLE_BYTES))
+    except OSError:  # a live trainer pruned it, or it is out of reach
+        return None
+    return digest.hexdigest()[:16] if paths else None
+
+
+def _absolute(init: str) -> str:
+    return os.path.abspath(os.path.expanduser(init))
+
+
+def _has_same_name(record: Mapping[str, Any], init: str | None) -> bool:
+    return record["init"] == init or (init is not None and record["init_path"] == _absolute(init))
+
+
+def is_same(record: Mapping[str, Any], init: str | None) -> bool:
+    """Whether `init` names the model that the run of this record began with, wherever that now is."""
+    if _has_same_name(record, init):
+        return True
+    if init is None or record["init"] is None or not local_path(init).is_dir():
+        return False
+    if record.get("init_fingerprint") is not None:
+        return record["init_fingerprint"] == fingerprint(init)
+    return "init_fingerprint" not in record and not os.path.exists(record["init_path"])
+
+
+def describe(init: str | None, before: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What run.json says of `init`. `before` is the record of a run that resumes from a checkpoint."""
+    if init is None:
+        return {"init": None, "init_path": None}
+    if before is None:
+        return {"init": init, "init_path": _absolute(init), "init_fingerprint": fingerprint(init)}
+    kept = {key: before[key] for key in ("init", "init_path", "init_fingerprint") if key in before}
+    if _has_same_name(before, init):
+        found = fingerprint(init)
+        if found is not None and before.get("init_fingerprint") not in (None, found):
+            warnings.warn(
+                f"{init} has changed since this run began. The run goes on from its own checkpoint; "
+                "to fine-tune the new weights, choose another --out.",
+                stacklevel=2,
+            )
+        return kept
+    if "init_fingerprint" not in before:
+        warnings.warn(
+            f"This run began with {before['init']}, which is gone. It goes on from its own checkpoint, "
+            f"and does not read the weights of {init}.",
+            stacklevel=2,
+        )
+    return kept | {"init_path": _absolute(init)}
+
+
+def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
+    """The model of `recipe.init`, as the run in `folder` knows it if that has a checkpoint."""
+    init = str(recipe.init)
+    parts = [part for name in CODE if (part := getattr(recipe.model, name)) is not None]
+    found = None
+    if folder is not None and folder.exists and is_same(folder.read(), init):
+        found = _last_description(folder)
+    if found is None:
+        return open_model(init, parts=parts)
+    manifest, tokenizer = found
+    config = from_record(manifest["config"], parts)
+
+    def read(dtype: str, mesh: Mesh | None) -> Params:
+        """Called only if every checkpoint proves damaged, so that the run starts over."""
+        current, _, _, read_current = open_model(init, parts=parts)
+        if any(getattr(current, name) != getattr(config, name) for name in (*SHAPE, "max_len")):
+            raise UserError(f"{init} is no longer the model that this run began with. Choose another --out.")
+        return read_current(dtype, mesh)
+
+    return config, tokenizer, manifest["details"], read
+
+
+def _last_description(folder: RunFolder) -> tuple[dict[str, Any], Tokenizer | None] | None:
+    """The manifest and the tokenizer of the last checkpoint in which both are whole."""
+    for step in reversed(folder.steps()):
+        with contextlib.suppress(checkpoint.DamagedError, FileNotFoundError):
+            path = folder.checkpoint(step)
+            manifest = checkpoint.verify(path, only="tokenizer.json")
+            return manifest, checkpoint.stored_tokenizer(path, manifest)
+    return None

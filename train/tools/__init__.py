@@ -1,0 +1,1 @@
+"""What the other commands do: planning, evaluating and comparing."""

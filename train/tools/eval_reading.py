@@ -1,0 +1,66 @@
+"""How `eval` reads files for a run: as the run read its own, unless a flag says otherwise."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from train.data.files import TOKEN_SUFFIXES, find_files, suffix
+from train.data.records import Reading, detect_format, read_documents
+from train.data.shards import is_prepared
+from train.recipe.file import read_recipe
+from train.recipe.schema import Recipe
+from transformer.errors import UserError
+from transformer.storage.files import local_path
+from transformer.storage.run_folder import RunFolder
+
+
+def _text_files(patterns: Sequence[str], encoding: str | None) -> list[Path]:
+    """Those that can be found. Reading the data reports the others."""
+    found = []
+    for pattern in patterns:
+        if is_prepared(local_path(pattern)):
+            continue
+        try:
+            found += find_files([pattern], encoding)
+        except UserError:
+            continue
+    return [path.resolve() for path in found if suffix(path) not in TOKEN_SUFFIXES]
+
+
+def _has_field(path: Path, reading: Reading) -> bool:
+    try:
+        return detect_format(path, reading) != "text" and any(read_documents([path], reading))
+    except UserError:
+        return False
+
+
+def _choices(run: Recipe, patterns: Sequence[str], reading: Reading, typed: Collection[str]) -> Reading:
+    def with_runs(reading: Reading, *names: str) -> Reading:
+        return dataclasses.replace(reading, **{name: getattr(run, name) for name in names if name not in typed})
+
+    paths = _text_files(patterns, reading.encoding or run.encoding)
+    if not paths:
+        return reading
+    reading = with_runs(reading, "parse_special")
+    # Another file may be saved otherwise, and a wrong encoding would garble it without an error.
+    if set(paths) <= set(_text_files([*run.data, *run.val_data], run.encoding)):
+        reading = with_runs(reading, "encoding", "data_format")
+    with_field = with_runs(reading, "text_field")
+    if with_field != reading and any(_has_field(path, with_field) for path in paths):
+        return with_field
+    return reading
+
+
+def reading_for(model: str, patterns: Sequence[str], reading: Reading, typed: Collection[str]) -> Reading:
+    """`reading`, with the choices of the run in the folder `model` that suit these files and are not `typed`."""
+    folder = RunFolder(local_path(model))
+    if not (folder.exists and folder.recipe.is_file()):
+        return reading
+    with warnings.catch_warnings(action="ignore"):  # scoring reads the files again, and gives their notices
+        chosen = _choices(read_recipe(folder.recipe), patterns, reading, typed)
+    taken = {name: value for name, value in vars(chosen).items() if value != getattr(reading, name)}
+    if taken:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in taken.items())
+        warnings.warn(f"The data is read as the run read its own, with {flags}.", stacklevel=2)
+    return dataclasses.replace(chosen, inherited=frozenset(taken))

@@ -1,0 +1,138 @@
+"""What a recipe will need, worked out without allocating: by estimate, or by the real compiler of a TPU or GPU."""
+
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from train.data.corpus import choose_tokenizer, open_sources
+from train.data.records import reading_of
+from train.data.shards import is_prepared
+from train.data.vocabulary import BPE_SIZE
+from train.devices import cost
+from train.devices.layout import Layout, make_layout
+from train.objectives.language import check_objective
+from train.recipe.schema import Recipe
+from train.start.feed import sized
+from train.start.model import open_start
+from train.step import Program
+from train.tools.hlo import Compiled
+from train.tools.targets import Target, open_target
+from transformer.config import Config
+from transformer.devices import Chip, chip_of_device
+from transformer.errors import UserError
+from transformer.profiling import program_bytes
+from transformer.sharding import param_shardings
+from transformer.storage import files
+from transformer.storage.run_folder import RunFolder
+from transformer.trees import flatten
+from transformer.weights.spec import count_params, count_spec, model_spec
+
+
+def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -> tuple[Config, int]:
+    """A recipe's Config and window. The data is read only if the vocabulary's size depends on it."""
+    start = open_start(recipe, chip, folder)
+    config = start.config
+    check_objective(recipe.objective, config)
+    prepared = any(is_prepared(files.local_path(path)) for path in recipe.data)
+    if config.vocab_size is None and recipe.tokenizer == "bpe" and not prepared:
+        config = config.replace(vocab_size=BPE_SIZE)
+    elif config.vocab_size is None:
+        sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe))
+        config = sized(config, choose_tokenizer(recipe.tokenizer, sources, None, not config.causal))
+    return config, start.length
+
+
+def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax.ShapeDtypeStruct]:
+    """A batch as the trainer makes it from a corpus of many documents."""
+    shape = (*layout.rows.shape, length)
+    types: dict[str, type] = {"tokens": np.int32, "targets": np.int32, "segment_ids": np.int32}
+    if not config.causal:
+        types["mask"] = np.bool_
+    return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding) for name, dtype in types.items()}
+
+
+def _compile(program: Program, batch: Any, options: dict[str, Any]) -> tuple[int, str | None]:
+    """Bytes per device, and the program's text if the compiler found room for them."""
+    seed, live = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_))
+    try:
+        with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):  # it names the chips, even if there is one
+            lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, seed, live)
+        compiled = lowered.compile(options)
+        return program_bytes(compiled), compiled.as_text()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise UserError(f"The target's compiler failed: {str(error)[:500]}") from None
+        used = re.search(r"Used ([\d.]+)([GT]) of", str(error))
+        return (int(float(used[1]) * 2 ** {"G": 30, "T": 40}[used[2]]) if used else 0), None
+
+
+def _report(text: str, target: Target | None) -> dict[str, Any]:
+    compiled = Compiled(text)
+    report = {"collectives": compiled.collectives(), "kernels": compiled.kernels()}
+    if target is not None and target.hertz:
+        return report | {"estimated_compute_ms": 1e3 * compiled.cycles() / target.hertz}
+    return report
+
+
+def make_plan(
+    recipe: Recipe, target_name: str | None = None, hlo: Path | None = None, folder: RunFolder | None = None
+) -> dict[str, Any]:
+    """With a target, or a file for the program's text, the step is compiled."""
+    target = None if target_name is None else open_target(target_name)
+    devices = jax.devices() if target is None else target.devices
+    chip = chip_of_device(devices[0])
+    config, length = planned_model(recipe, chip, folder)
+    backend, reason = cost.training_backend(config, length, chip)
+    layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices)
+    program = Program(recipe, config, layout.mesh)
+    limit = cost.device_memory(layout.mesh) if target is None else target.bytes
+    weights = cost.bytes_per_device(program.abstract["weights"])
+    memory = {
+        "weights": weights + cost.bytes_per_device(program.abstract_frozen),
+        "optimizer": cost.bytes_per_device(program.abstract["optimizer"]),
+        "gradients": weights,
+        "activations": cost.activation_bytes(config, length, layout, backend),
+    }
+    needed, method, text = sum(memory.values()), "estimate", None
+    fits = limit is None or needed <= limit
+    hopeless = limit is not None and memory["weights"] + memory["optimizer"] > limit
+    if (target or hlo) and not hopeless:
+        options = {} if target is None else target.compiler_options
+        compiled, text = _compile(program, abstract_batch(layout, length, config), options)
+        if compiled:
+            needed, method = compiled, "compiler"
+        # Only the TPU compiler refuses what does not fit.
+        fits = text is not None and (chip.platform == "tpu" or limit is None or needed <= limit)
+    if hlo and text:
+        files.write_text(hlo, text)
+    elif hlo:
+        warnings.warn(f"The step does not fit, so there is no program to write to {hlo}.", stacklevel=2)
+    spec, parts = flatten(model_spec(config)), Counter[str]()
+    for path, weight in spec.items():
+        kind = "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
+        parts[{"embed": "embeddings", "attn": "attention", "mlp": "feed-forward"}.get(kind, kind)] += count_spec(weight)
+    shardings = flatten(param_shardings(config, layout.mesh))
+    return {
+        "parameters": count_params(config),
+        "parameters_by_part": dict(parts),
+        "flops_per_token": cost.flops_per_token(config, length),
+        "tokens_per_step": recipe.batch_size * length,
+        "devices": f"{layout.mesh.size} x {devices[0].device_kind}",
+        "mesh": dict(layout.mesh.shape),
+        "dtype": config.dtype,
+        "attention": backend,
+        "attention_reason": reason,
+        "estimated_bytes": memory,
+        "bytes_per_device": needed,
+        "method": method,
+        "device_bytes": limit,
+        "fits": fits,
+        "remark": None if target is None or backend != "cudnn" else target.remark,
+        **({} if text is None else _report(text, target)),
+        "weights": {path: {"shape": spec[path].shape, "sharding": list(shardings[path].spec)} for path in spec},
+    }

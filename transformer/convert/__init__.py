@@ -1,0 +1,1 @@
+"""Other libraries' formats: Hugging Face folders and PyTorch modules."""

@@ -1,0 +1,211 @@
+"""Decoder families: GPT-2, Llama, Mistral, Qwen2 and Qwen3."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from transformer.config import Config
+from transformer.convert.hf.keys import optional, positive
+from transformer.convert.hf.tables import SAME, Family, linear, norm, table, third
+from transformer.errors import UserError
+
+GPT2 = Family(
+    "gpt2",
+    ("GPT2Model", "GPT2LMHeadModel"),
+    prefix="transformer.",
+    fixed={},
+    settings={
+        "vocab_size": ("vocab_size", 50257),
+        "max_len": ("n_positions", 1024),
+        "d_model": ("n_embd", 768),
+        "num_layers": ("n_layer", 12),
+        "num_heads": ("n_head", 12),
+        "d_ff": ("n_inner", None),
+        "activation": ("activation_function", "gelu_new"),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "dropout": ("resid_pdrop", 0.1),
+        "attention_dropout": ("attn_pdrop", 0.1),
+    },
+    tensors=table("embed/tokens", "wte")
+    | table("embed/positions", "wpe")
+    | norm("blocks/attn_norm", "h.{}.ln_1")
+    | linear("blocks/attn/q", "h.{}.attn.c_attn", third(0), third(0))
+    | linear("blocks/attn/k", "h.{}.attn.c_attn", third(1), third(1))
+    | linear("blocks/attn/v", "h.{}.attn.c_attn", third(2), third(2))
+    | linear("blocks/attn/out", "h.{}.attn.c_proj", SAME)
+    | norm("blocks/mlp_norm", "h.{}.ln_2")
+    | linear("blocks/mlp/up", "h.{}.mlp.c_fc", SAME)
+    | linear("blocks/mlp/down", "h.{}.mlp.c_proj", SAME)
+    | norm("final_norm", "ln_f")
+    | table("head/tokens", "lm_head"),
+    required={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+        "is_causal": True,
+    },
+    synonyms={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+    ignored=r"h\.\d+\.attn\.(masked_)?bias",  # a stored causal mask
+    write=lambda config: {"embd_pdrop": config.dropout},
+)
+
+LLAMA3_ROPE = {
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_len": "original_max_position_embeddings",
+}
+
+
+def _read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    rope = optional(settings, key, dict, "config.json") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise UserError(f"{key} for each kind of layer is not supported.")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear and llama3 are.")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported.")
+    fields = {"rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0))}
+    if kind != "default":
+        fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
+    if kind == "llama3":
+        fields |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items()}
+        original = settings.get("original_max_position_embeddings") or fields["rope_original_len"]
+        fields["rope_original_len"] = original or settings.get("max_position_embeddings")
+    return fields
+
+
+def _write_rope(config: Config) -> dict[str, Any]:
+    """The older form, which every version of transformers reads."""
+    scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_factor}
+    if config.rope_scaling == "llama3":
+        scaling |= {theirs: getattr(config, ours) for ours, theirs in LLAMA3_ROPE.items()}
+    return {"rope_theta": config.rope_theta, "rope_scaling": None if config.rope_scaling == "none" else scaling}
+
+
+def _write_llama(config: Config) -> dict[str, Any]:
+    if config.d_model % config.num_heads:
+        raise UserError(f"num_heads={config.num_heads} (it must divide d_model)")
+    return _write_rope(config)
+
+
+def _one_window(settings: Mapping[str, Any], window: int | None, first_sliding: int, keys: str) -> int | None:
+    """The window that all layers share. Without layer_types, they slide from layer `first_sliding` on."""
+    depth = positive(settings, "num_hidden_layers", "config.json") or 32
+    kinds = optional(settings, "layer_types", list, "config.json")
+    if kinds is None:
+        sliding = {layer >= first_sliding for layer in (0, depth - 1)}
+    elif len(kinds) != depth or any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
+        raise UserError(f"layer_types must say full_attention or sliding_attention for each of {depth} layers.")
+    else:
+        sliding = {kind == "sliding_attention" for kind in kinds}
+    if window is None or sliding == {False}:
+        return None
+    if sliding == {True}:
+        return window
+    if window >= (positive(settings, "max_position_embeddings", "config.json") or math.inf):
+        return None  # it hides nothing
+    raise UserError(f"A sliding window on only some layers ({keys}) is not supported.")
+
+
+def _read_mistral(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Given layer_types, transformers builds a Ministral, whose layers slide only where that says so."""
+    window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
+    return _read_rope(settings) | {"window": _one_window(settings, window, 0, "layer_types")}
+
+
+def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
+    if not optional(settings, "use_sliding_window", bool, "config.json"):
+        return _read_rope(settings)
+    window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
+    first = optional(settings, "max_window_layers", int, "config.json")
+    keys = "use_sliding_window, with layer_types or max_window_layers"
+    return _read_rope(settings) | {"window": _one_window(settings, window, 28 if first is None else first, keys)}
+
+
+def _write_qwen(config: Config) -> dict[str, Any]:
+    window = {"use_sliding_window": config.window is not None, "sliding_window": config.window}
+    return _write_rope(config) | window | {"max_window_layers": 0}
+
+
+ROTARY_FIXED = {"norm": "rms", "gated": True, "positions": "rotary", "bias": False}
+ROTARY_SETTINGS: dict[str, tuple[str, Any]] = {
+    "vocab_size": ("vocab_size", 32000),
+    "max_len": ("max_position_embeddings", 2048),
+    "d_model": ("hidden_size", 4096),
+    "num_layers": ("num_hidden_layers", 32),
+    "num_heads": ("num_attention_heads", 32),
+    "num_kv_heads": ("num_key_value_heads", None),
+    "head_dim": ("head_dim", None),
+    "d_ff": ("intermediate_size", 11008),
+    "activation": ("hidden_act", "silu"),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tie_embeddings": ("tie_word_embeddings", False),
+    "attention_dropout": ("attention_dropout", 0.0),
+}
+
+LLAMA = Family(
+    "llama",
+    ("LlamaModel", "LlamaForCausalLM"),
+    prefix="model.",
+    fixed=ROTARY_FIXED,
+    settings=ROTARY_SETTINGS | {"bias": ("attention_bias", False), "mlp_bias": ("mlp_bias", False)},
+    tensors=table("embed/tokens", "embed_tokens")
+    | norm("blocks/attn_norm", "layers.{}.input_layernorm")
+    | linear("blocks/attn/q", "layers.{}.self_attn.q_proj")
+    | linear("blocks/attn/k", "layers.{}.self_attn.k_proj")
+    | linear("blocks/attn/v", "layers.{}.self_attn.v_proj")
+    | linear("blocks/attn/out", "layers.{}.self_attn.o_proj")
+    | norm("blocks/attn/q_norm", "layers.{}.self_attn.q_norm")
+    | norm("blocks/attn/k_norm", "layers.{}.self_attn.k_norm")
+    | norm("blocks/mlp_norm", "layers.{}.post_attention_layernorm")
+    | linear("blocks/mlp/gate", "layers.{}.mlp.gate_proj")
+    | linear("blocks/mlp/up", "layers.{}.mlp.up_proj")
+    | linear("blocks/mlp/down", "layers.{}.mlp.down_proj")
+    | norm("final_norm", "norm")
+    | table("head/tokens", "lm_head"),
+    required={"rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True},
+    ignored=r".*rotary_emb\.inv_freq",
+    read=_read_rope,
+    write=_write_llama,
+)
+
+MISTRAL = dataclasses.replace(
+    LLAMA,
+    model_type="mistral",
+    architectures=("MistralModel", "MistralForCausalLM"),
+    settings=ROTARY_SETTINGS
+    | {"window": ("sliding_window", 4096), "num_kv_heads": ("num_key_value_heads", 8)}
+    | {"max_len": ("max_position_embeddings", 131072), "d_ff": ("intermediate_size", 14336)},
+    read=_read_mistral,
+    write=_write_rope,
+)
+
+QWEN2 = dataclasses.replace(
+    LLAMA,
+    model_type="qwen2",
+    architectures=("Qwen2Model", "Qwen2ForCausalLM"),
+    fixed=ROTARY_FIXED | {"qkv_bias": True},
+    settings=ROTARY_SETTINGS
+    | {"vocab_size": ("vocab_size", 151936), "max_len": ("max_position_embeddings", 32768)}
+    | {"d_ff": ("intermediate_size", 22016), "num_kv_heads": ("num_key_value_heads", 32)},
+    read=_read_qwen,
+    write=_write_qwen,
+)
+
+QWEN3 = dataclasses.replace(
+    QWEN2,
+    model_type="qwen3",
+    architectures=("Qwen3Model", "Qwen3ForCausalLM"),
+    fixed=ROTARY_FIXED | {"qk_norm": True, "mlp_bias": False},
+    settings={**QWEN2.settings, "head_dim": ("head_dim", 128), "bias": ("attention_bias", False)},
+)

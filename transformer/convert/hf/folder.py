@@ -1,0 +1,131 @@
+"""A whole Hugging Face folder, in both directions.
+
+What we do not compute with travels in a Model's `details`, so that an export has it again:
+"family", "pooling", "config" and "generation" (keys that an export would not write by itself) and "spare" (tensors).
+"unread_tokenizer" marks the one thing that an export loses.
+"""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformer.config import Config
+from transformer.convert.hf import hub
+from transformer.convert.hf.families import other_settings, read_config, write_config
+from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
+from transformer.convert.hf.sentence import SENTENCE_FILES, read_pooling, write_pooling
+from transformer.convert.hf.tables import Family
+from transformer.convert.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder, write_tokenizer_folder
+from transformer.convert.hf.weights import INDEX, SINGLE, Tensors, shard_names, write_weights
+from transformer.errors import UserError
+from transformer.parts import Params
+from transformer.storage.files import new_folder, read_json, write_json
+from transformer.storage.stored import Opened
+from transformer.text.tokenizer import Tokenizer
+
+ADAPTER = "adapter_config.json"
+OLDER_TOKENIZERS = ("tokenizer_config.json", "vocab.txt", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
+
+
+def download_hf(name: str, revision: str | None) -> Path:
+    """The small files first, so that a model that we cannot compute is refused before its weights are fetched."""
+    small = [*TOKENIZER_FILES, *SENTENCE_FILES, GENERATION, ADAPTER, INDEX]
+    folder = hub.download(name, small, revision, partial=True)
+    _read_model_settings(folder, name)
+    shards = shard_names(folder) if (folder / INDEX).exists() else []
+    has_shards = bool(shards) and all((folder / shard).exists() for shard in shards)
+    if not has_shards and not (folder / SINGLE).exists():
+        hub.download(name, [SINGLE, *shards], revision=folder.name)  # that commit, since a branch may have moved
+    return folder
+
+
+def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any], Family, Config]:
+    if (folder / ADAPTER).exists():
+        raise UserError(
+            f"{name} holds a PEFT adapter ({ADAPTER}), which is not supported. "
+            "Merge it with peft's merge_and_unload, and save the result to a new folder."
+        )
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} is not a run folder, a saved model or a Hugging Face folder with config.json.")
+    settings = read_json(folder / "config.json")
+    return settings, *read_config(settings)
+
+
+def open_hf(folder: Path) -> Opened:
+    settings, family, config = _read_model_settings(folder, folder)
+    tensors = Tensors(folder, family)
+    if settings.get("architectures") != [family.architectures[1]] or config.tie_embeddings or not config.causal:
+        config = tensors.settle_head(config)
+    tensors.check(config)
+
+    generation = read_generation(folder, settings)
+    tokenizer = None
+    if (folder / "tokenizer.json").exists():
+        tokenizer = read_tokenizer_folder(folder, config.vocab_size)
+        tokenizer.settings["end_ids"] = end_ids(generation.get("eos_token_id", settings.get("eos_token_id")), folder)
+
+    others = {key: value for key, value in other_settings(family, settings).items() if key not in GENERATION_KEYS}
+    details = {
+        "family": family.model_type,
+        "pooling": read_pooling(folder),
+        "config": _beyond(others, _token_ids(tokenizer, config) | family.write(config)),
+        "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
+        "spare": tensors.pack_spare(),
+        "unread_tokenizer": tokenizer is None and any((folder / name).exists() for name in OLDER_TOKENIZERS),
+    }
+    details = {key: value for key, value in details.items() if value}
+    return config, tokenizer, details, functools.partial(tensors.load, config)
+
+
+def _beyond(declared: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in declared.items() if key not in written or written[key] != value}
+
+
+def _token_ids(tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+    """Null for a role that has no row: left out, it would take the family's default."""
+    ids: dict[str, Any] = dict.fromkeys(TOKEN_IDS)
+    if tokenizer is not None:
+        for key in TOKEN_IDS:
+            number = tokenizer.role_id(key.removesuffix("_id"))
+            if number is not None and number < (config.vocab_size or 0):
+                ids[key] = number
+    return ids
+
+
+def _generation_ids(tokenizer: Tokenizer | None, config: Config) -> dict[str, Any]:
+    ids = _token_ids(tokenizer, config)
+    if tokenizer is not None and tokenizer.end_ids:
+        ids["eos_token_id"] = tokenizer.end_ids
+    return ids
+
+
+def _generation(tokenizer: Tokenizer | None, config: Config, details: Mapping[str, Any]) -> dict[str, Any]:
+    ids = _generation_ids(tokenizer, config)
+    generation = ids | details.get("generation", {})
+    # Generation here also stops at the tokenizer's own end token, which fine-tuning teaches.
+    if tokenizer is not None and set(tokenizer.end_ids) - set(end_ids(generation["eos_token_id"], "details")):
+        generation["eos_token_id"] = ids["eos_token_id"]
+    return generation
+
+
+def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
+    settings = write_config(config, details.get("family"))
+    family, theirs = read_config(settings)
+    source = details if family.model_type == details.get("family") else {}  # its keys and tensors fit no other
+    settings = _token_ids(tokenizer, config) | settings | source.get("config", {})
+    if tokenizer is None and details.get("unread_tokenizer"):
+        message = f"{path} gets no tokenizer, because its source had no tokenizer.json. Copy the source's files over."
+        warnings.warn(message, stacklevel=3)
+    with new_folder(path) as folder:
+        write_json(folder / "config.json", settings | {"dtype": str(params["embed"]["tokens"].dtype)})
+        if "pooling" in details:
+            write_pooling(folder, details["pooling"], config.d_model)
+        if tokenizer is not None:
+            write_tokenizer_folder(
+                folder, tokenizer, family.model_type, None if "family" in details else config.max_len
+            )
+        if config.causal and (tokenizer is not None or "generation" in details):
+            write_json(folder / GENERATION, _generation(tokenizer, config, details))
+        write_weights(folder, params, family, theirs.replace(head=config.head), source.get("spare"))

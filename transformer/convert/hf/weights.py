@@ -1,0 +1,198 @@
+"""The engine that runs a family's tensor table, from safetensors files to our tree and back."""
+
+import base64
+import contextlib
+import errno
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jax.sharding import Mesh
+
+from transformer.config import Config
+from transformer.convert.hf.tables import Family, Layout
+from transformer.errors import UserError
+from transformer.parts import Params
+from transformer.storage import files
+from transformer.storage.stored import targets
+from transformer.trees import flatten, unflatten
+from transformer.weights.spec import model_spec
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 4 * 2**30
+
+
+@contextlib.contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(file, "numpy") as handle:
+            yield handle
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise UserError(f"{file} is missing, truncated or damaged ({error}). Download it again.") from None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        raise UserError(
+            f"{folder} has no model.safetensors. Pickled weights (pytorch_model.bin) can run code, so they are "
+            "never read. Convert them with transformers' save_pretrained."
+        )
+    return [folder / name for name in shard_names(folder)]
+
+
+def shard_names(folder: Path) -> list[str]:
+    mapping = files.read_json(folder / INDEX).get("weight_map")
+    if not isinstance(mapping, dict):
+        raise UserError(f"{folder / INDEX} has no weight_map.")
+    names = sorted(set(map(str, mapping.values())))
+    for name in names:
+        if Path(name).name != name or name == ".." or "\\" in name:
+            raise UserError(f"{folder / INDEX} names the shard {name!r}, which is outside its folder.")
+    return names
+
+
+class Tensors:
+    """A folder's tensors, under the names that the family's table uses."""
+
+    def __init__(self, folder: Path, family: Family) -> None:
+        self.folder, self.family = folder, family
+        self.places: dict[str, tuple[Path, str]] = {}
+        self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        self.spare: dict[str, tuple[Path, str]] = {}
+        for file in _weight_files(folder):
+            with _open(file) as handle:
+                for stored in handle.keys():  # noqa: SIM118
+                    name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored))
+                    name = name.removeprefix(family.prefix)
+                    if name in self.places:
+                        raise UserError(f"{folder} holds the tensor {name} twice.")
+                    if re.fullmatch(family.spare, name):
+                        self.spare[name] = (file, stored)
+                    elif not re.fullmatch(family.ignored, name):
+                        part = handle.get_slice(stored)
+                        self.places[name] = (file, stored)
+                        self.headers[name] = (tuple(part.get_shape()), part.get_dtype())
+        for alias, name in family.aliases.items():
+            self._rename(alias, name)
+
+    def _rename(self, old: str, new: str) -> None:
+        if old in self.places:
+            self.places[new], self.headers[new] = self.places.pop(old), self.headers.pop(old)
+
+    def read(self, name: str) -> np.ndarray:
+        file, stored = self.places.get(name) or self.spare[name]
+        with _open(file) as handle:  # once per tensor, so that mapped pages do not pile up
+            return handle.get_tensor(stored)
+
+    def pack_spare(self) -> str | None:
+        """The few weights that we never compute with, as text that a checkpoint's manifest can hold."""
+        if not self.spare:
+            return None
+        tensors = {name: self.read(name).astype(np.float32) for name in self.spare}
+        return base64.b64encode(safetensors.numpy.save(tensors)).decode()
+
+    def settle_head(self, config: Config) -> Config:
+        """The files, not config.json, show whether there is a head and whether it has a table of its own."""
+        table, head = (self.family.tensors[f"{part}/tokens"][0] for part in ("embed", "head"))
+        if config.tie_embeddings and head in self.places:
+            if table not in self.places or np.array_equal(self.read(table), self.read(head)):
+                self._rename(head, table)
+            else:
+                config = config.replace(tie_embeddings=False)
+        own = {name for path, name, _ in _rows(self.family, config) if path.startswith("head/")}
+        return config.replace(head="none") if own and not own & self.places.keys() else config
+
+    def check(self, config: Config) -> None:
+        """Every tensor is needed, is there, and has the right shape, before any is read."""
+        spec = flatten(model_spec(config))
+        wanted = {}
+        for path, name, layout in _rows(self.family, config):
+            one = np.broadcast_to(False, spec[path].shape[path.startswith("blocks/") :])
+            *leading, last = layout.write(one).shape
+            wanted[name] = (*leading, last * layout.pieces)
+        for problem, names in (
+            ("lacks", wanted.keys() - self.places),
+            ("has the unexpected", self.places.keys() - wanted),
+        ):
+            if names:
+                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                raise UserError(
+                    f"{self.folder} {problem} tensor {min(names)}{more}. Its weights do not fit its config.json."
+                )
+        for name, (shape, dtype) in self.headers.items():
+            if shape != wanted[name]:
+                raise UserError(
+                    f"The tensor {name} in {self.folder} has shape {shape}; config.json implies {wanted[name]}."
+                )
+            if dtype not in ("F32", "F16", "BF16"):
+                raise UserError(f"The tensor {name} is {dtype}. Only float32, float16 and bfloat16 are supported.")
+
+    def load(self, config: Config, dtype: str, mesh: Mesh | None) -> Params:
+        """One weight at a time, straight onto its devices."""
+        params = {}
+        for path, target in flatten(targets(model_spec(config), dtype, mesh)).items():
+            name, layout = self.family.tensors[path]
+            if path.startswith("blocks/"):
+                host = np.empty(target.shape, target.dtype)
+                for layer in range(config.num_layers):
+                    host[layer] = layout.read(self.read(name.format(layer)))
+            else:
+                host = np.ascontiguousarray(layout.read(self.read(name)), target.dtype)
+            params[path] = jax.make_array_from_callback(
+                target.shape, target.sharding, host.__getitem__
+            ).block_until_ready()
+        return unflatten(params)
+
+
+def _rows(family: Family, config: Config) -> Iterator[tuple[str, str, Layout]]:
+    """(our path, their name, layout) for each tensor of this model, layer by layer."""
+    spec = flatten(model_spec(config))
+    for path, (name, layout) in family.tensors.items():
+        if path in spec:
+            for layer in range(config.num_layers if path.startswith("blocks/") else 1):
+                yield path, name.format(layer), layout
+
+
+def write_weights(folder: Path, params: Params, family: Family, config: Config, spare: str | None = None) -> None:
+    """`config` is the family's: a bias that it has and `params` lacks is written as zeros."""
+    flat = {path: np.asarray(x) for path, x in flatten(params).items()}
+    spec = flatten(model_spec(config))
+    prefix = family.prefix if config.has_head else ""
+    pieces, layers = defaultdict(list), defaultdict[str, int](int)
+    for path, name, layout in _rows(family, config):
+        x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
+        x = x[layers[path]] if path.startswith("blocks/") else x
+        layers[path] += 1
+        pieces[name if path.startswith("head/") else prefix + name].append(layout.write(x))
+    if spare is not None:
+        for name, x in safetensors.numpy.load(base64.b64decode(spare)).items():
+            in_body = name.startswith("pooler.")
+            pieces[prefix + name if in_body else name].append(x.astype(flat["embed/tokens"].dtype))
+    if config.has_head and not config.tie_embeddings:
+        pieces.update({alias: pieces[name] for alias, name in family.aliases.items()})
+    shards, total = defaultdict(list), 0
+    for name, parts in pieces.items():
+        shards[total // SHARD_BYTES].append(name)
+        total += sum(part.nbytes for part in parts)
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards.values(), 1):
+        file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        # safetensors writes wrong data for an array that is not contiguous.
+        tensors = {name: np.ascontiguousarray(np.concatenate(pieces[name], -1)) for name in names}
+        try:
+            safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, f"The weights could not be written: {error}.") from None
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        files.write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -1,1 +1,0 @@
-"""Generation: the sampler, the compiled loop, and the text around it."""

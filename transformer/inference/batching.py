@@ -1,0 +1,94 @@
+"""Running many token sequences of different lengths through few compiled shapes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int
+
+from transformer.config import Config, uses_scan
+from transformer.parts import Params
+from transformer.runtime import batch_options
+from transformer.sharding import batch_sharding
+from transformer.weights.layers import unstack_params
+
+CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
+KEPT_PROGRAMS = 128  # each holds about 90 memory mappings, and Linux allows a process 65,530
+
+
+def bucket(length: int) -> int:
+    """The next multiple of 16, and past 128 the next of four sizes in each doubling."""
+    step = max(16, (1 << (length - 1).bit_length()) // 8)
+    return -(-length // step) * step
+
+
+def shapes_of(arguments: Any) -> tuple[Any, ...]:
+    """What a program is compiled for: the arguments' structure, and each array's shape, type and place."""
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = [(np.shape(x), getattr(x, "dtype", type(x)), getattr(x, "sharding", None)) for x in leaves]
+    return structure, tuple(arrays)
+
+
+@functools.lru_cache(KEPT_PROGRAMS)
+def _jitted(function: Callable[..., Any], static: tuple[str, ...], key: Hashable) -> Callable[..., Any]:
+    """JAX keeps a function's programs while the function lives, so each `key` gets a copy that can be dropped."""
+    copy = functools.wraps(function)(functools.partial(function))
+    return jax.jit(copy, static_argnames=static, compiler_options=batch_options(jax.default_backend()))
+
+
+def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+    """`function(params, *arrays, *static)`, jitted for whole batches. Only the latest programs are kept.
+
+    Compiler options work only on the outermost jit.
+    """
+
+    def call(params: Params, *arguments: Any) -> Any:
+        count = len(arguments) - len(static)
+        one_weight = jax.tree.leaves(params)[0]  # each CPU device's replica needs a program of its own
+        key = shapes_of((one_weight, arguments[:count])), arguments[count:]
+        return _jitted(function, static, key)(params, *arguments)
+
+    return call
+
+
+def replicas(params: Params, config: Config, mesh: Mesh | None) -> list[Params]:
+    """The weights on each CPU device, so that each core can run batches of its own."""
+    if mesh is not None or jax.default_backend() != "cpu":
+        return [params]
+    params = params if uses_scan(config) else unstack_params(params)  # once, not for each batch
+    return [jax.device_put(params, device) for device in jax.local_devices()]
+
+
+def map_sequences(
+    function: Callable[[Params, Int[Array, "B T"], list[int]], Array],
+    sequences: Sequence[Sequence[int]],
+    copies: list[Params],
+    mesh: Mesh | None,
+) -> list[np.ndarray]:
+    """`function(params, tokens, indices)` on batches of like length, with its rows back in the input's order.
+
+    Tokens are padded on the left with -1. `indices` says which sequence each row holds.
+    """
+    budget = CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
+    multiple = 1 if mesh is None else mesh.size // mesh.shape["tensor"]
+    order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
+    pending: list[tuple[list[int], Array]] = []
+    for length, members in itertools.groupby(order, lambda i: bucket(len(sequences[i]))):
+        group = list(members)
+        rows = multiple * math.ceil(min(max(1, budget // length), 1 << (len(group) - 1).bit_length()) / multiple)
+        for start in range(0, len(group), rows):
+            indices = group[start : start + rows]
+            tokens = np.full((rows, length), -1, np.int32)
+            for row, index in enumerate(indices):
+                tokens[row, length - len(sequences[index]) :] = sequences[index]
+            placed = jax.device_put(tokens, batch_sharding(mesh)) if mesh else tokens
+            pending.append((indices, function(copies[len(pending) % len(copies)], placed, indices)))  # type: ignore[arg-type]
+            if len(pending) > 4 * len(copies):  # bound the queue, so that an interrupt is heard
+                pending[-4 * len(copies) - 1][1].block_until_ready()
+    results = {index: row for indices, batch in pending for index, row in zip(indices, np.asarray(batch), strict=False)}
+    return [results[index] for index in range(len(sequences))]

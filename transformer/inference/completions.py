@@ -1,0 +1,151 @@
+"""The host's side of generation: batches, stop strings, streaming and the context limit."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.hooks import Edit
+from transformer.inference.arguments import whole_number
+from transformer.inference.batching import shapes_of
+from transformer.inference.decoding import BATCH_SIZES, Request, batch_size, cache_size, compiled_advance, initial_state
+from transformer.inference.streaming import TextStream
+from transformer.parts import Params
+from transformer.text.tokenizer import Tokenizer
+
+BATCH = BATCH_SIZES[-1]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The new part only. `text` leaves out the end token or stop string; `tokens` keeps them."""
+
+    text: str
+    tokens: list[int]
+    stop_reason: Literal["length", "eos", "stop"]
+
+
+@dataclass
+class Reply:
+    """One prompt's completion as it grows."""
+
+    number: int
+    prompt: list[int]
+    budget: int
+    tokens: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    stop_reason: Literal["length", "eos", "stop"] | None = None
+
+    def context(self, limit: int) -> list[int]:
+        """The prompt and the reply so far, or their latest `limit` / 2 tokens once they fill the context."""
+        latest = self.prompt[-limit:] + self.tokens[-limit:]
+        return latest if len(latest) < limit else latest[-max(1, limit // 2) :]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One call's settings, and the weights in their per-layer form."""
+
+    params: Params
+    config: Config
+    tokenizer: Tokenizer
+    mesh: Mesh | None
+    sampling: tuple[float, float, float]
+    seed: int
+    stops: Sequence[str]
+    ends: Sequence[int]
+    edits: tuple[Edit, ...]
+
+    def complete(self, replies: list[Reply]) -> list[Completion]:
+        by_length = sorted(replies, key=lambda reply: len(reply.prompt))
+        for start in range(0, len(replies), BATCH):
+            # An edit may hold a value for each row, so the rows keep the prompts' order.
+            batch = sorted(by_length[start : start + BATCH], key=lambda reply: reply.number)
+            for _ in self._grow(batch, 8 if self.stops else 2**30):
+                pass
+        return [Completion("".join(r.pieces), r.tokens, r.stop_reason or "length") for r in replies]
+
+    def stream(self, reply: Reply) -> Iterator[str]:
+        """Pieces of text. Half a character, or what may become a stop string, waits for the next token."""
+        for _ in self._grow([reply], 1):
+            yield from filter(None, reply.pieces)
+            reply.pieces.clear()
+
+    def _add(self, reply: Reply, text: TextStream, tokens: list[int]) -> None:
+        """Take new tokens, of which only the last can be an end token."""
+        step = 1 if self.stops else max(1, len(tokens))  # a stop string may end at any token
+        for start in range(0, len(tokens), step):
+            if reply.stop_reason is not None:
+                return
+            new = tokens[start : start + step]
+            reply.tokens += new
+            if new[-1] in self.ends:
+                reply.stop_reason = "eos"
+                new = new[:-1]
+            elif len(reply.tokens) == reply.budget:
+                reply.stop_reason = "length"
+            reply.pieces.append(text.add(new, last=reply.stop_reason is not None))
+            if text.stopped:
+                reply.stop_reason = "stop"
+
+    def _grow(self, replies: list[Reply], stride: int) -> Iterator[None]:
+        """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
+        size = cache_size(max(min(len(r.prompt) + r.budget, self.config.max_len) for r in replies))
+        rows = len(replies) if self.edits else batch_size(len(replies))  # an edit sees the caller's own batch
+        advance = compiled_advance(self.config, self.mesh, (rows, size, shapes_of(self.edits)))
+        texts = [TextStream(self.tokenizer, reply.prompt, self.stops) for reply in replies]
+        while any(r.stop_reason is None and r.budget for r in replies):
+            request = self._request(replies, rows, size)
+            state, step = initial_state(self.config, rows, size, self.mesh), 0
+            while True:
+                state = advance(self.params, state, request, np.int32(min(step + stride, size)))
+                tokens, reached, done, broken = jax.device_get((state.tokens, state.step, state.done, state.broken))
+                if broken:
+                    raise UserError("The model's logits are NaN. Its weights, or an edit, are not finite.")
+                for reply, text, row in zip(replies, texts, tokens[:, step:reached].tolist(), strict=False):
+                    self._add(reply, text, [token for token in row if token >= 0])
+                step = int(reached)
+                yield
+                if all(over or reply.stop_reason for over, reply in zip(done, replies, strict=False)):
+                    break
+
+    def _request(self, replies: list[Reply], rows: int, size: int) -> Request:
+        """Rows past the replies are padding: the first prompt's first token, with nothing to write."""
+        limit, vocab = self.config.max_len, self.config.vocab_size or 0
+        prompt = np.zeros((rows, size), np.int32)
+        prompt[:, 0] = replies[0].prompt[0]
+        lengths, budgets = np.ones(rows, np.int32), np.zeros(rows, np.int32)
+        streams = np.zeros((rows, 3), np.uint32)
+        for row, reply in enumerate(replies):
+            context = reply.context(limit)
+            prompt[row, : len(context)], lengths[row] = context, len(context)
+            budgets[row] = min(reply.budget - len(reply.tokens), max(1, limit - len(context)))
+            streams[row] = self.seed % 2**32, reply.number, len(reply.tokens)
+        decodable, ends = (np.isin(np.arange(vocab), ids) for ids in (self.tokenizer.ids, self.ends))
+        arrays = jax.device_put(
+            (prompt, lengths, budgets, streams, decodable, ends, np.array(self.sampling, np.float32))
+        )
+        return Request(*arrays, edits=self.edits)  # type: ignore[misc]
+
+
+def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, limit: int, slide: bool) -> list[Reply]:
+    """Refuse what does not fit the context, unless the caller asked to slide."""
+    budget = 128 if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, least=0)
+    replies = [Reply(number, prompt, budget) for number, prompt in enumerate(prompts)]
+    if slide:
+        return replies
+    if max_new_tokens is None:
+        replies = [dataclasses.replace(r, budget=min(r.budget, max(1, limit - len(r.prompt)))) for r in replies]
+    for reply in replies:
+        if (total := len(reply.prompt) + reply.budget) > limit:
+            raise UserError(
+                f"A prompt of {len(reply.prompt)} tokens and {reply.budget} new ones make {total}, but the model's "
+                f"context holds {limit}. Ask for fewer, or let it forget the oldest with slide=True (--slide)."
+            )
+    return replies

@@ -1,0 +1,137 @@
+"""One vector for a whole text, from its tokens' hidden states."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+from tokenizers import normalizers
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.checks import check_range
+from transformer.functional.network import forward
+from transformer.inference.batching import map_sequences, tuned
+from transformer.parts import Params
+from transformer.text.tokenizer import Tokenizer
+from transformer.text.truncation import WINDOW, first_ids, last_ids
+
+MODES = ("mean", "cls", "max", "last")
+PLAIN_MEAN = {"mode": "mean", "normalize": False}
+
+
+def pool(
+    params: Params, tokens: Int[Array, "B T"], config: Config, mode: str, normalize: bool, skip: int = 0
+) -> Float[Array, "B D"]:
+    """`tokens` is padded on the left with -1. The first `skip` of each row are read, but not pooled."""
+    real = tokens >= 0
+    hidden = forward(params, tokens, config, mask=real, logits=None).hidden.astype(jnp.float32)
+    pooled = real & (real.cumsum(1) > skip)
+    if mode == "mean":
+        vectors = jnp.where(pooled[..., None], hidden, 0).sum(1) / jnp.maximum(pooled.sum(1, keepdims=True), 1)
+    elif mode == "max":
+        vectors = jnp.where(pooled[..., None], hidden, -jnp.inf).max(1)
+    elif mode == "cls":
+        vectors = hidden[jnp.arange(len(tokens)), pooled.argmax(1)]
+    else:
+        vectors = hidden[:, -1]
+    if normalize:
+        return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return vectors
+
+
+def embed_texts(
+    texts: Sequence[str],
+    tokenizer: Tokenizer,
+    config: Config,
+    details: Mapping[str, Any],
+    copies: list[Params],
+    mesh: Mesh | None,
+) -> Float[np.ndarray, "N D"]:
+    """A row for each text, as `details["pooling"]` says. A text with no token to pool gets zeros."""
+    pooling = details.get("pooling", PLAIN_MEAN)
+    if "unsupported" in pooling or pooling["mode"] not in MODES:
+        name = pooling.get("unsupported", pooling["mode"])
+        raise UserError(f"The sentence-transformers step {name!r} is not supported. Poolings are: {', '.join(MODES)}.")
+    if pooling.get("lower"):
+        tokenizer = _lower_casing(tokenizer)
+    limit = _limit(tokenizer, config, details)
+    prompt = pooling.get("prompts", {}).get(pooling.get("default_prompt_name"), "")
+    rows = _inputs(texts, tokenizer, limit, prompt)
+    for row in rows:
+        check_range("Token id", np.array(row, int), config.vocab_size or 0)
+
+    skip = 0
+    if prompt and not pooling.get("include_prompt", True):
+        alone = tokenizer.encode(prompt, add_special=True)[:limit]
+        skip = len(alone)
+        if alone and alone[-1] in tokenizer.special_ids.values():  # it closes the text, not the prompt
+            skip -= 1
+    empty = [number for number, row in enumerate(rows, 1) if len(row) <= skip]
+    if empty:
+        message = (
+            f"{len(empty)} of {len(rows)} texts have no tokens and get a row of zeros; the first is text {empty[0]}."
+        )
+        warnings.warn(message, stacklevel=3)
+
+    filled = [index for index, row in enumerate(rows) if len(row) > skip]
+    pooled = tuned(pool, "config", "mode", "normalize", "skip")
+    results = map_sequences(
+        lambda params, tokens, _: pooled(params, tokens, config, pooling["mode"], pooling["normalize"], skip),
+        [rows[index] for index in filled],
+        copies,
+        mesh,
+    )
+    width = min(pooling.get("truncate_dim", config.d_model), config.d_model)
+    vectors = np.zeros((len(rows), width), np.float32)
+    for index, vector in zip(filled, results, strict=True):
+        vectors[index] = vector[:width]
+    return vectors
+
+
+def _limit(tokenizer: Tokenizer, config: Config, details: Mapping[str, Any]) -> int:
+    declared = details.get("pooling", {}).get("max_len")
+    if declared is None and "family" in details:  # a tokenizer that a new model borrowed has another model's limit
+        declared = tokenizer.settings.get("model_max_length")
+    return int(min(declared or config.max_len, config.max_len))
+
+
+@functools.lru_cache(2)
+def _lower_casing(tokenizer: Tokenizer) -> Tokenizer:
+    """As a step of the tokenizer: `str.lower` would copy the text, and treats a final sigma otherwise."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    steps = [normalizers.Lowercase()]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    return Tokenizer(backend.to_str(), tokenizer.settings)
+
+
+def _inputs(texts: Sequence[str], tokenizer: Tokenizer, limit: int, prompt: str = "") -> list[list[int]]:
+    """Each text's ids after the prompt, wrapped as the model expects, and cut to `limit` with a notice."""
+    opening, closing = tokenizer.wrapping
+    room = max(0, limit - len(opening) - len(closing))
+    keeps_end = tokenizer.settings.get("truncation_side") == "left"
+    rows, cut = [], []
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise UserError(f"Expected text, got a {type(text).__name__}.")
+        if len(text) <= WINDOW:
+            ids = tokenizer.encode(prompt + text)
+        elif keeps_end:
+            ids = last_ids(tokenizer, prompt + text, room + 1)
+        else:
+            ids = first_ids(tokenizer, prompt + text, room + 1)
+        if len(ids) > room:
+            cut.append(number)
+            ids = ids[len(ids) - room :] if keeps_end else ids[:room]
+        rows.append(opening + ids + closing)
+    if cut:
+        message = f"{len(cut)} of {len(rows)} texts were cut to {limit} tokens; the first is text {cut[0]}."
+        warnings.warn(message, stacklevel=4)
+    return rows

@@ -1,0 +1,54 @@
+"""A reply's text as its tokens arrive, at a fixed cost for each."""
+
+from collections.abc import Sequence
+
+from transformer.text.joins import shared_length
+from transformer.text.tokenizer import REPLACEMENT, Tokenizer
+
+LOOKBACK = 8  # earlier tokens decoded with a new one, so that a first space or a split character survives
+UNFINISHED = 3  # bytes that a character may have without being whole; each decodes to at most one U+FFFD
+
+
+class TextStream:
+    """Half a character, or what may become a stop string, waits for the next token."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self.tokenizer, self.stops = tokenizer, stops
+        self.recent = list(prompt[-LOOKBACK:])
+        self.known = tokenizer.decode(self.recent)  # the part of `recent`'s text that is accounted for
+        self.waiting = ""  # whole characters that a stop string starts with
+        self.stopped = False
+
+    def add(self, tokens: Sequence[int], last: bool = False) -> str:
+        """The text that these tokens settle. After the `last`, nothing waits."""
+        text = self.waiting + self._characters(tokens, last)
+        found = [text.index(stop) for stop in self.stops if stop in text]
+        if found:
+            self.stopped = True
+            return text[: min(found)]
+        settled = len(text) if last else self._possible_stop(text)
+        self.waiting = text[settled:]
+        return text[:settled]
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest ending of `text` that begins a stop string starts."""
+        earliest = len(text) - max(map(len, self.stops), default=0)
+        for start in range(max(0, earliest), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self.stops):
+                return start
+        return len(text)
+
+    def _characters(self, tokens: Sequence[int], last: bool) -> str:
+        self.recent += tokens
+        text = self.tokenizer.decode(self.recent)
+        unfinished = 0 if last else min(UNFINISHED, len(text) - len(text.rstrip(REPLACEMENT)))
+        whole = text[: len(text) - unfinished]
+        if self.known.startswith(whole):
+            return ""
+        # They differ only if the prompt ended inside a character, which the reply has completed.
+        new = whole[shared_length(self.known, whole) :]
+        if len(self.recent) > 2 * LOOKBACK:
+            self.recent = self.recent[-LOOKBACK:]
+            text = self.tokenizer.decode(self.recent)
+        self.known = text[: len(text) - unfinished]
+        return new

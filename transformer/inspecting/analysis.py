@@ -1,0 +1,77 @@
+"""Two tools built on capture and edits: the logit lens, and activation patching."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.hooks import SITES, Edit
+from transformer.functional.inputs import check_inputs
+from transformer.functional.layers import norm
+from transformer.functional.network import Ids, forward, unembed
+from transformer.parts import Params
+from transformer.weights.checks import check_entries
+from transformer.weights.layers import unstack_params
+from transformer.weights.spec import model_spec
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def logit_lens(params: Params, resid: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
+    """The logits that the model would give if it stopped at these values of the "resid" site."""
+    check_entries(params, model_spec(config), "final_norm")
+    return unembed(params, norm(params["final_norm"], resid, config) if config.final_norm else resid, config)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "metric", "site", "over"))
+def _sweep(
+    params: Params,
+    clean: Array,
+    corrupted: Array,
+    mask: Array | None,
+    config: Config,
+    metric: Callable[[Array], Array],
+    site: str,
+    over: str,
+) -> Array:
+    params = unstack_params(params) if config.scan is None else params  # once, not once per cell
+    source = forward(params, clean, config, mask=mask, capture=site, logits=None).activations[site]
+    count = source.shape[1 + SITES[site].replace("G", "H").index("H" if over == "heads" else "T")]
+
+    def cell(index: Array) -> Array:
+        edit = Edit.replace(site, source, layers=index // count, **{over: index % count})
+        return metric(forward(params, corrupted, config, mask=mask, edits=[edit], logits="last").logits)  # type: ignore[arg-type]
+
+    results = jax.lax.map(cell, jnp.arange(config.num_layers * count))
+    return results.reshape(config.num_layers, count, *results.shape[1:])
+
+
+def patching_sweep(
+    params: Params,
+    clean: Ids,
+    corrupted: Ids,
+    config: Config,
+    metric: Callable[[Float[Array, "B V"]], Array],
+    *,
+    over: Literal["heads", "positions"] = "heads",
+    site: str | None = None,
+    mask: Bool[Array, "B T"] | None = None,
+) -> Float[Array, "L N"]:
+    """`metric(last logits)` on `corrupted`, with one head or position of one layer taken from `clean`.
+
+    `site` defaults to "head_out" over heads and "resid" over positions. The sweep is one compiled program.
+    """
+    if over not in ("heads", "positions") or site == "embed":
+        raise UserError("A sweep is over 'heads' or 'positions', at a site inside the blocks.")
+    if np.shape(clean) != np.shape(corrupted):
+        raise UserError(f"clean and corrupted must have one shape, got {np.shape(clean)} and {np.shape(corrupted)}.")
+    site = site or ("head_out" if over == "heads" else "resid")
+    Edit.zero(site, **{over: 0})  # refuses an unknown site, or one with no heads
+    absent: dict[str, Any] = dict(mask=mask, segment_ids=None, token_type_ids=None, positions=None)
+    first, second = (check_inputs(config, tokens=tokens, **absent) for tokens in (clean, corrupted))
+    return _sweep(params, first["tokens"], second["tokens"], first["mask"], config, metric, site, over)

@@ -1,0 +1,106 @@
+"""A trace as plain text."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich.cells import cell_len
+
+from transformer.inspecting.text import piece_label, printable
+
+if TYPE_CHECKING:
+    from transformer.inspecting.trace import Trace
+
+DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
+
+
+def _vector(x: np.ndarray) -> str:
+    return "[" + " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS]) + (" …]" if len(x) > DIMENSIONS else "]")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  " + "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in cells
+    ]
+
+
+def _embeddings(trace: "Trace", token: int, labels: list[str]) -> list[str]:
+    first = max(0, min(token - TOKENS // 2, len(labels) - TOKENS))
+    shown = range(first, min(first + TOKENS, len(labels)))
+    columns = {
+        "embedding row": trace.token_rows,
+        "position": trace.position_rows,
+        "input to layer 0": trace.activations["embed"],
+    }
+    present = {name: x for name, x in columns.items() if x is not None}
+    rows = ([t, labels[t], trace.ids[t], *(_vector(x[t]) for x in present.values())] for t in shown)
+    title = f"Tokens ({len(shown)} of {len(labels)})" if len(shown) < len(labels) else "Tokens"
+    return [title, *_table(["#", "piece", "id", *present], rows)]
+
+
+def _attention(trace: "Trace", layer: int, head: int, token: int, labels: list[str]) -> list[str]:
+    at = {site: x[layer] for site, x in trace.activations.items() if site != "embed"}
+    group = head * at["k"].shape[1] // at["q"].shape[1]
+    raw, scaled, weights = (at[site][head, token] for site in ("raw_scores", "attn_scores", "attn_weights"))
+    seen = np.flatnonzero(trace.visible[token])
+    shown = np.sort(seen[np.argsort(-weights[seen], kind="stable")[:KEYS]])
+    rows = (
+        [
+            s,
+            labels[s],
+            _vector(at["k"][s, group]),
+            f"{raw[s]:8.3f}",
+            f"{scaled[s]:7.3f}",
+            f"{weights[s]:.3f} {'█' * round(10 * weights[s])}",
+            _vector(at["v"][s, group]),
+        ]
+        for s in shown
+    )
+    rest = []
+    if len(seen) > KEYS:
+        weight = max(0, 1 - weights[shown].sum())
+        rest.append(f"  and {len(seen) - len(shown)} more keys, with weight {weight:.3f} in all")
+    return [
+        f"Layer {layer}, head {head}, token {token} {labels[token]}",
+        f"  query        {_vector(at['q'][token, head])}",
+        *_table(["#", "piece", "key", "     q·k", " scaled", "weight", "value"], rows),
+        *rest,
+        f"  mixed value  {_vector(at['head_out'][token, head])}",
+    ]
+
+
+def _layers(trace: "Trace", token: int, labels: list[str]) -> list[str]:
+    sizes = [np.linalg.norm(trace.activations[site][:, token], axis=-1) for site in ("attn_out", "mlp_out", "resid")]
+    tops = [
+        "  ".join(f"{piece_label(p)} {chance:.0%}" for p, chance in layer[token][:3]) for layer in trace.predictions
+    ]
+    rows = ([i, *(f"{size[i]:8.2f}" for size in sizes), *tops[i : i + 1]] for i in range(trace.config.num_layers))
+    header = ["layer", "attention", "feed-forward", "  stream"]
+    if tops:
+        header.append("top predictions")
+    return [
+        f"Token {token} {labels[token]} by layer: the length of each update, and of the residual stream",
+        *_table(header, rows),
+    ]
+
+
+def _comparison(trace: "Trace") -> list[str]:
+    stages = ["table", *range(trace.config.num_layers)]
+    rows = ([stage, *(f"{cosines[i]:.3f}" for cosines in trace.similarity.values())] for i, stage in enumerate(stages))
+    return [
+        f"Cosine with the same word in: {printable(trace.compared or '')}",
+        *_table(["layer", *trace.similarity], rows),
+    ]
+
+
+def render(trace: "Trace", layer: int, head: int, token: int) -> str:
+    labels = [piece_label(piece) for piece in trace.pieces]
+    sections = [
+        _embeddings(trace, token, labels),
+        _attention(trace, layer, head, token, labels),
+        _layers(trace, token, labels),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections + ([_comparison(trace)] if trace.similarity else []))

@@ -1,0 +1,176 @@
+"""Trace: the real numbers of one forward pass."""
+
+import functools
+import html
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.attention import attention_scores
+from transformer.functional.call import begin
+from transformer.functional.checks import check_range
+from transformer.functional.hooks import SITES
+from transformer.functional.network import forward
+from transformer.functional.positions import sinusoids
+from transformer.inference.arguments import whole_number
+from transformer.inference.batching import tuned
+from transformer.inspecting import page, terminal
+from transformer.inspecting.analysis import logit_lens
+from transformer.parts import Params
+from transformer.storage.files import write_text
+from transformer.text.tokenizer import Tokenizer
+
+MAX_TOKENS = 256
+TOP = 5
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Trace:
+    """One text's pass. Print it, show it in a notebook, or read its arrays: they have no batch axis."""
+
+    text: str
+    pieces: list[str]
+    ids: list[int]
+    config: Config
+    token_rows: Float[np.ndarray, "T D"]
+    position_rows: Float[np.ndarray, "T D"] | None  # None if positions are not added to the rows
+    activations: dict[str, np.ndarray]  # by site, and "raw_scores": q k^T before scaling
+    visible: Bool[np.ndarray, "T T"]
+    predictions: list[list[list[tuple[str, float]]]]  # [layer][token]: the logit lens's top pieces
+    compared: str | None
+    similarity: dict[str, list[float]]  # for each shared word: the cosine at the input, and after each layer
+    last_token: int  # the last one that is not special
+
+    def render(self, *, layer: int = 0, head: int = 0, token: int | None = None) -> str:
+        """The compact view for a terminal, with one layer, head and token opened up."""
+        return terminal.render(self, *self._view(layer, head, token))
+
+    def html(self, *, layer: int = 0, head: int = 0, token: int | None = None) -> str:
+        """One self-contained page, which opens at this layer, head and token."""
+        return page.render(self, *self._view(layer, head, token))
+
+    def save_html(self, path: str | os.PathLike[str], **view: Any) -> None:
+        write_text(Path(path), self.html(**view))
+
+    def _view(self, layer: int, head: int, token: int | None) -> tuple[int, ...]:
+        chosen = {"layer": layer, "head": head, "token": self.last_token if token is None else token}
+        chosen = {name: whole_number(name, index) for name, index in chosen.items()}
+        counts = (self.config.num_layers, self.activations["q"].shape[2], len(self.ids))
+        for (name, index), count in zip(chosen.items(), counts, strict=True):
+            if not -count <= index < count:
+                raise UserError(f"There is no {name} {index}. Choose from 0 to {count - 1}.")
+        return tuple(index % count for index, count in zip(chosen.values(), counts, strict=True))
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" title="Trace" style="width:100%;height:900px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
+
+    def __str__(self) -> str:
+        return self.render()
+
+    def __repr__(self) -> str:
+        return f"Trace({len(self.ids)} tokens, {self.config.num_layers} layers)"
+
+
+def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[str, Any]:
+    out = forward(params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None)
+    sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
+    sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
+    length, table = tokens.shape[1], params["embed"]
+    added = sinusoids(jnp.arange(length)[None], config.d_model)[0] if config.positions == "sinusoidal" else None
+    numbers = {
+        "sites": sites,
+        "rows": table["tokens"][tokens[0]],
+        "added": table["positions"][:length] if "positions" in table else added,
+    }
+    numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
+    if config.has_head:
+
+        def top(resid: Array) -> Any:
+            return tuple(
+                jax.lax.top_k(jax.nn.softmax(logit_lens(params, resid, config)), min(TOP, config.vocab_size or 0))
+            )
+
+        numbers["top"] = jax.lax.map(top, sites["resid"])
+    return numbers | {"visible": begin(config, tokens.shape)[0].mask.dense()}
+
+
+def _run(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tuple[Any, dict[str, Any]]:
+    ids, limit = tokenizer.encode(text, add_special=True), min(MAX_TOKENS, config.max_len)
+    if not 0 < len(ids) <= limit:
+        raise UserError(f"A trace of this model takes 1 to {limit} tokens, and the text has {len(ids)}.")
+    check_range("Token id", np.array(ids), config.vocab_size or 0)
+    numbers = tuned(_numbers, "config")(params, np.array([ids]), config.replace(attention="plain"))
+    return tokenizer.backend.encode(text), jax.device_get(numbers)
+
+
+def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str, Float[np.ndarray, "L+1 D"]]:
+    """Each word's last token: its row of the table, then its vector after each layer."""
+    states = np.concatenate([numbers["rows"][None], numbers["sites"]["resid"]])
+    vectors: dict[str, np.ndarray] = {}
+    for word in re.finditer(r"\w+", text):
+        covering = [t for t, (start, end) in enumerate(encoding.offsets) if start < word.end() <= end]
+        if covering:
+            vectors.setdefault(word[0].lower(), states[:, covering[-1]])
+    return vectors
+
+
+def _cosines(a: np.ndarray, b: np.ndarray) -> list[float]:
+    return ((a * b).sum(-1) / np.maximum(np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1), 1e-30)).tolist()
+
+
+def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None) -> Trace:
+    encoding, numbers = _run(params, config, tokenizer, text)
+    if not all(np.isfinite(x).all() for site, x in numbers["sites"].items() if site != "attn_scores"):
+        raise UserError("The model's activations are not finite on this text, so there is nothing to show.")
+    similarity = {}
+    if compare is not None:
+        here, there = (
+            _word_vectors(text, encoding, numbers),
+            _word_vectors(compare, *_run(params, config, tokenizer, compare)),
+        )
+        similarity = {word: _cosines(vectors, there[word]) for word, vectors in here.items() if word in there}
+        if not similarity:
+            raise UserError("The two texts share no word, so there is nothing to compare.")
+
+    @functools.cache
+    def piece(number: int) -> str:
+        return tokenizer.backend.decode([number], skip_special_tokens=False) or f"<{number}>"
+
+    # A token that holds part of a character cannot be decoded alone.
+    spans = zip(encoding.ids, encoding.offsets, strict=True)
+    pieces = [
+        f"{text[start:end]}…" if "\ufffd" in piece(i) and "\ufffd" not in text[start:end] else piece(i)
+        for i, (start, end) in spans
+    ]
+    chances, choices = (x.tolist() for x in numbers.get("top", np.zeros((2, 0))))
+    predictions = [
+        [list(zip(map(piece, ids), ps, strict=True)) for ids, ps in zip(*layer, strict=True)]
+        for layer in zip(choices, chances, strict=True)
+    ]
+    length = len(pieces)
+    visible = np.ones((length, length), bool) if numbers["visible"] is None else numbers["visible"][0, 0]
+    last = max((t for t, special in enumerate(encoding.special_tokens_mask) if not special), default=0)
+    return Trace(
+        text,
+        pieces,
+        encoding.ids,
+        config,
+        numbers["rows"],
+        numbers["added"],
+        numbers["sites"],
+        visible,
+        predictions,
+        compare,
+        similarity,
+        last,
+    )

@@ -1,0 +1,1 @@
+"""Our own formats: checkpoints, saved models and run folders."""

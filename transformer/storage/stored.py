@@ -1,0 +1,79 @@
+"""Our own stored models: finding one in a run folder or a saved folder, and reading or writing its weights."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, make_single_device_sharding
+
+from transformer.config import Config, from_record, to_record
+from transformer.errors import UserError
+from transformer.parts import Params, Part, Spec
+from transformer.sharding import spec_shardings
+from transformer.storage import checkpoint
+from transformer.storage.run_folder import RunFolder
+from transformer.text.tokenizer import Tokenizer
+from transformer.weights import lora
+from transformer.weights.spec import model_spec
+
+Parts = Iterable[Part | Callable[..., Any]]
+# A model's Config, tokenizer and details, and a function of (dtype, mesh) that reads its weights.
+Opened = tuple[Config, Tokenizer | None, dict[str, Any], Callable[[str, Mesh | None], Params]]
+
+
+class VanishedError(UserError):
+    """A checkpoint was deleted while it was being read."""
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[Path]:
+    try:
+        yield folder
+    except Exception:
+        if folder.exists():
+            raise
+        raise VanishedError(f"The trainer deleted {folder} while it was being read. Try again.") from None
+
+
+def is_stored(path: Path) -> bool:
+    return RunFolder(path).exists or any((path / name).exists() for name in (checkpoint.MANIFEST, "params"))
+
+
+def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
+    """Where each weight should be put, and as what."""
+    here = make_single_device_sharding(jax.local_devices()[0])
+    shardings = jax.tree.map(lambda _: here, spec) if mesh is None else spec_shardings(spec, mesh)
+    return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
+
+
+def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
+    run = RunFolder(path)
+    if not run.exists and step != "latest":
+        raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps.")
+    folder = run.find(step) if run.exists else path
+    with _reading(folder):
+        manifest = checkpoint.verify(folder, skip="state")
+        tokenizer = checkpoint.stored_tokenizer(folder, manifest)
+    config = from_record(manifest["config"], parts)
+
+    def read(dtype: str, mesh: Mesh | None) -> Params:
+        adapters = manifest.get("lora")
+        wanted = {"params": targets(model_spec(config), "float32" if adapters else dtype, mesh)}
+        if adapters:
+            wanted["lora"] = targets(lora.lora_spec(config, adapters["rank"]), "float32", mesh)
+        with _reading(folder):
+            trees = checkpoint.restore(folder, wanted)
+        if not adapters:
+            return trees["params"]
+        merged = lora.merge(trees["params"], trees["lora"], adapters["scale"])
+        return jax.tree.map(lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, trees["params"])
+
+    return config, tokenizer, manifest["details"], read
+
+
+def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:
+    trees = {"params": jax.tree.map(jnp.asarray, params)}
+    checkpoint.save(path, trees, {"config": to_record(config), "details": details}, tokenizer)

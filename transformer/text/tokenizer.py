@@ -1,0 +1,240 @@
+"""Tokenizer: a Hugging Face `tokenizers` pipeline, and what its special tokens are for."""
+
+import functools
+import itertools
+import json
+import operator
+import re
+import secrets
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from transformer.errors import UserError
+
+END, MASK = "<|endoftext|>", "<|mask|>"
+REPLACEMENT = "\ufffd"  # stands for bytes that are no character
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how a tokenizer with byte fallback names a byte
+# For folders whose tokenizer_config.json leaves a role to its tokenizer class.
+USUAL_NAMES = {
+    "eos_token": (END, "</s>", "<|end_of_text|>"),
+    "bos_token": ("<s>", "<|begin_of_text|>", END),
+    "mask_token": (MASK, "[MASK]", "<mask>"),
+    "pad_token": ("[PAD]", "<pad>"),
+}
+
+
+class Tokenizer:
+    """Text to ids and back. `settings` is a tokenizer_config.json: special tokens and the chat template."""
+
+    def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
+        self.definition = definition
+        self.settings = dict(settings or {})
+        self.backend = self._build(parse_special=False)
+        self._checked: set[str] = set()
+
+    def _build(self, parse_special: bool) -> tokenizers.Tokenizer:
+        try:
+            backend = tokenizers.Tokenizer.from_str(self.definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"tokenizer.json cannot be read: {error}.") from None
+        backend.no_truncation()  # a file may ask for either, and would cut text without a word
+        backend.no_padding()
+        backend.encode_special_tokens = not parse_special
+        return backend
+
+    @functools.cached_property
+    def _parsing_backend(self) -> tokenizers.Tokenizer:
+        return self._build(parse_special=True)
+
+    @functools.cached_property
+    def ids(self) -> list[int]:
+        """All the ids that can be decoded."""
+        return sorted(self.backend.get_vocab().values())
+
+    @property
+    def vocab_size(self) -> int:
+        return self.ids[-1] + 1
+
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the special tokens that are typed in a text."""
+        return any_of(self.special_ids)
+
+    def role(self, role: str) -> str | None:
+        """The text of the "eos_token", "bos_token", "mask_token" or "pad_token", if there is one."""
+        usual = next((name for name in USUAL_NAMES[role] if name in self.special_ids), None)
+        named = self.settings.get(role, usual)
+        return named.get("content") if isinstance(named, dict) else named
+
+    def role_id(self, role: str) -> int | None:
+        return None if (name := self.role(role)) is None else self.backend.token_to_id(name)
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids that end a generated text."""
+        return sorted(i for i in {*self.settings.get("end_ids", ()), self.role_id("eos_token")} if i is not None)
+
+    @functools.cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The ids that `add_special` puts before and after a text."""
+        encoding = self.backend.encode("a")
+        added = encoding.special_tokens_mask
+        first = added.index(0) if 0 in added else len(added)
+        return encoding.ids[:first], [i for i, flag in zip(encoding.ids[first:], added[first:], strict=True) if flag]
+
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        """`add_special` wraps the text as the model expects. "[MASK]" stays text unless `parse_special`."""
+        if not isinstance(text, str):
+            raise UserError(f"Expected text, got a {type(text).__name__}.")
+        self.check_characters(self.special_pattern.sub("", text) if parse_special else text)
+        backend = self._parsing_backend if parse_special else self.backend
+        return backend.encode(text, add_special_tokens=add_special).ids
+
+    def encode_batch(self, texts: list[str], *, parse_special: bool = False) -> list[list[int]]:
+        """`encode` on all cores, for texts that have been through `check_characters`."""
+        backend = self._parsing_backend if parse_special else self.backend
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Bytes that are no character become U+FFFD, and the characters beside them stay."""
+        numbers = checked_ids(ids, self.vocab_size)
+        text = self.backend.decode(numbers, skip_special_tokens=False)
+        if REPLACEMENT not in text or not self._has_byte_fallback:
+            return text
+        tokens = filter(None, map(self.backend.id_to_token, numbers))
+        return self.backend.decoder.decode(_mend_bytes(tokens))
+
+    @functools.cached_property
+    def _has_byte_fallback(self) -> bool:
+        decoder = self.backend.decoder
+        return decoder is not None and "<0x41>" not in decoder.decode(["<0x41>"])
+
+    def check_characters(self, text: str, source: str = "the text") -> None:
+        """Refuse characters that would vanish, and warn of those that become the unknown token."""
+        fresh = sorted(set(text) - self._checked)
+        if not fresh:
+            return
+        if any("\ud800" <= c <= "\udfff" for c in fresh):
+            raise UserError(f"{source} holds half of a surrogate pair, which is not valid Unicode.")
+        unknown = self._unknown_id
+        pieces = [e.ids for e in self.backend.encode_batch_fast(fresh, add_special_tokens=False)]
+        lost = [c for c, ids in zip(fresh, pieces, strict=True) if (unknown in ids if unknown is not None else not ids)]
+        lost = [c for c in lost if self.backend.normalizer is None or self.backend.normalizer.normalize_str(c).strip()]
+        if lost:
+            listed = ", ".join(map(repr, lost[:10])) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
+            problem = f"The tokenizer does not know {listed} in {source}"
+            if unknown is None:
+                raise UserError(
+                    f"{problem}. Remove them, or train a new model, without --init, with --tokenizer byte or bpe."
+                )
+            warnings.warn(f"{problem}; each becomes {self.backend.id_to_token(unknown)}.", stacklevel=3)
+        self._checked.update(fresh)
+
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        if isinstance(self.backend.model, tokenizers.models.Unigram):
+            return json.loads(self.definition)["model"].get("unk_id")
+        name = getattr(self.backend.model, "unk_token", None)
+        return self.backend.token_to_id(name) if name else None
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of a conversation up to the assistant's turn. Only the template can write special tokens."""
+        from transformer.text.chat import render_chat
+
+        def to_alias(text: str) -> str:
+            return self.special_pattern.sub(lambda found: self._aliases[found[0]], text)
+
+        text = render_chat(messages, self.settings, self._named_tokens(), escape=to_alias)
+        names = {alias: name for name, alias in self._aliases.items()}
+        typed = any_of(names)
+        if not typed.search(text):
+            return self.encode(text, parse_special=True)
+        # Swap them: what was typed is text again, and the template's own tokens are aliases, which are parsed.
+        # The conversation is still tokenised whole, so no piece of it is taken for the start of a text.
+        self.check_characters(typed.sub(lambda found: names[found[0]], self.special_pattern.sub("", text)))
+        swaps = names | self._aliases
+        swapped = any_of(swaps).sub(lambda found: swaps[found[0]], text)
+        backend = self._alias_backend
+        real_ids = {backend.token_to_id(alias): self.special_ids[name] for alias, name in names.items()}
+        return [real_ids.get(i, i) for i in backend.encode(swapped, add_special_tokens=False).ids]
+
+    def _named_tokens(self) -> dict[str, str]:
+        """What a template knows as bos_token, unk_token and so on. One that the model lacks is undefined."""
+        named = {key: token for key, token in self.settings.items() if key.endswith("_token")}
+        if not any(isinstance(token, str | dict) for token in named.values()):  # our own tokenizers name none
+            named = {role: self.role(role) for role in USUAL_NAMES}
+        for key in ("extra_special_tokens", "model_specific_special_tokens"):
+            if isinstance(self.settings.get(key), Mapping):
+                named |= self.settings[key]
+        texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in named.items()}
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+    @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        """A name for each special token that no message holds, in characters that no filter changes."""
+        secret = secrets.randbits(128)
+        return {name: f"[{secret}:{number}]" for name, number in self.special_ids.items()}
+
+    @functools.cached_property
+    def _alias_backend(self) -> tokenizers.Tokenizer:
+        backend = self._build(parse_special=False)
+        for token in backend.get_added_tokens_decoder().values():
+            if token.special:
+                rules = {rule: getattr(token, rule) for rule in ("single_word", "lstrip", "rstrip", "normalized")}
+                backend.add_tokens([tokenizers.AddedToken(self._aliases[token.content], **rules)])
+        return backend
+
+    def __repr__(self) -> str:
+        return f"Tokenizer(vocab_size={self.vocab_size})"
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of these texts that fits. With no texts, it finds nothing."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def checked_ids(ids: Iterable[Any], vocab_size: int) -> list[int]:
+    """Token ids as plain numbers. One that is not whole, or is outside the vocabulary, is refused."""
+    if hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise UserError(f"Expected a list of token ids, got a {type(ids).__name__}.")
+    numbers = []
+    for given in ids:
+        try:
+            number = int(given) if isinstance(given, float) and given.is_integer() else operator.index(given)
+        except TypeError:
+            raise UserError(f"A token id must be a whole number, got {given!r:.40}.") from None
+        if not 0 <= number < vocab_size:
+            raise UserError(f"Token id {number} is out of range: it must be from 0 to {vocab_size - 1}.")
+        numbers.append(number)
+    return numbers
+
+
+def _mend_bytes(tokens: Iterable[str]) -> list[str]:
+    """Spell U+FFFD for each stray byte. Left in, it would make the library discard its whole run of bytes."""
+    mended: list[str] = []
+    for are_bytes, run in itertools.groupby(tokens, lambda token: BYTE_TOKEN.fullmatch(token) is not None):
+        if are_bytes:
+            text = bytes(int(token[3:5], 16) for token in run).decode(errors="surrogateescape")
+            valid = re.sub("[\udc80-\udcff]", REPLACEMENT, text).encode()
+            mended += [f"<0x{byte:02X}>" for byte in valid]
+        else:
+            mended += run
+    return mended
+
+
+def read_tokenizer(file: Path, settings: Mapping[str, Any] | None = None) -> Tokenizer:
+    """From one tokenizer.json."""
+    if not file.is_file():
+        raise UserError(f"{file} is missing. With transformers, AutoTokenizer's save_pretrained writes one.")
+    return Tokenizer(file.read_text(encoding="utf-8-sig", errors="replace"), settings)

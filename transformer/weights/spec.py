@@ -1,0 +1,101 @@
+"""One tree of Weight for each Config. Initialisation, counts, shardings and checks all follow from it."""
+
+import math
+
+import jax
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.parts import Spec, Weight
+from transformer.trees import flatten
+
+
+def norm_spec(config: Config) -> Spec:
+    spec = {"scale": Weight((config.d_model,), ("embed",), "ones")}
+    if config.norm == "layer" and config.bias:
+        spec["bias"] = Weight((config.d_model,), ("embed",), "zeros")
+    return spec
+
+
+def _linear_spec(shape: tuple[int, int], axes: tuple[str, str | None], bias: bool) -> Spec:
+    spec = {"kernel": Weight(shape, axes, "residual" if axes[1] == "embed" else "normal")}
+    return spec | {"bias": Weight(shape[1:], axes[1:], "zeros")} if bias else spec
+
+
+def attention_spec(config: Config) -> Spec:
+    d, size = config.d_model, config.head_size
+    bias = config.bias if config.qkv_bias is None else config.qkv_bias
+    heads = {"q": config.num_heads, "k": config.kv_heads, "v": config.kv_heads}
+    spec = {name: _linear_spec((d, n * size), ("embed", "heads"), bias) for name, n in heads.items()}
+    spec["out"] = _linear_spec((config.num_heads * size, d), ("heads", "embed"), config.bias)
+    if config.qk_norm:
+        spec |= {name: {"scale": Weight((size,), (None,), "ones")} for name in ("q_norm", "k_norm")}
+    return spec
+
+
+def feed_forward_spec(config: Config) -> Spec:
+    d, f = config.d_model, config.ff_size
+    bias = config.bias if config.mlp_bias is None else config.mlp_bias
+    names = ("up", "gate") if config.gated else ("up",)
+    spec = {name: _linear_spec((d, f), ("embed", "mlp"), bias) for name in names}
+    return spec | {"down": _linear_spec((f, d), ("mlp", "embed"), bias)}
+
+
+def block_spec(config: Config) -> Spec:
+    attention, mlp = config.attention_part, config.feed_forward_part
+    spec = {
+        "attn_norm": norm_spec(config),
+        "attn": attention.weights(config) if attention else attention_spec(config),
+        "mlp_norm": norm_spec(config),
+        "mlp": mlp.weights(config) if mlp else feed_forward_spec(config),
+    }
+    for path, leaf in flatten(spec).items():
+        if not isinstance(leaf, Weight):
+            raise UserError(f"A part's weights must be a dict of Weight, but {path} is a {type(leaf).__name__}.")
+    return {name: entry for name, entry in spec.items() if entry}
+
+
+def stack_spec(config: Config) -> Spec:
+    def stacked(weight: Weight) -> Weight:
+        # Unnamed weights still shard, along their first axis of the model's width.
+        first = weight.shape.index(config.d_model) if config.d_model in weight.shape else None
+        axes = weight.axes or tuple("embed" if i == first else None for i in range(len(weight.shape)))
+        return Weight((config.num_layers, *weight.shape), ("layers", *axes), weight.init)
+
+    spec = {"blocks": jax.tree.map(stacked, block_spec(config))}
+    return spec | {"final_norm": norm_spec(config)} if config.final_norm else spec
+
+
+def model_spec(config: Config) -> Spec:
+    d, vocab = config.d_model, config.vocab_size or 0
+    embed: Spec = {}
+    head: Spec = {}
+    if vocab:
+        embed["tokens"] = Weight((vocab, d), ("vocab", "embed"))
+    if config.positions == "learned":
+        embed["positions"] = Weight((config.max_len, d), (None, "embed"))
+    if config.num_token_types:
+        embed["types"] = Weight((config.num_token_types, d), (None, "embed"))
+    if config.embed_norm:
+        embed["norm"] = norm_spec(config)
+    if config.has_head and not config.tie_embeddings:
+        head["tokens"] = Weight((vocab, d), ("vocab", "embed"))
+    if config.has_head and config.head == "mlm":
+        head["transform"] = _linear_spec((d, d), ("embed", None), config.bias)
+        head["norm"] = norm_spec(config)
+        head["bias"] = Weight((vocab,), ("vocab",), "zeros")
+    spec = {"embed": embed, **stack_spec(config), "head": head}
+    return {name: entry for name, entry in spec.items() if entry}
+
+
+def is_stacked(weight: Weight) -> bool:
+    return weight.axes is not None and weight.axes[:1] == ("layers",)
+
+
+def count_params(config: Config) -> int:
+    """How many numbers the model holds. Tied weights count once."""
+    return count_spec(model_spec(config))
+
+
+def count_spec(spec: Spec) -> int:
+    return sum(math.prod(weight.shape) for weight in jax.tree.leaves(spec))
