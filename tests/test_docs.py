@@ -8,7 +8,7 @@ import pytest
 
 import transformer as tj
 from train.cli import _parse
-from train.recipe.file import FIELDS
+from train.recipe.schema import FIELDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

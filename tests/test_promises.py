@@ -22,7 +22,9 @@ from train.cli import make_parser
 from train.data.corpus import Source
 from train.data.records import Reading
 from train.data.vocabulary import fetch_tokenizer
-from train.recipe.file import FIELDS, built_in, read_recipe
+from train.recipe.file import read_recipe
+from train.recipe.reading import built_in
+from train.recipe.schema import FIELDS
 from train.start.feed import open_corpus
 from train.start.model import open_start
 from transformer.storage.run_folder import RunFolder
@@ -105,8 +107,8 @@ def test_a_version_1_run_resumes_on_version_1_tokens(stored, cli):
 @pytest.mark.parametrize("file", ["run/run.json", "run/checkpoints/3/transformer.json", "prepared/manifest.json"])
 def test_an_unknown_version_is_refused_by_name(stored, cli, file):
     folder, _ = stored
-    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 2}))
-    assert "format version 2" in cli("train", folder / "run", "--data", folder / "prepared", status=2).err
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 9}))
+    assert "format version 9" in cli("train", folder / "run", "--data", folder / "prepared", status=2).err
     assert (folder / "run/checkpoints/3").is_dir()
 
 

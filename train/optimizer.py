@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from train.recipe.schema import Optimizer
+from train.recipe.sections import Optimizer
 from transformer.parts import Spec
 from transformer.sharding import partition
 from transformer.weights.optimizing import decay_mask_of, muon_axes_of

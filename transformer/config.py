@@ -1,17 +1,19 @@
 """Config: everything that tells one model from another. Frozen, hashable and validated."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from transformer.errors import UserError, suggest
-from transformer.parts import Part, name_of
+from transformer.part_records import Code, Parts, find_part, name_of, own_settings
+from transformer.parts import Part
 from transformer.settings import Settings, check_settings, replaced, setting, settings_of
 
 # How a model is computed, as opposed to what it computes. No part of a checkpoint's identity.
 EXECUTION = ("dtype", "scan", "remat", "attention")
 CODE = ("attention_part", "feed_forward_part", "score_mod")
+CODE_SETTINGS = {name: f"{name}_settings" for name in CODE}  # where a record holds their own settings
 LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
 ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3)
 SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
@@ -141,24 +143,29 @@ def idle_fields(config: Config) -> dict[str, str]:
 
 
 def to_record(config: Config) -> dict[str, Any]:
-    """A model's identity as JSON values: no execution settings, and users' code by name."""
+    """A model's identity as JSON values: no execution settings, and users' code by its name and settings."""
     record = {name: getattr(config, name) for name in settings_of(Config) if name not in EXECUTION}
     record |= {name: list(value) for name, value in record.items() if isinstance(value, tuple)}
-    return record | {name: name_of(part) for name in CODE if (part := getattr(config, name)) is not None}
+    for name, code in code_of(config).items():
+        record[name], record[CODE_SETTINGS[name]] = name_of(code), own_settings(code)
+    return record
 
 
-def from_record(record: Mapping[str, Any], parts: Iterable[Part | Callable[..., Any]] = ()) -> Config:
+def from_record(record: Mapping[str, Any], parts: Parts = ()) -> Config:
     """The inverse of `to_record`. Code is taken from `parts`, and is never imported by name."""
-    supplied, values = list(parts), dict(record)
-    for key, name in record.items():
-        if key in CODE:
-            fits = (p for p in supplied if name_of(p) == name and isinstance(p, Part) != (key == "score_mod"))
-            values[key] = next(fits, None)
-            if values[key] is None:
-                raise UserError(
-                    f"This model was built with the {key} {name!r}, which is code and is not stored. "
-                    "Supply it from Python: load(path, parts=[...])."
-                )
-        elif key not in settings_of(Config):
+    values = {key: value for key, value in record.items() if key not in CODE and key not in CODE_SETTINGS.values()}
+    for key in values:
+        if key not in settings_of(Config):
             raise UserError(f"Unknown model setting {key!r}. {suggest(key, settings_of(Config))}")
-    return Config(**values)
+    return Config(**values | recorded_code(record, parts))
+
+
+def code_of(config: Config) -> dict[str, Code]:
+    """The fields that hold a user's code."""
+    return {name: getattr(config, name) for name in CODE if getattr(config, name) is not None}
+
+
+def recorded_code(record: Mapping[str, Any], parts: Parts) -> dict[str, Code]:
+    """The same for a record, found among `parts`."""
+    parts = parts if isinstance(parts, Mapping) else list(parts)
+    return {key: find_part(key, record[key], record.get(CODE_SETTINGS[key]), parts) for key in CODE if key in record}

@@ -1,7 +1,7 @@
 """The protocol for a block's two sublayers: a description of weights, and a pure function."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from transformer.errors import UserError
@@ -35,20 +35,24 @@ class Weight:
 class Part:
     """A sublayer: `weights(config)` gives a dict of Weight; `apply(params, x, config, call)` keeps x's shape.
 
-    Checkpoints record `name` alone.
+    A checkpoint records its name and its settings, and never its code. Those of a `functools.partial` or a
+    dataclass are found. State in `settings` what a closure hides.
     """
 
     name: str
     weights: Callable[..., Spec]
     apply: Callable[..., Any]
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        try:
+            settings = dict(self.settings)
+            hash(tuple(settings.values()))  # a Config is a static argument of jit
+        except (TypeError, ValueError):
+            raise UserError(
+                f"A Part's settings must be a dict of hashable values, such as tuples, got {self.settings!r}."
+            ) from None
+        object.__setattr__(self, "settings", settings)
 
     def __repr__(self) -> str:
         return f"Part({self.name!r})"
-
-
-def name_of(part: Part | Callable[..., Any]) -> str:
-    """The name under which a checkpoint records a part or a score_mod."""
-    if isinstance(part, Part):
-        return part.name
-    function = getattr(part, "func", part)  # functools.partial
-    return getattr(function, "__name__", type(function).__name__)

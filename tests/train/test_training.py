@@ -27,7 +27,7 @@ import transformer as tj
 from train import fit
 from train.devices.layout import make_layout
 from train.optimizer import make_optimizer, make_schedule
-from train.recipe.schema import MeshSizes, Optimizer
+from train.recipe.sections import MeshSizes, Optimizer
 from train.step import Program
 from transformer.profiling import on_compile
 from transformer.trees import flatten

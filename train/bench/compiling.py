@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from train.bench.harness import Worker
-from train.recipe.file import find_recipe
+from train.recipe.reading import find_recipe
 from train.terminal import say
 from transformer.errors import UserError
 from transformer.profiling import Timings
 
 
-def _once(work: str, source: str, data: list[str], changes: dict[str, Any]) -> dict[str, Any]:
+def _once(work: str, source: str, data: list[str], parts: list[str], changes: dict[str, Any]) -> dict[str, Any]:
     """A cold process's measurements, and how long a second one takes to compile from its cache."""
     say(f"Compiling {work}: {', '.join(f'{key}={value}' for key, value in changes.items()) or source}")
     try:
         is_recipe = bool(find_recipe(source))
     except UserError:
         is_recipe = False
-    given = {"source": source, "is_recipe": is_recipe, "changes": changes, "data": data}
+    given = {"source": source, "is_recipe": is_recipe, "changes": changes, "data": data, "parts": parts}
     with tempfile.TemporaryDirectory() as cache:
 
         def start(**options: bool) -> dict[str, Any]:
@@ -49,12 +49,12 @@ def _row(work: str, rounds: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def sweep(
-    source: str, data: list[str], depths: Sequence[int], lengths: Sequence[int], rounds: int
+    source: str, data: list[str], parts: list[str], depths: Sequence[int], lengths: Sequence[int], rounds: int
 ) -> list[dict[str, Any]]:
     """A recipe's training step, or a model's forward pass on one row. Each round visits every point."""
     points: list[tuple[str, dict[str, Any]]] = [("as it is", {})]
     for work, scan in (("loop", False), ("scan", True)):
         points += [(work, {"num_layers": depth, "scan": scan}) for depth in depths]
     points += [("length", {"max_len": length}) for length in lengths]
-    measured = [[_once(work, source, data, changes) for work, changes in points] for _ in range(rounds)]
+    measured = [[_once(work, source, data, parts, changes) for work, changes in points] for _ in range(rounds)]
     return [_row(work, facts) for (work, _), *facts in zip(points, *measured, strict=True)]

@@ -11,8 +11,10 @@ from train.bench import shapes
 from train.bench.kernels import top_kernels
 from train.bench.worker import Workload, repeated
 from train.devices import cost
-from train.recipe.file import read_recipe
+from train.recipe.parts import read_parts
+from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
+from train.start.parts import with_parts
 from train.trainer import Trainer, set_up
 from transformer import count_params, load, use_all_cores
 from transformer.runtime import use_compilation_cache
@@ -69,15 +71,16 @@ def train(shape: str, folder: str, profile: bool = False) -> Workload:
     return workload
 
 
-def bare_step(recipe: str, flags: dict[str, Any]) -> Workload:
+def bare_step(recipe: str, flags: dict[str, Any], parts: list[str]) -> Workload:
     """A recipe's step on one batch, with nothing around it."""
-    settings = read_recipe(recipe, flags)
+    settings, names = read_typed(Recipe, recipe, flags)
     facts = _start(settings)
+    settings = with_parts(settings, names, read_parts(parts), find_recipe(recipe))
     return _stepping(*_ready(settings), None, facts)
 
 
-def decode(name: str, batch: int, folder: str) -> Workload:
-    facts, model = _start(), load(name)
+def decode(name: str, batch: int, folder: str, parts: list[str]) -> Workload:
+    facts, model = _start(), load(name, parts=read_parts(parts))
     assert model.tokenizer is not None
     prompts = [
         model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS] for text in shapes.texts(batch, shapes.PROMPT_TOKENS)
@@ -92,8 +95,8 @@ def decode(name: str, batch: int, folder: str) -> Workload:
     return Workload(repeated(generate), generate(), facts)
 
 
-def encode(name: str) -> Workload:
-    facts, model, texts = _start(), load(name), shapes.texts(shapes.TEXTS, shapes.TEXT_WORDS)
+def encode(name: str, parts: list[str]) -> Workload:
+    facts, model, texts = _start(), load(name, parts=read_parts(parts)), shapes.texts(shapes.TEXTS, shapes.TEXT_WORDS)
     assert model.tokenizer is not None
     model.details["pooling"] = {"mode": "mean", "normalize": True}  # what the peers do
     length = len(model.tokenizer.encode(texts[0], add_special=True))

@@ -60,10 +60,10 @@ def train(shape: str, peers: bool, rounds: int, profile: bool = False) -> list[R
         return _race(f"train {shape}", _training(shape, folder, peers, profile=profile), limit, tolerance, rounds)
 
 
-def decode(name: str, batch: int, peers: bool, rounds: int) -> list[Row]:
+def decode(name: str, parts: list[str], batch: int, peers: bool, rounds: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         given = {"name": name, "batch": batch, "folder": folder}
-        contenders = {OURS: ("ours:decode", given)}
+        contenders = {OURS: ("ours:decode", given | {"parts": parts})}
         if peers and installed("torch", "transformers"):
             contenders["transformers"] = ("peer_inference:decode_transformers", given)
             if installed("ctranslate2"):
@@ -71,9 +71,9 @@ def decode(name: str, batch: int, peers: bool, rounds: int) -> list[Row]:
         return _race(f"decode batch {batch}", contenders, {"unit": "bytes"}, 0, rounds)
 
 
-def encode(name: str, peers: bool, rounds: int) -> list[Row]:
+def encode(name: str, parts: list[str], peers: bool, rounds: int) -> list[Row]:
     """We cut a batch into pieces that fit the cache, so the peers are timed that way too."""
-    contenders: dict[str, Contender] = {OURS: ("ours:encode", {"name": name})}
+    contenders: dict[str, Contender] = {OURS: ("ours:encode", {"name": name, "parts": parts})}
     with_torch, with_onnx = (
         peers and installed("torch", "transformers"),
         peers and name in ONNX_EXPORTS and installed("onnxruntime"),
@@ -90,9 +90,9 @@ def encode(name: str, peers: bool, rounds: int) -> list[Row]:
     return _race(f"encode {shapes.TEXTS} texts", contenders, {"unit": "flops"}, 1e-4, rounds)
 
 
-def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
+def whole(recipe: str, data: list[str], parts: list[str], peers: bool, rounds: int) -> list[Row]:
     """The whole command from cold caches, once per seed, between timings of bare steps."""
-    bare: Contender = ("ours:bare_step", {"recipe": recipe, "flags": {"data": data}})
+    bare: Contender = ("ours:bare_step", {"recipe": recipe, "flags": {"data": data}, "parts": parts})
     rows = []
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -102,7 +102,7 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
         before = take_turns(workers, 3)
         for seed in range(rounds):
             say(f"Running {recipe} with seed {seed}")
-            seconds, speed, validating, loss = _command(recipe, data, seed)
+            seconds, speed, validating, loss = _command(recipe, data, parts, seed)
             after = take_turns(workers, 3)
             step = {name: statistics.median(before[name] + after[name]) for name in workers}
             row: Row = {
@@ -124,7 +124,7 @@ def whole(recipe: str, data: list[str], peers: bool, rounds: int) -> list[Row]:
     return rows
 
 
-def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, float, float | None]:
+def _command(recipe: str, data: list[str], parts: list[str], seed: int) -> tuple[float, float, float, float | None]:
     """The process's seconds, the loop's tokens/s, validation's share of the loop, and the final loss."""
     with tempfile.TemporaryDirectory() as folder:
         command = [
@@ -139,6 +139,7 @@ def _command(recipe: str, data: list[str], seed: int) -> tuple[float, float, flo
             "--out",
             f"{folder}/run",
         ]
+        command += [f"--parts={path}" for path in parts]
         cold = {"TRANSFORMER_CACHE_DIR": f"{folder}/cache", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         start = time.perf_counter()
         done = subprocess.run(

@@ -7,7 +7,10 @@ import jax
 import numpy as np
 
 from train.bench.worker import Workload
-from train.recipe.file import read_recipe
+from train.recipe.parts import read_parts
+from train.recipe.reading import find_recipe, read_typed
+from train.recipe.schema import Recipe
+from train.start.parts import with_parts
 from train.step import Program
 from train.tools.plan import planned_model
 from train.trainer import Trainer, set_up
@@ -21,9 +24,11 @@ from transformer.runtime import use_compilation_cache
 Subject = tuple[Any, Callable[..., Any], tuple[Any, ...], Callable[[Any, tuple[Any, ...]], tuple[Any, ...]]]
 
 
-def _training_step(source: str, changes: dict[str, Any], data: list[str]) -> tuple[Subject, Any]:
-    recipe = read_recipe(source, {"data": data} if data else {}).replace(model=changes)
+def _training_step(source: str, changes: dict[str, Any], data: list[str], parts: list[str]) -> tuple[Subject, Any]:
+    recipe, names = read_typed(Recipe, source, {"data": data} if data else {})
+    recipe = recipe.replace(model=changes)
     set_up(recipe)
+    recipe = with_parts(recipe, names, read_parts(parts), find_recipe(source))
     config, length = planned_model(recipe, chip_of_device(jax.devices()[0]))
     ids = np.random.default_rng(0).integers(config.vocab_size or 0, size=(recipe.batch_size, length))
     recipe = recipe.replace(data=(), val_data=(), tokenizer=None, model={"vocab_size": config.vocab_size})
@@ -33,8 +38,8 @@ def _training_step(source: str, changes: dict[str, Any], data: list[str]) -> tup
     return (program.step, alone.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
 
 
-def _forward_pass(source: str, changes: dict[str, Any]) -> tuple[Subject, Any]:
-    config = open_model(source)[0]
+def _forward_pass(source: str, changes: dict[str, Any], parts: list[str]) -> tuple[Subject, Any]:
+    config = open_model(source, parts=read_parts(parts))[0]
     length = changes.pop("max_len", min(config.max_len, 128))
     config = config.replace(**changes, max_len=max(length, config.max_len))
 
@@ -47,12 +52,12 @@ def _forward_pass(source: str, changes: dict[str, Any]) -> tuple[Subject, Any]:
 
 
 def measure(
-    source: str, is_recipe: bool, changes: dict[str, Any], data: list[str], steps: bool, eager: bool
+    source: str, is_recipe: bool, changes: dict[str, Any], data: list[str], parts: list[str], steps: bool, eager: bool
 ) -> Workload:
     use_all_cores()
     use_compilation_cache()
     (jitted, plain, arguments, advance), (config, length) = (
-        _training_step(source, changes, data) if is_recipe else _forward_pass(source, changes)
+        _training_step(source, changes, data, parts) if is_recipe else _forward_pass(source, changes, parts)
     )
     jax.block_until_ready(arguments)
     traced, trace = timed(jitted.trace, *arguments)

@@ -43,6 +43,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         suite.add_argument("--rounds", type=_count, metavar="N", help="default: 9; 3 with --whole; 1 for compile")
         suite.add_argument("--peers", action="store_true", help="add the installed peers; compile has none")
         suite.add_argument("--plot", type=Path, metavar="FILE", help="also draw a picture")
+        options.add_parts(suite)
         options.add_json(suite)
 
 
@@ -52,8 +53,9 @@ def _note_idle_flags(args: argparse.Namespace) -> None:
         idle["--peers"] = "this suite has none"
     if args.suite == "train" and args.whole:
         idle |= {f"--{name}": "--whole times a recipe's command" for name in ("shape", "profile") if vars(args)[name]}
-    elif args.suite == "train" and args.data:
-        idle["--data"] = "without --whole, the step is timed on random tokens"
+    elif args.suite == "train":
+        given = [name for name in ("data", "parts") if vars(args)[name]]
+        idle |= {f"--{name}": "without --whole, a fixed model is timed on random tokens" for name in given}
     warn_idle(idle)
 
 
@@ -61,17 +63,19 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
     from train.bench import compiling, races
 
     if args.suite == "compile":
-        return compiling.sweep(args.source, args.data, args.depths, args.lengths, args.rounds or 1)
+        return compiling.sweep(args.source, args.data, args.parts, args.depths, args.lengths, args.rounds or 1)
     if args.suite == "train" and args.whole:
-        return races.whole(args.whole, args.data, args.peers, args.rounds or 3)
+        return races.whole(args.whole, args.data, args.parts, args.peers, args.rounds or 3)
     rounds = args.rounds or 9
     if args.suite == "train":
         return [
             row for shape in args.shape or ["small"] for row in races.train(shape, args.peers, rounds, args.profile)
         ]
     if args.suite == "decode":
-        return [row for batch in args.batch_size for row in races.decode(args.source, batch, args.peers, rounds)]
-    return races.encode(args.source, args.peers, rounds)
+        return [
+            row for batch in args.batch_size for row in races.decode(args.source, args.parts, batch, args.peers, rounds)
+        ]
+    return races.encode(args.source, args.parts, args.peers, rounds)
 
 
 def run(args: argparse.Namespace) -> None:

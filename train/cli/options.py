@@ -4,9 +4,13 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from train.recipe.file import FIELDS, built_in, parse, read_recipe
-from train.recipe.schema import MeshSizes, Recipe
-from transformer.settings import choices, kinds, warn_idle
+from train.recipe.parts import read_parts
+from train.recipe.reading import CODE_KEYS, PartNames, built_in, find_recipe, parse, read_typed
+from train.recipe.schema import FIELDS, Recipe
+from train.recipe.sections import MeshSizes
+from transformer.config import code_of
+from transformer.settings import choices, is_per_layer, kinds, warn_idle
+from transformer.trees import unflatten
 
 if TYPE_CHECKING:
     from transformer.model import Model
@@ -26,6 +30,8 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, 
         style: dict[str, Any] = {"metavar": "|".join(choices(field)) or {int: "N", float: "X"}.get(kind, "TEXT")}
         if kind is bool:
             style = {"nargs": "?", "const": "true", "metavar": "BOOL"}
+        elif is_per_layer(field):
+            style = {"metavar": "N[,N...]"}
         elif key in ("out", "init"):
             style = {"metavar": "DIR" if key == "out" else "MODEL"}
         elif key in ("data", "val_data"):
@@ -43,7 +49,7 @@ def typed_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def settings(args: argparse.Namespace) -> Recipe:
     """The settings of a command that has no recipe, checked as a recipe's are."""
-    return Recipe().replace(**parse(typed_settings(args)))
+    return Recipe().replace(**unflatten(parse(typed_settings(args), FIELDS), "."))
 
 
 def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) -> None:
@@ -51,14 +57,31 @@ def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) ->
         "recipe", nargs="?", metavar="RECIPE", help=f"a TOML file, a run folder, or one of: {', '.join(built_in())}"
     )
     add_settings(parser, keys)
+    group = parser.add_argument_group("your own parts")
+    add_parts(group)
+    for key in CODE_KEYS:
+        flag = "--" + key.replace("_", "-")
+        group.add_argument(flag, dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help="from that file")
+
+
+def add_parts(parser: argparse._ActionsContainer) -> None:
+    text = "a Python file to run, which defines the model's own Parts or score_mod"
+    parser.add_argument("--parts", action="append", default=[], metavar="FILE.py", help=text)
 
 
 def recipe_name(args: argparse.Namespace) -> str:
     return args.recipe or ("finetune" if "init" in typed_settings(args) else "tiny")
 
 
-def recipe(args: argparse.Namespace) -> Recipe:
-    return read_recipe(recipe_name(args), typed_settings(args))
+def recipe(args: argparse.Namespace) -> tuple[Recipe, PartNames]:
+    """Without its parts, whose file may start JAX, and so must wait until the process is set up."""
+    return read_typed(Recipe, recipe_name(args), typed_settings(args))
+
+
+def with_parts(args: argparse.Namespace, recipe: Recipe, names: PartNames) -> Recipe:
+    from train.start import parts
+
+    return parts.with_parts(recipe, names, read_parts(args.parts), find_recipe(recipe_name(args)))
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +96,7 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), type=str.lower, help="of the weights and the compute"
     )
+    add_parts(parser)
     add_settings(parser, DEVICES if devices else ())
 
 
@@ -87,4 +111,7 @@ def load_model(args: argparse.Namespace) -> "Model":
     if chosen.cpu_devices is not None and jax.default_backend() != "cpu":
         warn_idle({"--cpu-devices": f"the model runs on a {jax.default_backend().upper()}"})
     mesh = None if chosen.mesh == MeshSizes() else make_mesh(chosen.mesh.data, chosen.mesh.fsdp, chosen.mesh.tensor)
-    return load(args.model, dtype=args.dtype, step=args.step, mesh=mesh)
+    model = load(args.model, dtype=args.dtype, step=args.step, mesh=mesh, parts=read_parts(args.parts))
+    if args.parts and not code_of(model.config):
+        warn_idle({"--parts": f"{args.model} was built with no part"})
+    return model

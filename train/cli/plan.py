@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from train.cli import options
-from train.recipe.file import find_recipe
+from train.recipe.reading import find_recipe
 from train.terminal import show, show_table, size
 from transformer.errors import UserError
 
@@ -40,13 +40,14 @@ def _show_collectives(plan: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    recipe = options.recipe(args)
+    recipe, part_names = options.recipe(args)
     from train.devices.cost import MEMORY_ADVICE
     from train.tools.plan import make_plan
     from transformer.runtime import set_cpu_devices
     from transformer.storage.run_folder import RunFolder
 
     set_cpu_devices(recipe.cpu_devices)
+    recipe = options.with_parts(args, recipe, part_names)
     hlo = None if args.hlo is None else _hlo_file(args.hlo)
     folder = RunFolder(find_recipe(options.recipe_name(args)).parent)
     plan = make_plan(recipe, args.target, hlo, folder if folder.exists else None)

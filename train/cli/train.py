@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from train.cli import options
-from train.recipe.file import find_recipe
+from train.recipe.reading import find_recipe
 from train.recipe.schema import Recipe
 from train.terminal import say, show
 from transformer.errors import UserError
@@ -30,7 +30,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    recipe, file = options.recipe(args), find_recipe(options.recipe_name(args))
+    recipe, part_names = options.recipe(args)
+    file = find_recipe(options.recipe_name(args))
     if recipe.out is None:
         in_run = file.name == "recipe.toml" and file.with_name("run.json").exists()
         recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
     set_up(recipe)
     if args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None):
         join_processes(args.coordinator, args.num_processes, args.process_id)
+    recipe = options.with_parts(args, recipe, part_names)
     try:
         result = fit(recipe)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -53,11 +55,11 @@ def run(args: argparse.Namespace) -> int:
         say(f"error: Another process of this run has died. Start them all again to resume. ({str(error)[:200]})")
         os._exit(1)  # an orderly exit would wait for the dead one
     if jax.process_index() == 0:
-        _conclude(recipe, result, sample=jax.process_count() == 1)
+        _conclude(recipe, result, args.parts, sample=jax.process_count() == 1)
     return 128 + result.interrupted if result.interrupted else 0
 
 
-def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
+def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> None:
     model, out = result.model, shlex.quote(str(recipe.out))
     if result.interrupted:
         say(f"Stopped at step {result.step}. Run the same command again to resume.")
@@ -76,6 +78,7 @@ def _conclude(recipe: Recipe, result: "Run", sample: bool) -> None:
         if model.config.causal
         else f"trace {out} {prompt}"
     )
+    command += "".join(f" --parts {shlex.quote(path)}" for path in parts)
     if sample and model.config.causal:
         opening = _readable(model.tokenizer, *asked, "The" if recipe.init else "\n", " ")
         settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True)

@@ -14,8 +14,9 @@ from transformer.devices import Chip, chip_of_mesh
 from transformer.errors import UserError
 from transformer.functional.head_loss import chunk_tokens
 from transformer.kernels.choice import Needs, choose_backend
+from transformer.plan import plan_of
 from transformer.trees import flatten
-from transformer.weights.spec import model_spec
+from transformer.weights.spec import is_stacked, model_spec
 
 # Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
 PEAK_TFLOPS = {
@@ -33,18 +34,15 @@ MEMORY_ADVICE = (
 
 def flops_per_token(config: Config, length: int) -> int:
     """Forward and backward: 6 per weight in a product, plus 12 L H K T for attention (PaLM's formula)."""
-    spec = flatten(model_spec(config))
-    matrices = [
-        w
-        for path, w in spec.items()
-        if len(w.shape) >= 2 + path.startswith("blocks/") and not path.startswith("embed/")
-    ]
-    tied = (config.vocab_size or 0) * config.d_model * (config.has_head and config.tie_embeddings)
-    span = min(length, config.window or length)
-    return (
-        6 * (sum(math.prod(w.shape) for w in matrices) + tied)
-        + 12 * config.num_layers * config.num_heads * config.head_size * span
-    )
+    in_products = 0
+    for path, weight in flatten(model_spec(config)).items():
+        is_matrix = len(weight.shape) - is_stacked(weight) >= 2
+        if is_matrix and not path.startswith("embed/"):
+            in_products += math.prod(weight.shape)
+    if config.has_head and config.tie_embeddings:
+        in_products += (config.vocab_size or 0) * config.d_model
+    spans = sum(min(length, layer.window or length) for layer in plan_of(config).layers)
+    return 6 * in_products + 12 * config.num_heads * config.head_size * spans
 
 
 def peak_flops(device_kind: str) -> float | None:
@@ -57,7 +55,9 @@ def peak_flops(device_kind: str) -> float | None:
 
 def training_backend(config: Config, length: int, chip: Chip) -> tuple[str, str]:
     rate = config.dropout if config.attention_dropout is None else config.attention_dropout
-    return choose_backend(config, Needs(chip, length, dropout=rate > 0))
+    needs = Needs(chip, length, dropout=rate > 0)
+    reasons = dict(choose_backend(layer, needs) for layer in plan_of(config).kinds)  # layers may take different ones
+    return " and ".join(reasons), "; ".join(reasons.values())
 
 
 def bytes_per_device(tree: Any) -> int:
@@ -71,7 +71,7 @@ def activation_bytes(config: Config, length: int, layout: Layout, backend: str) 
     products = (
         (config.num_heads + config.kv_heads) * 2 * config.head_size + (1 + config.gated) * config.ff_size
     ) / mesh["tensor"]
-    scores = 8 * config.num_heads * length / mesh["tensor"] * (backend == "plain")
+    scores = 8 * config.num_heads * length / mesh["tensor"] * ("plain" in backend)
     whole = item * (4 * config.d_model + 1.5 * products) + scores
     kept = {
         "none": whole,

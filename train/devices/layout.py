@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
-from train.recipe.schema import MeshSizes
+from train.recipe.sections import MeshSizes
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.runtime import TINY_MODEL

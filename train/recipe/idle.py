@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Mapping
 
 from train.recipe.file import to_flat
-from train.recipe.schema import NEW_WEIGHTS, Optimizer, Recipe, given_keys
+from train.recipe.schema import Recipe, given_keys
+from train.recipe.sections import NEW_WEIGHTS, Optimizer
 from transformer.config import Config, idle_fields
+from transformer.plan import plan_of
 from transformer.settings import settings_of, warn_idle
 
 Reasons = dict[str, str]  # for each idle key, why
@@ -26,7 +28,8 @@ OFF = {
 
 def _idle_in_model(config: Config) -> Reasons:
     idle = {f"model.{name}": reason for name, reason in idle_fields(config).items()}
-    if config.window is not None and config.window >= config.max_len:
+    windows = [layer.window for layer in plan_of(config).kinds]
+    if config.window is not None and all(window is None or window >= config.max_len for window in windows):
         idle["model.window"] = f"it spans the whole context, model.max_len={config.max_len}"
     return idle
 
@@ -77,6 +80,9 @@ def report(recipe: Recipe, config: Config, platform: str) -> None:
     warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
     if "optimizer.warmup_steps" in chosen and warmup > half:
         warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=2)
+    if "model.window" in chosen and isinstance(config.window, tuple) and len(config.window) > config.num_layers:
+        kept = config.window[: config.num_layers]
+        warnings.warn(f"model.window={config.window} is cut to {kept}, one for each layer.", stacklevel=2)
     if "model.max_len" in chosen and recipe.model.max_len > config.max_len:
         warnings.warn(
             f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.",

@@ -6,45 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from transformer.config import EXECUTION, Config
+from train.recipe.parts import needs_parts
+from train.recipe.reading import fields_of, read_typed
+from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
+from transformer.config import Config
 from transformer.errors import UserError, suggest
-from transformer.settings import Settings, check_settings, given, mark_given, replaced, setting, settings_of
+from transformer.settings import Settings, check_settings, given, mark_given, replaced, setting
 
 Format = Literal["auto", "text", "jsonl", "json", "csv"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Optimizer(Settings):
-    name: Literal["adamw", "muon"] = setting("adamw", "muon trains the blocks' matrices, and AdamW the rest")
-    learning_rate: float = setting(1e-3, "the peak; Muon's updates are scaled to AdamW's size", 0, 100)
-    weight_decay: float = setting(0.1, "on matrices and embedding tables", 0, 100)
-    beta1: float = setting(0.9, "decay of the gradient's mean, and Muon's momentum", 0, 0.999999)
-    beta2: float = setting(0.99, "decay of the gradient's square", 0, 0.999999)
-    clip: float = setting(1.0, "largest global gradient norm; 0: no clipping", 0, 1e9)
-    schedule: Literal["cosine", "wsd"] = setting("cosine", "wsd: warm-up, stable, then linear decay")
-    warmup_steps: int = setting(100, "at most half of the run", 0, 10**9)
-    decay_fraction: float = setting(0.2, "wsd: the share of the run that decays", 0, 1)
-    final_fraction: float = setting(0.1, "the last learning rate, as a share of the peak", 0, 1)
-
-    def __post_init__(self) -> None:
-        check_settings(self, "optimizer.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeshSizes(Settings):
-    data: int | None = setting(None, "devices that split the batch; none: all that are left", 1, 2**20)
-    fsdp: int = setting(1, "devices that split the batch and the weights", 1, 2**20)
-    tensor: int = setting(1, "devices that split heads, feed-forward units and vocabulary", 1, 2**20)
-
-    def __post_init__(self) -> None:
-        check_settings(self, "mesh.")
-
-
-SECTIONS: dict[str, type] = {"model": Config, "optimizer": Optimizer, "mesh": MeshSizes}
-# A fine-tune takes these fields of its Config from the recipe. Its window is the recipe's max_len.
-TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", *EXECUTION)
-NEW_WEIGHTS = ("init_std", "residual_init")
-SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +74,12 @@ class Recipe(Settings):
     @classmethod
     def load(cls, source: str | os.PathLike[str], **changes: Any) -> "Recipe":
         """A built-in recipe by name, or a TOML file, with `changes` as in `replace`."""
-        from train.recipe.file import read_recipe
-
-        return read_recipe(source).replace(**changes)
+        recipe, names = read_typed(cls, source, {})
+        recipe = recipe.replace(**changes)
+        for field, name in names.items():
+            if name is not None and getattr(recipe.model, field) is None:
+                raise needs_parts(field, name)
+        return recipe
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some fields changed. A dict changes only those keys of its section."""
@@ -125,6 +97,9 @@ class Recipe(Settings):
             config = changes.get("model", self.model)
             changes["model"] = mark_given(config.replace(), given(config) - {"dtype"})
         return _changed(self, changes, "")
+
+
+FIELDS = fields_of(Recipe)
 
 
 def given_keys(recipe: Recipe) -> set[str]:

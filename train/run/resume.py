@@ -12,14 +12,14 @@ import jax
 
 from train.devices import hosts
 from train.recipe import idle
-from train.recipe.file import to_flat, to_toml, with_defaults
+from train.recipe.file import by_name, to_flat, to_toml, with_defaults
 from train.recipe.schema import Recipe
 from train.run.events import Events
 from train.start import origin
 from train.start.model import Start
 from train.step import Program, State
 from train.terminal import say
-from transformer.config import EXECUTION, to_record
+from transformer.config import CODE_SETTINGS, EXECUTION, to_record
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import checkpoint, files
@@ -94,10 +94,14 @@ class Keeper:
         # Whoever heeds a notice, and drops a setting that did nothing, still has the same run.
         # A window is idle by its own value, so the old one may not have been.
         harmless = idle.idle_settings(self.recipe, self.start.config).keys() - {"model.window"}
+        # The first release recorded a part's name alone, so any settings will do for it.
+        unrecorded = {f"model.{key}" for key in CODE_SETTINGS.values()} - old.keys()
+        old = by_name(old)
+        new = by_name({key: value for key, value in identity.items() if key not in unrecorded})
         changes = [
-            f"  {key}: was {old.get(key)}, now {identity.get(key)}"
-            for key in old | identity
-            if old.get(key) != identity.get(key) and key not in harmless
+            f"  {key}: was {old.get(key)}, now {new.get(key)}"
+            for key in old | new
+            if old.get(key) != new.get(key) and key not in harmless
         ]
         if not origin.is_same(before, self.recipe.init):
             changes.append(f"  init: was {before['init']}, now {self.recipe.init}")

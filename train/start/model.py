@@ -9,7 +9,8 @@ from typing import Any
 from jax.sharding import Mesh
 
 from train.recipe import idle
-from train.recipe.schema import SHAPE, TUNABLE, Recipe
+from train.recipe.schema import Recipe
+from train.recipe.sections import SHAPE, TUNABLE
 from train.start import origin
 from transformer.config import CODE, Config, to_record
 from transformer.devices import Chip

@@ -9,8 +9,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from train.recipe.schema import SHAPE, Recipe
-from transformer.config import CODE, from_record
+from train.recipe.schema import Recipe
+from train.recipe.sections import SHAPE
+from transformer.config import code_of, from_record
 from transformer.convert.sources import open_model
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -90,7 +91,7 @@ def describe(init: str | None, before: Mapping[str, Any] | None) -> dict[str, An
 def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
     """The model of `recipe.init`, as the run in `folder` knows it if that has a checkpoint."""
     init = str(recipe.init)
-    parts = [part for name in CODE if (part := getattr(recipe.model, name)) is not None]
+    parts = list(code_of(recipe.model).values())
     found = None
     if folder is not None and folder.exists and is_same(folder.read(), init):
         found = _last_description(folder)

@@ -1,14 +1,13 @@
 """Runs side by side. Those that differ only in their seed form a group."""
 
-import json
 import statistics
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from train.recipe.file import with_defaults
+from train.recipe.file import by_name, with_defaults
 from train.tools.plots import figure
 from transformer.errors import UserError
 from transformer.storage.run_folder import RunFolder
@@ -16,47 +15,67 @@ from transformer.storage.run_folder import RunFolder
 Group = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    seed: int
+    settings: dict[str, Any]  # all but the seed
+    parameters: int
+    rows: list[dict[str, Any]]
+    val_loss: float | None
+
+
 def compare_runs(paths: Sequence[str]) -> list[Group]:
     """Groups, best first. A run that stopped early is not averaged with ones that went further."""
-    members = defaultdict(list)
+    runs = _read_runs(paths)
+    keys = sorted({key for run in runs for key in run.settings})
+    differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
+    scored_on = ["val_data", "tokenizer", "model.causal", "mask_rate", "own val_batches", "own validate"]
+    if not runs[0].settings.get("val_data") and not runs[0].settings.get("own val_batches"):
+        scored_on += ["data", "val_fraction"]
+    if unlike := [key for key in scored_on if key in differing]:
+        warnings.warn(f"These runs differ in {' and '.join(unlike)}, so their losses are not comparable.", stacklevel=2)
+    groups = []
+    while runs:
+        values = [[run.settings.get(key) for key in differing] for run in runs]
+        groups.append(_group([run for run, own in zip(runs, values, strict=True) if own == values[0]], differing))
+        runs = [run for run, own in zip(runs, values, strict=True) if own != values[0]]
+    return sorted(groups, key=lambda group: (group["val_loss"] is None, group["val_loss"]))
+
+
+def _read_runs(paths: Sequence[str]) -> list[_Run]:
     records = {}
     for path in {Path(path).resolve(): Path(path) for path in paths}.values():
         if not RunFolder(path).exists:
             raise UserError(f"{path} is not a run folder. Give the --out of `transformer train`.")
         records[path] = RunFolder(path).read()
     known = {key for record in records.values() for key in record["identity"] | record["execution"]}
+    runs = []
     for path, record in records.items():
         rows = RunFolder(path).metrics()
-        scored = [row for row in rows if row.get("val_loss") is not None]
         if not rows:
             raise UserError(f"{path} has logged nothing yet.")
+        scored = [row for row in rows if row.get("val_loss") is not None]
         settings = record["identity"] | record["execution"] | {"steps": record["steps"], "init": record["init"]}
-        settings = with_defaults(settings, known)
-        seed = settings.pop("seed")
+        settings = by_name(with_defaults(settings, known))
         settings["stopped at"] = (scored or rows)[-1]["step"] if rows[-1]["step"] < record["steps"] else None
-        members[json.dumps(settings, sort_keys=True)].append((str(path), seed, record["parameters"], rows, scored))
-    settings_of = [json.loads(key) for key in members]
-    keys = {key for settings in settings_of for key in settings}
-    differing = sorted(key for key in keys if len({str(settings.get(key)) for settings in settings_of}) > 1)
-    scored_on = ["val_data", "tokenizer", "model.causal", "mask_rate"]
-    scored_on += [] if settings_of[0].get("val_data") else ["data", "val_fraction"]
-    if unlike := [key for key in scored_on if key in differing]:
-        warnings.warn(f"These runs differ in {' and '.join(unlike)}, so their losses are not comparable.", stacklevel=2)
-    groups = []
-    for settings, runs in zip(settings_of, members.values(), strict=True):
-        names, seeds, parameters, curves, scored = zip(*runs, strict=True)
-        losses = [rows[-1]["val_loss"] for rows in scored if rows]
-        groups.append({
-            "runs": names,
-            "seeds": seeds,
-            "settings": {key: settings.get(key) for key in differing},
-            "val_loss": statistics.mean(losses) if losses else None,
-            "val_loss_std": statistics.stdev(losses) if len(losses) > 1 else None,
-            "parameters": parameters[0],
-            "tokens_per_second": statistics.median(row["tokens_per_second"] for rows in curves for row in rows),
-            "curves": curves,
-        })  # fmt: skip
-    return sorted(groups, key=lambda group: (group["val_loss"] is None, group["val_loss"]))
+        val_loss = scored[-1]["val_loss"] if scored else None
+        runs.append(_Run(str(path), settings.pop("seed"), settings, record["parameters"], rows, val_loss))
+    return runs
+
+
+def _group(runs: list[_Run], differing: list[str]) -> Group:
+    losses = [run.val_loss for run in runs if run.val_loss is not None]
+    return {
+        "runs": [run.name for run in runs],
+        "seeds": [run.seed for run in runs],
+        "settings": {key: runs[0].settings.get(key) for key in differing},
+        "val_loss": statistics.mean(losses) if losses else None,
+        "val_loss_std": statistics.stdev(losses) if len(losses) > 1 else None,
+        "parameters": runs[0].parameters,
+        "tokens_per_second": statistics.median(row["tokens_per_second"] for run in runs for row in run.rows),
+        "curves": [run.rows for run in runs],
+    }
 
 
 def plot_runs(groups: Sequence[Group], path: Path) -> None:

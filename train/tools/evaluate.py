@@ -12,7 +12,7 @@ from train.data.shards import Tokens
 from train.data.windows import scramble
 from train.devices.layout import make_layout
 from train.objectives.language import check_objective, make_objective
-from train.recipe.schema import MeshSizes
+from train.recipe.sections import MeshSizes
 from train.step import batch_weight
 from train.terminal import progress
 from train.tools.eval_windows import EvalWindows

@@ -132,7 +132,7 @@ def make_plan(
         "method": method,
         "device_bytes": limit,
         "fits": fits,
-        "remark": None if target is None or backend != "cudnn" else target.remark,
+        "remark": None if target is None or "cudnn" not in backend else target.remark,
         **({} if text is None else _report(text, target)),
         "weights": {path: {"shape": spec[path].shape, "sharding": list(shardings[path].spec)} for path in spec},
     }

@@ -15,11 +15,12 @@ from typing import Any
 
 import jax
 
+from transformer.config import CODE
 from transformer.errors import UserError
 from transformer.storage import files
 from transformer.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds parts' settings and extra weights. What holds neither is written as version 1
 MANIFEST = "transformer.json"
 
 
@@ -92,6 +93,11 @@ def save(path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokeni
         _seal(folder, record, tokenizer)
 
 
+def _version(record: Mapping[str, Any]) -> int:
+    has_parts = any(name in record["config"] for name in CODE)
+    return FORMAT_VERSION if has_parts or "extra_weights" in record else 1
+
+
 def _seal(folder: Path, record: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
     """Add the tokenizer to what Orbax wrote, and last the manifest."""
     if tokenizer is not None:
@@ -100,7 +106,7 @@ def _seal(folder: Path, record: Mapping[str, Any], tokenizer: Tokenizer | None) 
     for entry in entries:
         files.sync(entry)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": _version(record),
         **record,
         "tokenizer": None if tokenizer is None else tokenizer.settings,
         "files": _hashes(folder, (e.relative_to(folder).as_posix() for e in entries if e.is_file())),

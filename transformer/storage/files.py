@@ -258,8 +258,9 @@ def _move_up(scratch: Path) -> None:
 
 
 def check_version(record: dict[str, Any], known: int, path: Path) -> None:
-    if (found := record.get("format_version")) != known:
+    """`known` is the newest version. Each earlier one is read too."""
+    if (found := record.get("format_version")) not in range(1, known + 1):
         raise UserError(
-            f"{path} has format version {found!r}, and this release reads version {known}. "
+            f"{path} has format version {found!r}, and this release reads up to version {known}. "
             "Upgrade transformer-jax to open it."
         )

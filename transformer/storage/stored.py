@@ -1,7 +1,7 @@
 """Our own stored models: finding one in a run folder or a saved folder, and reading or writing its weights."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from jax.sharding import Mesh, make_single_device_sharding
 
 from transformer.config import Config, from_record, to_record
 from transformer.errors import UserError
-from transformer.parts import Params, Part, Spec
+from transformer.part_records import Parts
+from transformer.parts import Params, Spec
 from transformer.sharding import spec_shardings
 from transformer.storage import checkpoint
 from transformer.storage.run_folder import RunFolder
@@ -19,7 +20,6 @@ from transformer.text.tokenizer import Tokenizer
 from transformer.weights import lora
 from transformer.weights.spec import model_spec
 
-Parts = Iterable[Part | Callable[..., Any]]
 # A model's Config, tokenizer and details, and a function of (dtype, mesh) that reads its weights.
 Opened = tuple[Config, Tokenizer | None, dict[str, Any], Callable[[str, Mesh | None], Params]]
 

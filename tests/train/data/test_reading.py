@@ -17,7 +17,8 @@ from train import Recipe
 from train.data import files
 from train.data.files import find_files
 from train.data.records import Reading, read_documents
-from train.recipe.file import built_in, read_recipe, to_toml
+from train.recipe.file import read_recipe, to_toml
+from train.recipe.reading import built_in
 from transformer import UserError
 
 

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 import transformer as tj
 from train import Recipe
 from train.recipe import idle
-from train.recipe.file import FIELDS, built_in, read_recipe, to_toml
-from train.recipe.schema import given_keys
+from train.recipe.file import read_recipe, to_toml
+from train.recipe.reading import built_in
+from train.recipe.schema import FIELDS, given_keys
 from train.start.model import open_start
 from transformer.devices import Chip
 from transformer.settings import given
