@@ -50,7 +50,7 @@ def surface():
     built_by_users = (tj.Config, tj.Model, tj.Part, tj.Weight, train.Recipe)
     internal = {
         "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend"},
-        "Tokenizer": {"encode", "decode", "vocab_size"},
+        "Tokenizer": {"encode", "batch", "decode", "vocab_size", "end_ids"},
     }
     for module in (tj, tj.linen, train):
         for name in module.__all__:

@@ -23,6 +23,8 @@ from .functional.network import embed as embed
 from .functional.network import forward as forward
 from .functional.network import unembed as unembed
 from .inference.completions import Completion as Completion
+from .inference.generation import Generation as Generation
+from .inference.generation import generate as generate
 from .inference.sampling import sample as sample
 from .inference.scoring import Score as Score
 from .inspecting.analysis import logit_lens as logit_lens
@@ -40,6 +42,7 @@ from .runtime import use_all_cores as use_all_cores
 from .sharding import batch_sharding as batch_sharding
 from .sharding import make_mesh as make_mesh
 from .sharding import param_shardings as param_shardings
+from .text.batches import TokenBatch as TokenBatch
 from .text.tokenizer import Tokenizer as Tokenizer
 from .weights.init import init_params as init_params
 from .weights.layers import layer_params as layer_params

@@ -1,6 +1,7 @@
 """Model and load: text in, text out."""
 
 import inspect
+import operator
 import os
 import secrets
 import warnings
@@ -13,19 +14,19 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float
 
+from transformer.arguments import as_list, as_texts, whole_number
 from transformer.config import Config
 from transformer.convert.hf.folder import save_hf
 from transformer.convert.hf.generation import notice_unapplied
 from transformer.convert.sources import open_model
 from transformer.errors import UserError, suggest
-from transformer.functional.cache import require_causal
 from transformer.functional.hooks import Edit, check_edits
-from transformer.inference.arguments import as_list, as_texts, whole_number
 from transformer.inference.batching import replicas
 from transformer.inference.completions import Completion, Decoder, Reply, plan_replies
+from transformer.inference.decoding import require_decoder
 from transformer.inference.layout import decoding_params
 from transformer.inference.pooling import embed_texts
-from transformer.inference.sampling import check_sampling
+from transformer.inference.sampling import checked_sampling
 from transformer.inference.scoring import Score, score_tokens
 from transformer.parts import Params
 from transformer.storage import stored
@@ -96,7 +97,7 @@ class Model:
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
         """The log-probability of each continuation after its context. One context may serve them all."""
-        self._require_decoder("Scoring")
+        require_decoder(self.config, "Scoring")
         continuations = as_texts("continuations", continuations)
         contexts = [contexts] * len(continuations) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(continuations):
@@ -150,16 +151,11 @@ class Model:
         """Another form of the weights, made once, and again if any of them is replaced."""
         leaves = jax.tree.leaves(self.params)
         sources, _ = self._forms.get(name, ([], None))
-        if len(sources) != len(leaves) or any(
-            a is not b or isinstance(a, np.ndarray) for a, b in zip(sources, leaves, strict=True)
-        ):
+        are_same = len(sources) == len(leaves) and all(map(operator.is_, sources, leaves))
+        may_change_in_place = any(isinstance(leaf, np.ndarray) for leaf in leaves)
+        if not are_same or may_change_in_place:
             self._forms[name] = leaves, make(self.params, *args)
         return self._forms[name][1]
-
-    def _require_decoder(self, what: str) -> None:
-        require_causal(self.config, what)
-        if not self.config.has_head:
-            raise UserError(f"{what} needs logits, and this model has no head.")
 
     def _checked(self, ids: Iterable[Any]) -> list[int]:
         return checked_ids(ids, self.config.vocab_size or 0)
@@ -208,14 +204,14 @@ class Model:
         stop_at_eos: bool = True,
         edits: Iterable[Edit] = (),
     ) -> Decoder:
-        self._require_decoder("Generation")
-        check_sampling(temperature, top_k, top_p)
+        require_decoder(self.config, "Generation")
+        sampling = checked_sampling(temperature, top_k, top_p)
         notice_unapplied(self.details, temperature, top_k, top_p)
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)
         stops = [] if stop is None else as_texts("stop", stop)
         if "" in stops:
             raise UserError("A stop string cannot be empty.")
-        ends, sampling = self._text.end_ids if stop_at_eos else [], (temperature, top_k or 0, top_p or 1)
+        ends = self._text.end_ids if stop_at_eos else []
         params = self._form("decoding", decoding_params, self.config, self._mesh)
         edits = check_edits(edits or (), self.config, self.config.max_len)
         return Decoder(params, self.config, self._text, self._mesh, sampling, seed, stops, ends, edits)

@@ -9,12 +9,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.hooks import Edit
-from transformer.inference.arguments import whole_number
 from transformer.inference.batching import shapes_of
-from transformer.inference.decoding import BATCH_SIZES, Request, batch_size, cache_size, compiled_advance, initial_state
+from transformer.inference.decoding import Request
+from transformer.inference.programs import BATCH_SIZES, batch_size, cache_size, compiled_advance, initial_state
+from transformer.inference.sampling import Sampling
 from transformer.inference.streaming import TextStream
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer
@@ -56,7 +58,7 @@ class Decoder:
     config: Config
     tokenizer: Tokenizer
     mesh: Mesh | None
-    sampling: tuple[float, float, float]
+    sampling: Sampling
     seed: int
     stops: Sequence[str]
     ends: Sequence[int]
@@ -67,7 +69,8 @@ class Decoder:
         for start in range(0, len(replies), BATCH):
             # An edit may hold a value for each row, so the rows keep the prompts' order.
             batch = sorted(by_length[start : start + BATCH], key=lambda reply: reply.number)
-            for _ in self._grow(batch, 8 if self.stops else 2**30):
+            stride = 8 if self.stops else 2**30  # only the host can see a stop string
+            for _ in self._grow(batch, stride):
                 pass
         return [Completion("".join(r.pieces), r.tokens, r.stop_reason or "length") for r in replies]
 
@@ -96,7 +99,8 @@ class Decoder:
 
     def _grow(self, replies: list[Reply], stride: int) -> Iterator[None]:
         """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
-        size = cache_size(max(min(len(r.prompt) + r.budget, self.config.max_len) for r in replies))
+        longest = max(len(reply.prompt) + reply.budget for reply in replies)
+        size = cache_size(min(longest, self.config.max_len))
         rows = len(replies) if self.edits else batch_size(len(replies))  # an edit sees the caller's own batch
         advance = compiled_advance(self.config, self.mesh, (rows, size, shapes_of(self.edits)))
         texts = [TextStream(self.tokenizer, reply.prompt, self.stops) for reply in replies]
@@ -121,17 +125,17 @@ class Decoder:
         prompt = np.zeros((rows, size), np.int32)
         prompt[:, 0] = replies[0].prompt[0]
         lengths, budgets = np.ones(rows, np.int32), np.zeros(rows, np.int32)
-        streams = np.zeros((rows, 3), np.uint32)
+        keys, drawn = np.zeros((rows, 2), np.uint32), np.zeros(rows, np.int32)
         for row, reply in enumerate(replies):
             context = reply.context(limit)
             prompt[row, : len(context)], lengths[row] = context, len(context)
             budgets[row] = min(reply.budget - len(reply.tokens), max(1, limit - len(context)))
-            streams[row] = self.seed % 2**32, reply.number, len(reply.tokens)
-        decodable, ends = (np.isin(np.arange(vocab), ids) for ids in (self.tokenizer.ids, self.ends))
-        arrays = jax.device_put(
-            (prompt, lengths, budgets, streams, decodable, ends, np.array(self.sampling, np.float32))
-        )
-        return Request(*arrays, edits=self.edits)  # type: ignore[misc]
+            keys[row] = self.seed % 2**32, reply.number
+            drawn[row] = len(reply.tokens)
+        decodable = np.isin(np.arange(vocab), self.tokenizer.ids)
+        ends = np.isin(np.arange(vocab), self.ends)
+        request = jax.device_put(Request(prompt, lengths, budgets, keys, drawn, decodable, ends, self.sampling, ()))  # type: ignore[arg-type]
+        return dataclasses.replace(request, edits=self.edits)
 
 
 def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, limit: int, slide: bool) -> list[Reply]:

@@ -1,30 +1,24 @@
-"""Prefill and decode as one compiled program, which depends only on the batch size and the cache's size."""
+"""The one decoding loop: read the prompts in chunks, then choose and feed a token at a time."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.config import Config
-from transformer.functional.cache import Cache, empty_cache
+from transformer.errors import UserError
+from transformer.functional.cache import Cache, empty_cache, require_causal
 from transformer.functional.hooks import Edit
 from transformer.functional.network import forward, unembed
-from transformer.inference.sampling import draw
+from transformer.inference.sampling import Sampling, draw, logprob_of
 from transformer.parts import Params
-from transformer.runtime import quick_options
-from transformer.sharding import partition
-from transformer.weights.spec import count_params
 
-SMALLEST_CACHE = 32
-BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
-KEPT_PROGRAMS = 24  # each holds about 400 memory mappings, and Linux allows a process 65,530
+LONGEST_CHUNK = 512  # prompt tokens read at once; the attention scores grow with it
 
 
 @jax.tree_util.register_dataclass
@@ -32,13 +26,14 @@ KEPT_PROGRAMS = 24  # each holds about 400 memory mappings, and Linux allows a p
 class Request:
     """All of it is data: no value here causes a compilation."""
 
-    prompt: Int[Array, "B C"]  # padded on the right
+    prompt: Int[Array, "B T"]  # padded on the right, to a whole number of chunks
     prompt_length: Int[Array, " B"]
     budget: Int[Array, " B"]  # new tokens allowed
-    streams: UInt32[Array, "B 3"]  # the seed, the prompt's number, and the tokens that it already has
-    decodable: Bool[Array, " V"]
+    keys: UInt32[Array, "B 2"]  # each row's own, so that its draws do not depend on the other rows
+    drawn: Int[Array, " B"]  # tokens that earlier requests drew with that key
+    decodable: Bool[Array, " V"] | None  # None: any id may be drawn
     ends: Bool[Array, " V"]
-    sampling: Float[Array, "3"]  # temperature, top_k, top_p
+    sampling: Sampling
     edits: tuple[Edit, ...]
 
 
@@ -49,87 +44,99 @@ class State:
     hidden: Float[Array, "B D"]  # of each row's latest token
     fed: Int[Array, ""]  # prompt columns read so far
     step: Int[Array, ""]
-    tokens: Int[Array, "B C"]  # the new ones, then -1
+    tokens: Int[Array, "B N"]  # the new ones, then -1
+    logprobs: Float[Array, "2 B N"] | None  # under the model, and as sampled; None if they are not wanted
     done: Bool[Array, " B"]
     broken: Bool[Array, ""]  # a logit was NaN
 
 
-def cache_size(tokens: int) -> int:
-    """Powers of two: few programs, and a short reply does not pay for the whole context."""
-    return max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
+def require_decoder(config: Config, what: str) -> None:
+    require_causal(config, what)
+    if not config.has_head:
+        raise UserError(f"{what} needs logits, and this model has no head.")
 
 
-def batch_size(rows: int) -> int:
-    """The next of a few sizes, so that few programs serve them all."""
-    return next(size for size in BATCH_SIZES if size >= rows)
-
-
-def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
-    zero, hidden = np.zeros((), np.int32), np.zeros((batch, config.d_model), jnp.dtype(config.dtype))
-    tokens = np.full((batch, size), -1, np.int32)
-    arrays: tuple[Any, ...] = hidden, zero, zero, tokens, np.zeros(batch, bool), np.False_
-    state = State(empty_cache(config, batch, size), *arrays)
-    return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
-
-
-def _shardings(state: State, mesh: Mesh) -> Any:
-    """Only keys and values are split: the host reads the rest."""
-    return jax.tree.map(
-        lambda x: NamedSharding(mesh, partition(mesh, x.shape, ("batch", "heads") if x.ndim == 4 else ())), state
+def empty_state(
+    config: Config, batch: int, capacity: int, steps: int, with_logprobs: bool = False, arrays: ModuleType = np
+) -> State:
+    """On the host by default, where it compiles nothing."""
+    return State(
+        cache=empty_cache(config, batch, capacity, arrays),
+        hidden=arrays.zeros((batch, config.d_model), jnp.dtype(config.dtype)),
+        fed=arrays.zeros((), np.int32),
+        step=arrays.zeros((), np.int32),
+        tokens=arrays.full((batch, steps), -1, np.int32),
+        logprobs=arrays.zeros((2, batch, steps), np.float32) if with_logprobs else None,
+        done=arrays.zeros(batch, bool),
+        broken=arrays.zeros((), bool),
     )
 
 
-@functools.lru_cache(KEPT_PROGRAMS)
-def compiled_advance(
-    config: Config, mesh: Mesh | None, shapes: Hashable = ()
-) -> Callable[[Params, State, Request, Any], State]:
-    """`advance`, jitted. It updates the state, and so the cache, in place.
+def prefill(params: Params, state: State, request: Request, config: Config, chunk: int) -> State:
+    """Read what is left of the prompts."""
 
-    A jitted function keeps its programs while it lives, so each of the `shapes` gets one of its own.
-    """
-    options = quick_options(jax.default_backend(), count_params(config), 0)
-    return jax.jit(functools.partial(advance, config=config, mesh=mesh), donate_argnums=1, compiler_options=options)
+    def has_unread(state: State) -> Array:
+        return state.fed < request.prompt_length.max()
 
-
-def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
-    """Read what is left of the prompts, then decode until step `until` or until every row is done."""
-    chunk = min(max(state.cache.capacity // 8, 16), 512)
-
-    def run(state: State, tokens: Array, real: Array) -> State:
-        out = forward(params, tokens, config, mask=real, cache=state.cache, logits=None, edits=request.edits)
-        last = jnp.take_along_axis(out.hidden, jnp.maximum(real.sum(1) - 1, 0)[:, None, None], 1)[:, 0]
-        return dataclasses.replace(state, cache=out.cache, hidden=jnp.where(real[:, :1], last, state.hidden))  # type: ignore[arg-type]
-
-    def prefill(state: State) -> State:
+    def read_chunk(state: State) -> State:
         tokens = jax.lax.dynamic_slice_in_dim(request.prompt, state.fed, chunk, axis=1)
         real = (state.fed + jnp.arange(chunk))[None] < request.prompt_length[:, None]
-        return dataclasses.replace(run(state, tokens, real), fed=state.fed + chunk)
+        state = _read(params, state, tokens, real, config, request.edits)
+        return dataclasses.replace(state, fed=state.fed + chunk)
 
-    def choose(state: State) -> State:
-        logits = unembed(params, state.hidden, config)
-        keys = jax.vmap(
-            lambda s: jax.random.fold_in(jax.random.wrap_key_data(s[:2], impl="threefry2x32"), s[2] + state.step)
-        )
-        token = draw(keys(request.streams), jnp.where(request.decodable[None], logits, -jnp.inf), *request.sampling)
-        return dataclasses.replace(
-            state,
-            tokens=state.tokens.at[:, state.step].set(jnp.where(state.done, -1, token)),
-            step=state.step + 1,
-            done=state.done | request.ends[token] | (state.step + 1 >= request.budget),
-            broken=state.broken | jnp.isnan(logits).any(),
-        )
+    return jax.lax.while_loop(has_unread, read_chunk, state)
 
-    def feed(state: State) -> State:
-        latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
-        return run(state, latest, ~state.done[:, None])
 
-    def behind(state: State) -> Array:
+def decode(params: Params, state: State, request: Request, config: Config, until: Array | int) -> State:
+    """Write tokens until step `until`, or until every row is done. The last one is not fed."""
+
+    def is_behind(state: State) -> Array:
         return (~state.done & (state.cache.length < request.prompt_length + state.step)).any()
 
-    def decode(state: State) -> State:
-        # The inner loop runs once, or not at all for the first token. Unlike cond, it never copies the cache.
-        return choose(jax.lax.while_loop(behind, feed, state))
+    def feed_latest(state: State) -> State:
+        latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
+        return _read(params, state, latest, ~state.done[:, None], config, request.edits)
 
-    state = jax.lax.while_loop(lambda s: s.fed < request.prompt_length.max(), prefill, state)
-    state = jax.lax.while_loop(lambda s: (s.step < until) & ~s.done.all(), decode, state)
-    return state if mesh is None else jax.lax.with_sharding_constraint(state, _shardings(state, mesh))
+    def goes_on(state: State) -> Array:
+        return (state.step < until) & ~state.done.all()
+
+    def write_one(state: State) -> State:
+        # This loop runs once, or not at all for the first token. Unlike cond, it never copies the cache.
+        state = jax.lax.while_loop(is_behind, feed_latest, state)
+        return _choose(params, state, request, config)
+
+    return jax.lax.while_loop(goes_on, write_one, state)
+
+
+def _read(
+    params: Params,
+    state: State,
+    tokens: Int[Array, "B T"],
+    real: Bool[Array, "B T"],
+    config: Config,
+    edits: tuple[Edit, ...],
+) -> State:
+    """Put tokens in the cache. A row that gets none keeps its hidden state."""
+    out: Any = forward(params, tokens, config, mask=real, cache=state.cache, logits=None, edits=edits)
+    last = jnp.maximum(real.sum(1) - 1, 0)
+    hidden = jnp.take_along_axis(out.hidden, last[:, None, None], axis=1)[:, 0]
+    return dataclasses.replace(state, cache=out.cache, hidden=jnp.where(real[:, :1], hidden, state.hidden))
+
+
+def _choose(params: Params, state: State, request: Request, config: Config) -> State:
+    logits = unembed(params, state.hidden, config)
+    allowed = logits if request.decodable is None else jnp.where(request.decodable[None], logits, -jnp.inf)
+    row_keys = jax.random.wrap_key_data(request.keys, impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(row_keys, request.drawn + state.step)
+    token, as_sampled = draw(keys, allowed, request.sampling)
+    logprobs = state.logprobs
+    if logprobs is not None:
+        logprobs = logprobs.at[:, :, state.step].set(jnp.stack([logprob_of(token, logits), as_sampled]))
+    return dataclasses.replace(
+        state,
+        tokens=state.tokens.at[:, state.step].set(jnp.where(state.done, -1, token)),
+        logprobs=logprobs,
+        step=state.step + 1,
+        done=state.done | request.ends[token] | (state.step + 1 >= request.budget),
+        broken=state.broken | jnp.isnan(logits).any(),
+    )

@@ -1,13 +1,28 @@
 """Choosing the next token. The settings are data, so a new temperature compiles nothing."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from transformer.errors import UserError
 from transformer.functional.checks import concrete
+
+
+class Sampling(NamedTuple):
+    """Three float32 scalars."""
+
+    temperature: Any  # 0 is greedy
+    top_k: Any  # 0 keeps all
+    top_p: Any
+
+    def is_valid(self) -> Array:
+        """What `checked_sampling` asks, for values that it could not see."""
+        temperature_fits = (self.temperature >= 0) & (self.temperature < 1e30)
+        top_k_fits = (self.top_k >= 0) & (self.top_k % 1 == 0)
+        return temperature_fits & top_k_fits & (self.top_p > 0) & (self.top_p <= 1)
 
 
 def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[Array, "B V"]:
@@ -20,30 +35,43 @@ def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[
 
     def refine(index: Array, cut: Array) -> Array:
         higher = cut | (jnp.uint32(2**31) >> index.astype(jnp.uint32))
-        return jnp.where(jnp.where(ranks >= higher, mass, 0).sum(-1, keepdims=True) >= needed, higher, cut)
+        held = jnp.where(ranks >= higher, mass, 0).sum(-1, keepdims=True)
+        return jnp.where(held >= needed, higher, cut)
 
     cut = jax.lax.fori_loop(0, 32, refine, jnp.zeros_like(ranks[:, :1]))
     return jnp.where(ranks >= cut, logits, -jnp.inf)
 
 
-@jax.jit
-def draw(keys: PRNGKeyArray, logits: Float[Array, "B V"], temperature: Array, top_k: Array, top_p: Array) -> Array:
-    """`sample` with one key per row, and top_k = 0 for no filter."""
+def logprob_of(token: Int[Array, " B"], logits: Float[Array, "B V"]) -> Float[Array, " B"]:
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
 
-    def random() -> Int[Array, " B"]:
+
+@jax.jit
+def draw(
+    keys: PRNGKeyArray, logits: Float[Array, "B V"], sampling: Sampling
+) -> tuple[Int[Array, " B"], Float[Array, " B"]]:
+    """`sample` with one key per row. Also each token's log-probability in the distribution that it came from."""
+    temperature, top_k, top_p = sampling
+
+    def random() -> tuple[Array, Array]:
         x = (logits - logits.max(-1, keepdims=True)) / temperature
         x = jax.lax.cond(top_k > 0, lambda: _keep_top(x, jnp.ones_like(x), top_k), lambda: x)
         x = jax.lax.cond(top_p < 1, lambda: _keep_top(x, jax.nn.softmax(x), top_p), lambda: x)
-        return jax.vmap(jax.random.categorical)(keys, x)
+        token = jax.vmap(jax.random.categorical)(keys, x).astype(jnp.int32)
+        return token, logprob_of(token, x)
 
-    return jax.lax.cond(temperature > 1e-30, random, lambda: logits.argmax(-1)).astype(jnp.int32)
+    def greedy() -> tuple[Array, Array]:
+        return logits.argmax(-1).astype(jnp.int32), jnp.zeros_like(logits[:, 0])
+
+    return jax.lax.cond(temperature > 1e-30, random, greedy)
 
 
-def check_sampling(temperature: Any, top_k: Any, top_p: Any) -> None:
+def checked_sampling(temperature: Any, top_k: Any, top_p: Any) -> Sampling:
     if temperature is None:
         raise UserError("temperature must be a number, got None. 0 is greedy, and 1 leaves the chances as they are.")
     for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p)):
-        if (known := concrete(value)) is not None and (known.size != 1 or known.dtype.kind in "OSUc"):
+        number = value if isinstance(value, jax.Array) else np.asarray(value)
+        if value is not None and (number.size != 1 or number.dtype.kind in "OSUc"):
             raise UserError(f"{name} must be one number, got {value!r}.")
     if (known := concrete(temperature)) is not None and not 0 <= known < 1e30:
         raise UserError(f"temperature must be a finite number from 0 (greedy) up, got {temperature}.")
@@ -51,6 +79,15 @@ def check_sampling(temperature: Any, top_k: Any, top_p: Any) -> None:
         raise UserError(f"top_k must be a positive whole number, or None for no filter, got {top_k}.")
     if (known := concrete(top_p)) is not None and not 0 < known <= 1:
         raise UserError(f"top_p must be above 0 and at most 1, got {top_p}.")
+    return Sampling(
+        _scalar(temperature), _scalar(0 if top_k is None else top_k), _scalar(1 if top_p is None else top_p)
+    )
+
+
+def _scalar(value: Any) -> Any:
+    """One type for ints, floats and arrays, so that they share a program."""
+    arrays = np if concrete(value) is not None else jnp
+    return arrays.asarray(value, np.float32).reshape(())
 
 
 def sample(
@@ -62,11 +99,7 @@ def sample(
     top_p: float | Array | None = None,
 ) -> Int[Array, "*batch"]:
     """One token per row: scale by temperature (0 is greedy), keep the top k, then the top p, and draw."""
-    check_sampling(temperature, top_k, top_p)
+    sampling = checked_sampling(temperature, top_k, top_p)
     rows = jnp.asarray(logits, jnp.float32).reshape(-1, logits.shape[-1])
-    settings = (
-        jnp.float32(temperature),
-        jnp.float32(0 if top_k is None else top_k),
-        jnp.float32(1 if top_p is None else top_p),
-    )
-    return draw(jax.random.split(key, len(rows)), rows, *settings).reshape(logits.shape[:-1])
+    tokens, _ = draw(jax.random.split(key, len(rows)), rows, sampling)
+    return tokens.reshape(logits.shape[:-1])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.attention import attention_scores
@@ -21,7 +22,6 @@ from transformer.functional.checks import check_range
 from transformer.functional.hooks import SITES
 from transformer.functional.network import forward
 from transformer.functional.positions import sinusoids
-from transformer.inference.arguments import whole_number
 from transformer.inference.batching import tuned
 from transformer.inspecting import page, terminal
 from transformer.inspecting.analysis import logit_lens

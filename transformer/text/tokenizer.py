@@ -9,11 +9,14 @@ import secrets
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 
+from transformer.arguments import as_texts, one_of, whole_number
 from transformer.errors import UserError
+from transformer.text.batches import TokenBatch, encode_rows, pad_rows
+from transformer.text.chat import render_chat
 
 END, MASK = "<|endoftext|>", "<|mask|>"
 REPLACEMENT = "\ufffd"  # stands for bytes that are no character
@@ -26,6 +29,10 @@ USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
 }
 
+SIDES = ("left", "right")
+TRUNCATIONS = (False, True, "longest_first", "only_first", "only_second")
+NO_LIMIT = 1e20  # a model_max_length above this stands for none
+
 
 class Tokenizer:
     """Text to ids and back. `settings` is a tokenizer_config.json: special tokens and the chat template."""
@@ -35,6 +42,7 @@ class Tokenizer:
         self.settings = dict(settings or {})
         self.backend = self._build(parse_special=False)
         self._checked: set[str] = set()
+        self._cutting_backends: dict[bool, tokenizers.Tokenizer] = {}  # `batch` alone uses these, and sets them
 
     def _build(self, parse_special: bool) -> tokenizers.Tokenizer:
         try:
@@ -88,7 +96,8 @@ class Tokenizer:
         encoding = self.backend.encode("a")
         added = encoding.special_tokens_mask
         first = added.index(0) if 0 in added else len(added)
-        return encoding.ids[:first], [i for i, flag in zip(encoding.ids[first:], added[first:], strict=True) if flag]
+        closing = itertools.compress(encoding.ids[first:], added[first:])
+        return encoding.ids[:first], list(closing)
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """`add_special` wraps the text as the model expects. "[MASK]" stays text unless `parse_special`."""
@@ -102,6 +111,59 @@ class Tokenizer:
         """`encode` on all cores, for texts that have been through `check_characters`."""
         backend = self._parsing_backend if parse_special else self.backend
         return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def batch(
+        self,
+        texts: str | Sequence[str],
+        pairs: str | Sequence[str] | None = None,
+        *,
+        max_length: int | None = None,
+        truncation: bool | Literal["longest_first", "only_first", "only_second"] = False,
+        padding: Literal["longest", "max_length"] = "longest",
+        padding_side: Literal["left", "right"] | None = None,
+        add_special: bool = True,
+        parse_special: bool = False,
+    ) -> TokenBatch:
+        """Padded arrays for `forward`, with a row for each text, or for each text and its entry of `pairs`.
+
+        A row over `max_length` is refused, or cut as `truncation` says. Lengths and sides default to the tokenizer's.
+        """
+        firsts = as_texts("texts", texts)
+        seconds = [] if pairs is None else as_texts("pairs", pairs)
+        if pairs is not None and len(firsts) != len(seconds):
+            raise UserError(f"There are {len(firsts)} texts and {len(seconds)} pairs. Give one for each text.")
+        for text in (*firsts, *seconds):
+            self.check_characters(self.special_pattern.sub("", text) if parse_special else text)
+        strategy = one_of("truncation", truncation, TRUNCATIONS) or None
+        if strategy and not isinstance(strategy, str):
+            strategy = "longest_first"
+        is_fixed = one_of("padding", padding, ("longest", "max_length")) == "max_length"
+        side = one_of("padding_side", padding_side or self.settings.get("padding_side", "right"), SIDES)
+        if max_length is not None:
+            max_length = whole_number("max_length", max_length, least=1)
+        elif strategy or is_fixed:
+            max_length = self._declared_length()
+
+        if parse_special not in self._cutting_backends:
+            self._cutting_backends[parse_special] = self._build(parse_special)
+        backend, cut_side = self._cutting_backends[parse_special], self.settings.get("truncation_side", "right")
+        inputs = firsts if pairs is None else list(zip(firsts, seconds, strict=True))
+        rows = encode_rows(backend, inputs, add_special, max_length, strategy, cut_side)
+        return pad_rows(rows, max_length if is_fixed else None, self._pad_id, side)
+
+    def _declared_length(self) -> int:
+        declared = self.settings.get("model_max_length")
+        if declared is None or declared > NO_LIMIT:
+            raise UserError("This tokenizer declares no length to cut or pad to. Give max_length.")
+        return int(declared)
+
+    @property
+    def _pad_id(self) -> int:
+        """The mask hides padding, so any id serves a tokenizer that has no pad token."""
+        for role in ("pad_token", "eos_token"):
+            if (number := self.role_id(role)) is not None:
+                return number
+        return 0
 
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are no character become U+FFFD, and the characters beside them stay."""
@@ -126,10 +188,11 @@ class Tokenizer:
             raise UserError(f"{source} holds half of a surrogate pair, which is not valid Unicode.")
         unknown = self._unknown_id
         pieces = [e.ids for e in self.backend.encode_batch_fast(fresh, add_special_tokens=False)]
-        lost = [c for c, ids in zip(fresh, pieces, strict=True) if (unknown in ids if unknown is not None else not ids)]
-        lost = [c for c in lost if self.backend.normalizer is None or self.backend.normalizer.normalize_str(c).strip()]
+        lost = [character for character, ids in zip(fresh, pieces, strict=True) if self._is_lost(character, ids)]
         if lost:
-            listed = ", ".join(map(repr, lost[:10])) + (f" and {len(lost) - 10} more" if len(lost) > 10 else "")
+            listed = ", ".join(map(repr, lost[:10]))
+            if len(lost) > 10:
+                listed += f" and {len(lost) - 10} more"
             problem = f"The tokenizer does not know {listed} in {source}"
             if unknown is None:
                 raise UserError(
@@ -137,6 +200,14 @@ class Tokenizer:
                 )
             warnings.warn(f"{problem}; each becomes {self.backend.id_to_token(unknown)}.", stacklevel=3)
         self._checked.update(fresh)
+
+    def _is_lost(self, character: str, ids: list[int]) -> bool:
+        """Whether it vanishes or is unknown, unless the normalizer means it to count as white space or nothing."""
+        is_known = bool(ids) if self._unknown_id is None else self._unknown_id not in ids
+        if is_known:
+            return False
+        normalizer = self.backend.normalizer
+        return normalizer is None or bool(normalizer.normalize_str(character).strip())
 
     @functools.cached_property
     def _unknown_id(self) -> int | None:
@@ -147,7 +218,6 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a conversation up to the assistant's turn. Only the template can write special tokens."""
-        from transformer.text.chat import render_chat
 
         def to_alias(text: str) -> str:
             return self.special_pattern.sub(lambda found: self._aliases[found[0]], text)

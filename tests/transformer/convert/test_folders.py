@@ -12,8 +12,10 @@ from helpers import byte_model, same_bits
 
 import transformer as tj
 from transformer.convert.hf import weights
+from transformer.convert.hf.families import read_config, write_config
 
 SAMPLING = dict(do_sample=True, temperature=0.7, top_p=0.8)
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 @pytest.fixture
@@ -54,14 +56,30 @@ def test_do_lower_case_overrules_tokenizer_json(lower, tmp_path):
     assert tokenizer.decode(tokenizer.encode("The grass")) == ("the grass" if lower else "The grass")
 
 
-def test_layers_slide_as_layer_types_says_or_it_is_refused(tmp_path):
-    config = make_folder(tmp_path, "mistral", "llama") / "config.json"
-    for kind, window in (("sliding_attention", 3), ("full_attention", None)):
-        edit_json(config, layer_types=[kind] * 2)
-        assert tj.load(tmp_path).config.window == window
-    edit_json(config, layer_types=["sliding_attention", "full_attention"])
-    with pytest.raises(tj.UserError, match="only some layers .layer_types"):
-        tj.load(tmp_path)
+@pytest.mark.parametrize(
+    ("family", "settings", "window"),
+    [
+        ("mistral", dict(layer_types=[SLIDING] * 5), 3),
+        ("mistral", dict(layer_types=[FULL] * 5), None),
+        ("mistral", dict(layer_types=[SLIDING, FULL, SLIDING, FULL, SLIDING]), (3, None)),
+        ("mistral", dict(layer_types=[SLIDING, *[FULL] * 4], max_position_embeddings=3), None),
+        ("qwen2", dict(max_window_layers=3), (None, None, None, 3, 3)),
+        ("qwen3", dict(max_window_layers=5), None),
+        ("qwen3", dict(max_window_layers=1, use_sliding_window=False), None),
+        ("qwen3", dict(max_window_layers=4, layer_types=[FULL, SLIDING, SLIDING, FULL, SLIDING]), (None, 3, 3)),
+    ],
+)
+def test_layers_slide_as_the_folder_says_with_the_shortest_period(family, settings, window):
+    shared = dict(model_type=family, num_hidden_layers=5, sliding_window=3, use_sliding_window=True)
+    _, config = read_config(shared | settings)
+    assert config.window == window
+    assert read_config(write_config(config, family))[1].window == window
+
+
+@pytest.mark.parametrize(("family", "window"), [("gpt2", (3, None)), ("qwen2", (3, 5)), ("bert", (None, 3))])
+def test_a_family_that_cannot_have_the_windows_refuses_by_name(family, window, tmp_path):
+    with pytest.raises(tj.UserError, match=f"closest is {family}, which cannot have window="):
+        byte_model(**FITS[family], window=window).save(tmp_path / "out", format="hf")
 
 
 @pytest.mark.parametrize(

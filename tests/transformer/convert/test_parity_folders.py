@@ -147,11 +147,14 @@ def test_tokenizer_settings_are_applied_as_transformers_does(family, settings, f
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen2"])
-@pytest.mark.parametrize("kind", ["full_attention", "sliding_attention"])
-def test_layer_types_decide_whether_layers_slide(family, kind, tmp_path):
-    folder = make_folder(tmp_path, family, "llama")
-    edit_json(folder / "config.json", layer_types=[kind] * 2, sliding_window=3, use_sliding_window=True)
-    assert_same_outputs(tj.load(folder), theirs(folder, "ForCausalLM"), np.arange(24).reshape(2, 12))
+@pytest.mark.parametrize("kinds", ["full full", "sliding sliding", "sliding full", "full sliding"])
+def test_layer_types_decide_whether_layers_slide(family, kinds, tmp_path):
+    folder, types = make_folder(tmp_path / "source", family, "llama"), [f"{kind}_attention" for kind in kinds.split()]
+    edit_json(folder / "config.json", layer_types=types, sliding_window=3, use_sliding_window=True)
+    model = tj.load(folder)
+    model.save(tmp_path / "out", format="hf")
+    for path in (folder, tmp_path / "out"):
+        assert_same_outputs(model, theirs(path, "ForCausalLM"), np.arange(24).reshape(2, 12))
 
 
 def test_an_export_keeps_berts_pooler_and_next_sentence_head(tmp_path):

@@ -26,6 +26,7 @@ SIZES = dict(
     max_position_embeddings=64,
 )
 GROUPED = SIZES | dict(num_key_value_heads=2)
+MIXED = GROUPED | dict(num_hidden_layers=3, use_sliding_window=True, sliding_window=5)
 LLAMA3 = dict(
     rope_type="llama3",
     rope_theta=500.0,
@@ -60,7 +61,9 @@ TINY = [
     ("mistral", "ForCausalLM", GROUPED | dict(sliding_window=5)),
     ("qwen2", "ForCausalLM", GROUPED),
     ("qwen2", "ForCausalLM", GROUPED | dict(use_sliding_window=True, sliding_window=5, max_window_layers=0)),
+    ("qwen2", "ForCausalLM", MIXED | dict(max_window_layers=1)),
     ("qwen3", "ForCausalLM", GROUPED | dict(head_dim=16)),
+    ("qwen3", "ForCausalLM", MIXED | dict(layer_types=["sliding_attention", "full_attention", "sliding_attention"])),
     ("bert", "ForMaskedLM", SIZES | dict(tie_word_embeddings=False)),
     *((family, head, SIZES) for family in ("bert", "roberta", "xlm-roberta") for head in ("ForMaskedLM", "")),
     *(

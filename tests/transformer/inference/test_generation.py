@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 import transformer as tj
 from transformer.inference import batching
 from transformer.inference import completions as decoding
-from transformer.inference import decoding as loop
+from transformer.inference import programs as loop
+from transformer.inference.decoding import Request
 from transformer.inference.layout import decoding_params
-from transformer.inference.sampling import _keep_top
+from transformer.inference.sampling import _keep_top, checked_sampling
 from transformer.profiling import on_compile
 
 MODEL = byte_model(tie_embeddings=False)
@@ -71,8 +72,8 @@ def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
 def test_decoding_never_copies_the_cache(batch):
     config, rows = byte_model(d_model=128, num_heads=2).config, np.ones(batch, np.int32)
     params, vocabulary = decoding_params(random_params(config), config, None), np.ones(257, bool)
-    prompt, streams = np.ones((batch, 128), np.int32), np.zeros((batch, 3), np.uint32)
-    request = loop.Request(prompt, rows, rows, streams, vocabulary, vocabulary, np.ones(3, np.float32), ())
+    prompt, keys = np.ones((batch, 128), np.int32), np.zeros((batch, 2), np.uint32)
+    request = Request(prompt, rows, rows, keys, rows, vocabulary, vocabulary, checked_sampling(1, 1, 1), ())
     state = loop.initial_state(config, batch, 128, None)
     program = loop.compiled_advance(config, None).lower(params, state, request, 1).compile().as_text()
     made = re.findall(rf"= f32\[{batch},2,128,64\]\S* ([\w-]+)\(", program)

@@ -1,13 +1,13 @@
 """Decoder families: GPT-2, Llama, Mistral, Qwen2 and Qwen3."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from transformer.config import Config
-from transformer.convert.hf.keys import optional, positive
+from transformer.convert.hf.keys import optional
 from transformer.convert.hf.tables import SAME, Family, linear, norm, table, third
+from transformer.convert.hf.windows import layer_windows, read_window, write_window
 from transformer.errors import UserError
 
 GPT2 = Family(
@@ -98,43 +98,27 @@ def _write_llama(config: Config) -> dict[str, Any]:
     return _write_rope(config)
 
 
-def _one_window(settings: Mapping[str, Any], window: int | None, first_sliding: int, keys: str) -> int | None:
-    """The window that all layers share. Without layer_types, they slide from layer `first_sliding` on."""
-    depth = positive(settings, "num_hidden_layers", "config.json") or 32
-    kinds = optional(settings, "layer_types", list, "config.json")
-    if kinds is None:
-        sliding = {layer >= first_sliding for layer in (0, depth - 1)}
-    elif len(kinds) != depth or any(kind not in ("sliding_attention", "full_attention") for kind in kinds):
-        raise UserError(f"layer_types must say full_attention or sliding_attention for each of {depth} layers.")
-    else:
-        sliding = {kind == "sliding_attention" for kind in kinds}
-    if window is None or sliding == {False}:
-        return None
-    if sliding == {True}:
-        return window
-    if window >= (positive(settings, "max_position_embeddings", "config.json") or math.inf):
-        return None  # it hides nothing
-    raise UserError(f"A sliding window on only some layers ({keys}) is not supported.")
-
-
 def _read_mistral(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Given layer_types, transformers builds a Ministral, whose layers slide only where that says so."""
-    window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
-    return _read_rope(settings) | {"window": _one_window(settings, window, 0, "layer_types")}
+    return _read_rope(settings) | {"window": read_window(settings, first_sliding=0)}
+
+
+def _write_mistral(config: Config) -> dict[str, Any]:
+    return _write_rope(config) | write_window(config)
 
 
 def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
     if not optional(settings, "use_sliding_window", bool, "config.json"):
         return _read_rope(settings)
-    window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
     first = optional(settings, "max_window_layers", int, "config.json")
-    keys = "use_sliding_window, with layer_types or max_window_layers"
-    return _read_rope(settings) | {"window": _one_window(settings, window, 28 if first is None else first, keys)}
+    return _read_rope(settings) | {"window": read_window(settings, 28 if first is None else first)}
 
 
 def _write_qwen(config: Config) -> dict[str, Any]:
-    window = {"use_sliding_window": config.window is not None, "sliding_window": config.window}
-    return _write_rope(config) | window | {"max_window_layers": 0}
+    """Versions of transformers from before layer_types read max_window_layers."""
+    sliding = [index for index, window in enumerate(layer_windows(config)) if window is not None]
+    switches = {"use_sliding_window": bool(sliding), "max_window_layers": min(sliding, default=0)}
+    return _write_rope(config) | write_window(config) | switches
 
 
 ROTARY_FIXED = {"norm": "rms", "gated": True, "positions": "rotary", "bias": False}
@@ -184,10 +168,10 @@ MISTRAL = dataclasses.replace(
     model_type="mistral",
     architectures=("MistralModel", "MistralForCausalLM"),
     settings=ROTARY_SETTINGS
-    | {"window": ("sliding_window", 4096), "num_kv_heads": ("num_key_value_heads", 8)}
+    | {"num_kv_heads": ("num_key_value_heads", 8)}
     | {"max_len": ("max_position_embeddings", 131072), "d_ff": ("intermediate_size", 14336)},
     read=_read_mistral,
-    write=_write_rope,
+    write=_write_mistral,
 )
 
 QWEN2 = dataclasses.replace(

@@ -7,6 +7,7 @@ from transformer.config import CODE, Config, to_record
 from transformer.convert.hf import decoders, encoders
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.tables import Family
+from transformer.convert.hf.windows import layer_windows, simplest_window
 from transformer.errors import UserError
 
 FAMILIES = {
@@ -80,6 +81,7 @@ def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any
 def _explicit(config: Config) -> dict[str, Any]:
     """A Config's fields, with each "same as that one" spelled out."""
     record = to_record(config) | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "d_ff": config.ff_size}
+    record["window"] = simplest_window(layer_windows(config), config.max_len)
     follows = {"qkv_bias": config.bias, "mlp_bias": config.bias, "attention_dropout": config.dropout}
     return record | {name: value for name, value in follows.items() if record[name] is None}
 
@@ -96,12 +98,14 @@ def _misfits(family: Family, config: Config) -> list[str]:
     try:
         theirs = _explicit(read_config(_write(family, config))[1])
     except UserError as error:
-        return [str(error)] * len(to_record(config))
+        return [str(error)] * len(to_record(config))  # once for each setting, so that it is the worst fit
 
     def fits(name: str, value: Any) -> bool:
-        zeros = name.endswith("bias") or (name == "num_token_types" and theirs[name] == 1)  # can stand for none
-        unused = name in TRAINING_ONLY or (name.startswith("rope_") and config.positions != "rotary")
-        return unused or value == theirs[name] or (zeros and not value) or (name, value) == ("head", "none")
+        is_unused = name in TRAINING_ONLY or (name.startswith("rope_") and config.positions != "rotary")
+        if is_unused or value == theirs[name] or (name, value) == ("head", "none"):
+            return True
+        zeros_can_stand_in = name.endswith("bias") or (name == "num_token_types" and theirs[name] == 1)
+        return zeros_can_stand_in and not value
 
     return [f"{k}={v!r} (it needs {theirs[k]!r})" for k, v in _explicit(config).items() if not fits(k, v)]
 

@@ -51,6 +51,8 @@ def read_tokenizer_folder(folder: Path, rows: int | None = None) -> Tokenizer:
         warnings.warn(f"The tokenizer_class {name} of {folder} is not applied: tokenizer.json is used.", stacklevel=2)
     if known is not None and known.fits(backend, settings):
         settings = _defaults(name, backend) | settings
+        if name == "LlamaTokenizer":
+            settings.setdefault("padding_side", "left")
         changed |= known.apply(backend, settings)
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     named = [token for token in _named_tokens(folder, settings) if token.content not in added]
@@ -100,13 +102,15 @@ def _read_templates(folder: Path, inline: Any) -> Any:
 
 
 def _batch_defaults(definition: str) -> dict[str, Any]:
-    """tokenizer.json's own truncation and padding are never switched on, but they give two settings a default."""
+    """tokenizer.json's own truncation and padding are never switched on, but they give some settings a default."""
     described = json.loads(definition)
     defaults = {}
     if (described.get("truncation") or {}).get("direction") == "Left":
         defaults["truncation_side"] = "left"
     if described.get("padding"):
         defaults["pad_token"] = described["padding"]["pad_token"]
+        if described["padding"]["direction"] == "Left":
+            defaults["padding_side"] = "left"
     return defaults
 
 

@@ -1,12 +1,16 @@
-"""Checks of the plain values that Model's methods take."""
+"""Checks of the plain values that callers pass: texts, choices and whole numbers."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
 from transformer.errors import UserError
+
+
+def one_of(name: str, given: Any, choices: Sequence[Any]) -> Any:
+    if given not in choices:
+        raise UserError(f"{name} must be one of {', '.join(map(repr, choices))}, got {given!r}.")
+    return given
 
 
 def as_list(name: str, given: Any) -> list[Any]:
@@ -28,9 +32,10 @@ def as_texts(name: str, given: Any) -> list[str]:
 
 def whole_number(name: str, given: Any, least: int | None = None) -> int:
     """An int, from any scalar that equals one."""
-    is_scalar_array = getattr(given, "shape", None) == () and jnp.issubdtype(given.dtype, jnp.number)
+    is_scalar_array = getattr(given, "shape", None) == () and getattr(given.dtype, "kind", "") in tuple("iufV")
     value = given.item() if is_scalar_array else given
-    if not isinstance(value, numbers.Real) or value % 1 != 0 or (least is not None and value < least):
+    is_whole = isinstance(value, numbers.Real) and value % 1 == 0
+    if not is_whole or (least is not None and value < least):
         bound = "" if least is None else f" from {least} up"
         raise UserError(f"{name} must be a whole number{bound}, got {given!r}.")
     return int(value)  # type: ignore[call-overload]

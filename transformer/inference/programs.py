@@ -1,0 +1,65 @@
+"""The decoding loop as Model runs it: a few compiled sizes, each of which can pause and go on in place."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array
+
+from transformer.config import Config
+from transformer.inference.decoding import LONGEST_CHUNK, Request, State, decode, empty_state, prefill
+from transformer.parts import Params
+from transformer.runtime import quick_options
+from transformer.sharding import partition
+from transformer.weights.spec import count_params
+
+SMALLEST_CACHE = 32
+BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
+KEPT_PROGRAMS = 24  # each holds about 400 memory mappings, and Linux allows a process 65,530
+
+
+def cache_size(tokens: int) -> int:
+    """Powers of two: few programs, and a short reply does not pay for the whole context."""
+    return max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
+
+
+def batch_size(rows: int) -> int:
+    """The next of a few sizes, so that few programs serve them all."""
+    return next(size for size in BATCH_SIZES if size >= rows)
+
+
+def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
+    state = empty_state(config, batch, size, size)
+    return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
+
+
+def _shardings(state: State, mesh: Mesh) -> Any:
+    """Only keys and values are split: the host reads the rest."""
+
+    def place(x: Any) -> NamedSharding:
+        axes = ("batch", "heads") if x.ndim == 4 else ()
+        return NamedSharding(mesh, partition(mesh, x.shape, axes))
+
+    return jax.tree.map(place, state)
+
+
+@functools.lru_cache(KEPT_PROGRAMS)
+def compiled_advance(
+    config: Config, mesh: Mesh | None, shapes: Hashable = ()
+) -> Callable[[Params, State, Request, Any], State]:
+    """`advance`, jitted. It updates the state, and so the cache, in place.
+
+    A jitted function keeps its programs while it lives, so each of the `shapes` gets one of its own.
+    """
+    options = quick_options(jax.default_backend(), count_params(config), 0)
+    return jax.jit(functools.partial(advance, config=config, mesh=mesh), donate_argnums=1, compiler_options=options)
+
+
+def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
+    """Read what is left of the prompts, then decode until step `until` or until every row is done."""
+    chunk = min(max(state.cache.capacity // 8, 16), LONGEST_CHUNK)
+    state = prefill(params, state, request, config, chunk)
+    state = decode(params, state, request, config, until)
+    return state if mesh is None else jax.lax.with_sharding_constraint(state, _shardings(state, mesh))
