@@ -78,8 +78,10 @@ def logits(params, tokens, c):
         x += p["embed"]["types"][0]
     if c.embed_norm:
         x = norm(p["embed"]["norm"], x, c)
+    windows = c.window if isinstance(c.window, tuple) else (c.window,)
     for index in range(c.num_layers):
         layer = jax.tree.map(lambda w, i=index: w[i], p["blocks"])
+        c = c.replace(window=windows[index % len(windows)])
         for name, part in (("attn", attention), ("mlp", feed_forward)):
             if c.norm_position == "pre":
                 x = x + part(layer[name], norm(layer[f"{name}_norm"], x, c), c)

@@ -49,7 +49,7 @@ def _flags(prefix, parser):
 def surface():
     built_by_users = (tj.Config, tj.Model, tj.Part, tj.Weight, train.Recipe)
     internal = {
-        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend"},
+        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend", "add_loss"},
         "Tokenizer": {"encode", "batch", "decode", "vocab_size", "end_ids"},
     }
     for module in (tj, tj.linen, train):

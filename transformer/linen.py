@@ -11,8 +11,8 @@ import flax.linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
-from transformer.functional import block as blocks
-from transformer.functional import network
+from transformer.functional.forward import Output, apply_blocks, forward
+from transformer.functional.one_layer import block, feed_forward, multi_head_attention
 from transformer.parts import Params, Spec
 from transformer.weights.init import init_from_spec
 from transformer.weights.spec import block_spec, model_spec, stack_spec
@@ -43,7 +43,7 @@ class MultiHeadAttention(_Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
         params = self._params(block_spec(self.config).get("attn", {}))
-        return blocks.multi_head_attention(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+        return multi_head_attention(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
 
 
 class FeedForward(_Module):
@@ -52,7 +52,7 @@ class FeedForward(_Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True) -> Array:
         params = self._params(block_spec(self.config).get("mlp", {}))
-        return blocks.feed_forward(params, x, self.config, dropout_key=self._key(deterministic))
+        return feed_forward(params, x, self.config, dropout_key=self._key(deterministic))
 
 
 class Block(_Module):
@@ -61,7 +61,7 @@ class Block(_Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
         params = self._params(block_spec(self.config))
-        return blocks.block(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+        return block(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
 
 
 class Stack(_Module):
@@ -70,15 +70,13 @@ class Stack(_Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
         params = self._params(stack_spec(self.config))
-        return network.apply_blocks(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+        return apply_blocks(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
 
 
 class Transformer(_Module):
     """`forward`."""
 
     @nn.compact
-    def __call__(
-        self, tokens: Int[Array, "B T"] | None = None, *, deterministic: bool = True, **inputs: Any
-    ) -> network.Output:
+    def __call__(self, tokens: Int[Array, "B T"] | None = None, *, deterministic: bool = True, **inputs: Any) -> Output:
         params = self._params(model_spec(self.config))
-        return network.forward(params, tokens, self.config, dropout_key=self._key(deterministic), **inputs)
+        return forward(params, tokens, self.config, dropout_key=self._key(deterministic), **inputs)

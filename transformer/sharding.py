@@ -1,7 +1,8 @@
 """The device mesh, and the one table from logical axes to mesh axes."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ from jaxtyping import Array
 
 from transformer.config import Config
 from transformer.devices import mesh_around
-from transformer.errors import UserError
+from transformer.errors import UserError, suggest
 from transformer.parts import Params, Spec
 from transformer.weights.spec import model_spec
 
 AXES = ("data", "fsdp", "tensor")
-RULES: dict[str | None, tuple[str, ...]] = {
+Rules = Mapping[str | None, tuple[str, ...]]  # for each logical axis, the mesh axes that split it
+UserRules = Mapping[str, str | Sequence[str] | None]
+RULES: Rules = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),
     "heads": ("tensor",),
@@ -58,35 +61,70 @@ def _wired(shape: tuple[int, int, int], devices: Sequence[Any]) -> np.ndarray:
     return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
 
 
-def _mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None) -> tuple[str, ...]:
+def _mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None, rules: Rules = RULES) -> tuple[str, ...]:
     """The mesh axes that split a logical one. Inside `shard_map`, its own axes have done so already."""
-    return tuple(n for n in RULES.get(axis, ()) if mesh.shape.get(n, 1) > 1 and n not in mesh.manual_axes)
+    return tuple(n for n in rules.get(axis, ()) if mesh.shape.get(n, 1) > 1 and n not in mesh.manual_axes)
 
 
-def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None]) -> PartitionSpec:
+def partition(
+    mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None], rules: Rules = RULES
+) -> PartitionSpec:
     """Mesh axes for an array's leading logical axes. One that does not divide evenly is replicated."""
     entries: list[tuple[str, ...] | None] = []
     for size, axis in zip(shape, axes, strict=False):
         taken = {name for entry in entries for name in entry or ()}
-        names = tuple(name for name in _mesh_axes(mesh, axis) if name not in taken)
-        entries.append(names if names and size % math.prod(mesh.shape[n] for n in names) == 0 else None)
+        names = tuple(name for name in _mesh_axes(mesh, axis, rules) if name not in taken)
+        divides = size % math.prod(mesh.shape[name] for name in names) == 0
+        entries.append(names if names and divides else None)
     while entries and entries[-1] is None:
         entries.pop()
     return PartitionSpec(*entries)
 
 
-def spec_shardings(spec: Spec, mesh: Mesh) -> Params:
-    return jax.tree.map(lambda w: NamedSharding(mesh, partition(mesh, w.shape, w.axes or ())), spec)
+def _rules_for(mesh: Mesh, given: UserRules | None) -> Rules:
+    """Our rules, with the user's in place of those that they name."""
+    rules = dict(RULES)
+    for axis, names in (given or {}).items():
+        rules[axis] = (names,) if isinstance(names, str) else tuple(names or ())
+        for name in rules[axis]:
+            if name not in mesh.axis_names:
+                raise UserError(f"The rule for {axis!r} names {name!r}, but the mesh's axes are {mesh.axis_names}.")
+    if mesh.size > 1 and not given and not set(mesh.axis_names) & set(AXES):
+        raise UserError(
+            f"No sharding rule matches the mesh's axes {mesh.axis_names}, so nothing would be split. Name them from "
+            f"{AXES}, or say what each splits, as in param_shardings(config, mesh, rules="
+            f"{{'batch': {mesh.axis_names[0]!r}, 'heads': ..., 'mlp': ..., 'vocab': ..., 'embed': ...}})."
+        )
+    return rules
 
 
-def param_shardings(config: Config, mesh: Mesh) -> Params:
-    """A sharding for each weight, for `jax.jit(out_shardings=...)` or `jax.device_put`."""
-    return spec_shardings(model_spec(config), mesh)
+def spec_shardings(spec: Spec, mesh: Mesh, given: UserRules | None = None) -> Params:
+    rules = _rules_for(mesh, given)
+    known = {str(axis) for weight in jax.tree.leaves(spec) for axis in weight.axes or () if axis} | set(map(str, RULES))
+    for axis in given or ():
+        if axis not in known:
+            hint = suggest(axis, sorted(known))
+            raise UserError(f"There is a rule for {axis!r}, but no weight has such an axis. {hint}")
+    return jax.tree.map(lambda w: NamedSharding(mesh, partition(mesh, w.shape, w.axes or (), rules)), spec)
 
 
-def batch_sharding(mesh: Mesh) -> NamedSharding:
-    """The sharding that splits an array's first axis over `data` and `fsdp`."""
-    return NamedSharding(mesh, partition(mesh, (mesh.size,), ("batch",)))
+def param_shardings(config: Config, mesh: Mesh, rules: UserRules | None = None) -> Params:
+    """A sharding for each weight, for `jax.jit(out_shardings=...)` or `jax.device_put`.
+
+    `rules` maps "batch", "embed", "heads", "mlp", "vocab", or an axis of a part's own, to axes of the mesh.
+    """
+    return spec_shardings(model_spec(config), mesh, rules)
+
+
+def batch_sharding(mesh: Mesh, rules: UserRules | None = None) -> NamedSharding:
+    """The sharding that splits an array's first axis over `data` and `fsdp`, or as `rules["batch"]` says."""
+    merged = _rules_for(mesh, rules)
+    spec = partition(mesh, (mesh.size,), ("batch",), merged)
+    ruled = {name for names in merged.values() for name in names}
+    idle = [name for name, size in mesh.shape.items() if size > 1 and name not in ruled]
+    if idle and not spec and "batch" not in (rules or ()):
+        warnings.warn(f"No rule splits the batch. To split it, pass rules={{'batch': {idle[0]!r}}}.", stacklevel=2)
+    return NamedSharding(mesh, spec)
 
 
 def state_shardings(state: Any, params: Any, shardings: Any, mesh: Mesh) -> Any:
@@ -107,7 +145,7 @@ def mesh_of(x: Array) -> AbstractMesh | None:
         return None  # it is already placed
     mesh = mesh_around(x)
     free = {name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes}
-    return mesh if free and free <= set(AXES) and not mesh.explicit_axes else None
+    return mesh if free.intersection(AXES) and not mesh.explicit_axes else None
 
 
 def splitting(x: Array, axis: str | None, size: int = 0) -> tuple[tuple[str, ...], int]:
@@ -125,4 +163,9 @@ def constrain(x: Array, *axes: str | None) -> Array:
     mesh = mesh_of(x)
     if mesh is None:
         return x
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition(mesh, x.shape, axes)))
+    spec = partition(mesh, x.shape, axes)
+    if any(size > 1 and name not in AXES for name, size in mesh.shape.items()):
+        # What axes of the user's own split is not known here, so the rest is left open.
+        entries = [*spec, *[None] * (x.ndim - len(spec))]
+        spec = PartitionSpec(*(entry or PartitionSpec.UNCONSTRAINED for entry in entries))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))

@@ -13,9 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from transformer.config import Config
 from transformer.devices import chip_of_mesh
 from transformer.errors import UserError
-from transformer.functional.call import begin
+from transformer.functional.call import Call
+from transformer.functional.inputs import Inputs
 from transformer.functional.masks import clear_padding
+from transformer.functional.passes import begin
 from transformer.kernels.choice import FUSED, Needs, choose_backend, unfused_backend
+from transformer.plan import plan_of
 from transformer.sharding import batch_sharding
 
 LONGEST = 1024  # tokens: two of splash's blocks
@@ -44,8 +47,17 @@ def with_sound_kernel(config: Config, length: int, inputs: Collection[str], mesh
 
 
 def _disagreement(config: Config, length: int, inputs: Collection[str], mesh: Mesh) -> str | None:
-    if config.window is not None:  # short enough to matter
-        config = config.replace(window=min(config.window, max(1, length // 4)))
+    """The first fault in any kind of layer."""
+    windows = [layer.window for layer in plan_of(config).kinds]
+    short_enough_to_matter = max(1, length // 4)
+    probed = [min(window, short_enough_to_matter) if isinstance(window, int) else None for window in windows]
+    for window in dict.fromkeys(probed):
+        if fault := _layer_disagreement(config.replace(window=window), length, inputs, mesh):
+            return fault
+    return None
+
+
+def _layer_disagreement(config: Config, length: int, inputs: Collection[str], mesh: Mesh) -> str | None:
     rows = ROWS_PER_DEVICE * mesh.size // mesh.shape["tensor"]
     compare = jax.jit(functools.partial(_errors, config), out_shardings=NamedSharding(mesh, PartitionSpec()))
     for documents_per_row in (3, max(3, length // 8)):  # a crowded batch takes another way through cuDNN
@@ -80,7 +92,8 @@ def _masks(rows: int, length: int, inputs: Collection[str], documents_per_row: i
 
 def _errors(config: Config, masks: dict[str, Any]) -> jax.Array:
     """For each of RESULTS, the largest error of any token's vector, as a share of its size."""
-    shape = masks.pop("tokens").shape
+    inputs = Inputs(**masks)
+    shape = inputs.shape
     heads = (config.num_heads, config.kv_heads, config.kv_heads, config.num_heads)
     q, k, v, grad = (
         jax.random.normal(jax.random.key(seed), (*shape, count, config.head_size), config.dtype)
@@ -88,7 +101,7 @@ def _errors(config: Config, masks: dict[str, Any]) -> jax.Array:
     )
 
     def results(config: Config) -> list[jax.Array]:
-        call, _ = begin(config, shape, **masks)
+        call = Call(config, begin(config, inputs))
         out, pull_back = jax.vjp(lambda *qkv: clear_padding(call.attend(*qkv), call.real), q, k, v)
         return [x.astype(np.float32).reshape(*shape, -1) for x in (out, *pull_back(grad.astype(out.dtype)))]
 

@@ -2,21 +2,22 @@
 
 import dataclasses
 from dataclasses import dataclass
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.explicit import any_mesh
 from transformer.functional.checks import check_range, concrete
+from transformer.functional.exporting import exportable
 from transformer.functional.masks import Side
 
-LayerCache = tuple[Float[Array, "B G C K"], Float[Array, "B G C K"]]
+LayerCache = tuple[Array, ...]  # keys and values, [B,G,C,K] each, and then those of any further attend
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Cache:
@@ -30,14 +31,16 @@ class Cache:
     def capacity(self) -> int:
         return self.positions.shape[-1]
 
+    @any_mesh
     def select(self, rows: Int[ArrayLike, " N"]) -> "Cache":
         """The cache of these rows, in this order. A row may repeat."""
         rows = jnp.atleast_1d(jnp.asarray(rows))
-        check_range("cache row", rows, len(self.length))
+        check_range("cache row", rows, self.length.shape[0])
         chosen = jax.tree.map(lambda x: x[rows], self)
-        valid = (rows >= 0) & (rows < len(self.length))  # under jit, a bad row becomes an overflowed one
+        valid = (rows >= 0) & (rows < self.length.shape[0])  # under jit, a bad row becomes an overflowed one
         return dataclasses.replace(chosen, length=jnp.where(valid, chosen.length, self.capacity + 1))
 
+    @any_mesh
     def truncate(self, length: Int[ArrayLike, " #B"]) -> "Cache":
         """Keep the first `length` tokens of each row."""
         length = jnp.broadcast_to(jnp.asarray(length, jnp.int32), self.length.shape)
@@ -52,22 +55,6 @@ class Cache:
         return f"Cache(layers={len(self.layers)}, capacity={self.capacity}, length={self.length})"
 
 
-def init_cache(config: Config, batch: int, length: int) -> Cache:
-    """An empty cache with room for `length` tokens in each of `batch` rows."""
-    return empty_cache(config, batch, length, jnp)
-
-
-def empty_cache(config: Config, batch: int, length: int, arrays: ModuleType = np) -> Cache:
-    """`init_cache` on the host by default, where it compiles nothing."""
-    require_causal(config, "A KV cache")
-    if batch < 1 or length < 1:
-        raise UserError(f"A cache needs at least one row and one slot, got batch={batch}, length={length}.")
-    zeros = arrays.zeros
-    shape, dtype = (batch, config.kv_heads, length, config.head_size), jnp.dtype(config.dtype)
-    layers = tuple((zeros(shape, dtype), zeros(shape, dtype)) for _ in range(config.num_layers))
-    return Cache(layers, zeros((batch, length), np.int32), zeros(batch, np.int32))
-
-
 def require_causal(config: Config, what: str) -> None:
     if not config.causal:
         raise UserError(
@@ -79,8 +66,9 @@ def require_causal(config: Config, what: str) -> None:
 def reserve(cache: Cache, queries: Side) -> tuple[Cache, Int[Array, "B T"], Side]:
     """Make room for new tokens. Returns the longer cache, the tokens' slots, and the keys to attend to."""
     real = jnp.ones(queries.index.shape, bool) if queries.real is None else queries.real
-    slots, length = jnp.where(real, queries.index, cache.capacity), cache.length + real.sum(1, dtype=jnp.int32)
-    rows = jnp.arange(len(length))[:, None]
+    slots = jnp.where(real, queries.index, cache.capacity)
+    length = cache.length + real.sum(1, dtype=jnp.int32)
+    rows = jnp.arange(length.shape[0])[:, None]
     positions = cache.positions.at[rows, slots].set(queries.position.astype(jnp.int32), mode="drop")
     return Cache(cache.layers, positions, length), slots, Side(jnp.arange(cache.capacity)[None], positions)
 
@@ -90,13 +78,15 @@ def write(stored: Float[Array, "B G C K"], new: Float[Array, "B T G K"], slots: 
     if (new.shape[2], new.shape[3]) != (stored.shape[1], stored.shape[3]):
         raise UserError(
             f"The cache holds {stored.shape[1]} key/value heads of size {stored.shape[3]}, but attention made "
-            f"{new.shape[2]} of size {new.shape[3]}. Set num_kv_heads and head_dim to match."
+            f"{new.shape[2]} of size {new.shape[3]}. Make it with init_cache(config, ...)."
         )
     if slots.size == 1:  # XLA rewrites a scatter of one slot in a way that copies the cache, so write it twice
         new, slots = new.repeat(2, 1), slots.repeat(2, 1)
-    return jax.vmap(lambda old, x, at: old.at[:, at].set(x.swapaxes(0, 1), mode="drop"))(
-        stored, new.astype(stored.dtype), slots
-    )
+
+    def write_row(old: Array, tokens: Array, places: Array) -> Array:
+        return old.at[:, places].set(tokens.swapaxes(0, 1), mode="drop")
+
+    return jax.vmap(write_row)(stored, new.astype(stored.dtype), slots)
 
 
 def spoil_overflow(x: Float[Array, "B T D"], cache: Cache) -> Float[Array, "B T D"]:

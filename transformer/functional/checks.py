@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from transformer.config import Config
 from transformer.errors import UserError
@@ -28,6 +28,12 @@ def as_array(name: str, x: Any) -> Any:
         raise UserError(f"{name} must be a rectangular array of numbers. Pad short rows, and pass mask.") from None
 
 
+def broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    """Whether an array of this shape stretches to the full one."""
+    from_the_end = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size in (1, wanted) for size, wanted in from_the_end)
+
+
 def check_range(name: str, ids: Any, size: int, real: Any = None, hint: str = "") -> None:
     """JAX clamps or wraps a bad index without a word."""
     values, counted = concrete(ids), concrete(True if real is None else real)
@@ -35,7 +41,8 @@ def check_range(name: str, ids: Any, size: int, real: Any = None, hint: str = ""
         return
     bad = ((values < 0) | (values >= size)) & (counted != 0)
     if bad.any():
-        raise UserError(f"{name} {values[bad][0]} is out of range: it must be from 0 to {size - 1}.{hint}")
+        first = np.broadcast_to(values, bad.shape)[bad][0]
+        raise UserError(f"{name} {first} is out of range: it must be from 0 to {size - 1}.{hint}")
 
 
 def check_ids(name: str, ids: Any, shape: tuple[int, ...] | None = None) -> None:
@@ -49,8 +56,14 @@ def check_ids(name: str, ids: Any, shape: tuple[int, ...] | None = None) -> None
         raise UserError(f"{name} must be [batch, length] = {shape}, got {ids.shape}.")
 
 
-def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Bool[Array, "..."] | None:
-    """A boolean or 0/1 mask as booleans."""
+def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Any:
+    """A boolean or 0/1 mask as booleans of this shape."""
+    mask = as_booleans(name, mask, shape)
+    return mask if mask is None or mask.shape == shape else jnp.broadcast_to(mask, shape)
+
+
+def as_booleans(name: str, mask: Any, shape: tuple[int, ...]) -> Any:
+    """The same, but one row that stands for all stays one row."""
     if mask is None:
         return None
     mask = as_array(name, mask)
@@ -59,13 +72,17 @@ def as_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Bool[Array, "..."] 
     if mask.shape not in (shape, (1, *shape[1:])):
         hint = " A [B,T,S] pattern goes in attention_mask, and a context's padding in context_mask."
         raise UserError(f"{name} must have shape {shape}, got {mask.shape}.{hint if name == 'mask' else ''}")
-    return mask.astype(bool) if mask.shape == shape else jnp.broadcast_to(mask.astype(bool), shape)
+    return mask.astype(bool)
 
 
 def as_hidden(name: str, x: Any, config: Config) -> Float[Array, "B T D"]:
     """Vectors in the compute dtype."""
+    check_hidden(name, x, config)
+    return jnp.asarray(x, config.dtype)
+
+
+def check_hidden(name: str, x: Any, config: Config) -> None:
     if x.ndim != 3 or x.shape[-1] != config.d_model or not jnp.issubdtype(x.dtype, jnp.floating):
         raise UserError(
             f"{name} must be floats of shape [batch, length, d_model={config.d_model}], got {x.dtype} {x.shape}."
         )
-    return x.astype(config.dtype)

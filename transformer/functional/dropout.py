@@ -55,7 +55,7 @@ def dropout(
         return x
     *batch, height, width = x.shape
     count = math.prod(batch)
-    sheets = (seed.share * count + jnp.arange(count, dtype=jnp.uint32)).reshape(*batch, 1, 1)
+    sheets = (seed.share * jnp.asarray(count, jnp.uint32) + jnp.arange(count, dtype=jnp.uint32)).reshape(*batch, 1, 1)
     rows = (jnp.arange(height) + origin[0]).astype(jnp.uint32).reshape(*[1] * len(batch), height, 1)
     columns = jnp.arange(origin[1], origin[1] + width, dtype=jnp.uint32).reshape(*[1] * len(batch), 1, width)
     bits = _mix(_mix(_mix(sheets ^ seed.bits[0]) + rows) ^ (columns * np.uint32(0x9E3779B9) + seed.bits[1]))

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from transformer.config import Config
 from transformer.devices import Chip, chip_of
-from transformer.functional.layers import GPU_ROWS
-from transformer.functional.network import unembed
-from transformer.kernels.tables import copy_for_shares
+from transformer.explicit import any_mesh
+from transformer.functional.forward import unembed
+from transformer.kernels.tables import GPU_ROWS, copy_for_shares
 from transformer.parts import Params
 from transformer.sharding import constrain, splitting
 
@@ -48,6 +48,7 @@ def in_chunks(hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], size: i
     return hidden.swapaxes(0, 1), targets.swapaxes(0, 1)
 
 
+@any_mesh
 def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], config: Config) -> Array:
     """The sum of the tokens' losses."""
     head = {"head": params.get("head", {})}
@@ -55,6 +56,8 @@ def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array,
         return unembed(head, hidden, config)  # which says why not
     if config.tie_embeddings:
         head["embed"] = {"tokens": params["embed"]["tokens"]}
+    if jax.export.is_symbolic_dim(targets.size):  # no chunk size suits every shape
+        return token_losses(unembed(head, hidden, config), targets).sum()
     batch_axes, shares = splitting(hidden, "batch", len(hidden))
     vocab_ways = splitting(hidden, "vocab")[1]
     head, padded = _widen_vocabulary(head, config, _alignment(chip_of(hidden)) * vocab_ways)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.checks import check_range, concrete
+from transformer.functional.checks import broadcasts, check_range, concrete
 
 # Each site's axes, for one layer.
 SITES = {
@@ -35,9 +35,25 @@ Capture = str | Iterable[str] | Mapping[str, int | Sequence[int] | None]
 Captures = tuple[tuple[str, tuple[int, ...] | None], ...]  # (site, its layers or None for all), hashable
 
 
-def _check_site(site: str) -> None:
-    if site not in SITES:
+def site_axes(site: str) -> str:
+    """Of a part's own site, all that is assumed is that rows and tokens come first."""
+    return SITES.get(site, "BT")
+
+
+def _check_site(site: str, config: Config) -> None:
+    """Which sites a user's part has is known only once it is traced."""
+    has_own_parts = config.attention_part is not None or config.feed_forward_part is not None
+    if site not in SITES and not has_own_parts:
         raise UserError(f"Unknown site {site!r}. The sites are: {', '.join(SITES)}.")
+
+
+def require_sites(wanted: Iterable[str], tapped: Collection[str]) -> None:
+    for site in wanted:
+        if site not in tapped:
+            raise UserError(
+                f"This model has no site {site!r}: a part of your own must call.tap it. "
+                f"Its sites are: embed, {', '.join(tapped)}."
+            )
 
 
 def _replace(x: Array, value: Array) -> Array:
@@ -72,8 +88,7 @@ class Edit:
         positions: Selection = None,
     ) -> "Edit":
         """Put `function(x)` in place of x, or `function(x, value)` if a value is given."""
-        _check_site(site)
-        if heads is not None and not {"H", "G"} & set(SITES[site]):
+        if heads is not None and not {"H", "G"} & set(site_axes(site)):
             raise UserError(f"The site {site!r} has no heads. To edit a head's output, use 'head_out'.")
         if layers is not None and site == "embed":
             raise UserError("The site 'embed' comes before the layers, so leave out layers.")
@@ -112,7 +127,8 @@ def _layers(layers: Any, config: Config) -> Any:
     """Layer numbers from 0, where -1 is the last."""
     known = concrete(layers)
     if known is not None:
-        check_range("Layer", np.where(known >= -config.num_layers, abs(known) * (known >= 0), known), config.num_layers)
+        from_the_end = (known < 0) & (known >= -config.num_layers)
+        check_range("Layer", known[~from_the_end], config.num_layers)
     return layers + config.num_layers * (layers < 0)
 
 
@@ -122,7 +138,8 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
     for edit in [edits] if isinstance(edits, Edit) else edits:
         if not isinstance(edit, Edit):
             raise UserError(f"edits must hold Edit values, such as Edit.zero('head_out'), got {edit!r}.")
-        check_range("Head", edit.heads, config.kv_heads if "G" in SITES[edit.site] else config.num_heads)
+        _check_site(edit.site, config)
+        check_range("Head", edit.heads, config.kv_heads if "G" in site_axes(edit.site) else config.num_heads)
         check_range("Position", edit.positions, length or 2**31)
         checked.append(edit if edit.layers is None else dataclasses.replace(edit, layers=_layers(edit.layers, config)))
     return tuple(checked)
@@ -131,18 +148,17 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
 def check_capture(capture: Capture, config: Config) -> Captures:
     names = [capture] if isinstance(capture, str) else capture
     wanted = names if isinstance(names, Mapping) else dict.fromkeys(names)
+    captures = []
     for site, layers in wanted.items():
-        _check_site(site)
+        _check_site(site, config)
         if layers is not None and not _indices(layers).size:
             raise UserError(f"The capture of {site!r} names no layer. Give some, or None for all.")
-    return tuple(
-        (site, None if layers is None else tuple(_layers(_indices(layers), config).tolist()))
-        for site, layers in wanted.items()
-    )
+        captures.append((site, None if layers is None else tuple(_layers(_indices(layers), config).tolist())))
+    return tuple(captures)
 
 
 def apply_edit(edit: Edit, x: Array, layer: Array | int, positions: Int[Array, "#B T"], depth: int) -> Array:
-    axes = SITES[edit.site].replace("G", "H")
+    axes = site_axes(edit.site).replace("G", "H").ljust(x.ndim, "_")
 
     def along(names: str, flags: Array) -> Array:
         return flags.reshape([flags.shape[names.index(a)] if a in names else 1 for a in axes])
@@ -151,7 +167,7 @@ def apply_edit(edit: Edit, x: Array, layer: Array | int, positions: Int[Array, "
     if hasattr(value, "ndim") and edit.function in (_replace, operator.add, operator.mul):
         if value.ndim == x.ndim + 1 and len(value) in (1, depth):
             value = value[0] if len(value) == 1 else value[layer]
-        if value.ndim > x.ndim or any(n not in (1, m) for n, m in zip(value.shape[::-1], x.shape[::-1], strict=False)):
+        if not broadcasts(value.shape, x.shape):
             raise UserError(f"An edit's value of shape {value.shape} does not fit {edit.site!r}, which is {x.shape}.")
         value = jnp.broadcast_to(value, x.shape)
     new = edit.function(x) if value is None else edit.function(x, value)
@@ -163,5 +179,7 @@ def apply_edit(edit: Edit, x: Array, layer: Array | int, positions: Int[Array, "
     if edit.heads is not None:
         chosen &= along("H", jnp.isin(jnp.arange(x.shape[axes.index("H")]), edit.heads))
     if edit.positions is not None:
+        if edit.site not in SITES and (x.ndim < 2 or not broadcasts(positions.shape, x.shape[:2])):
+            raise UserError(f"To edit {edit.site!r} by position, it must be [batch, length, ...], not {x.shape}.")
         chosen &= along("BT", jnp.isin(positions, edit.positions))
     return jnp.where(chosen, new.astype(x.dtype), x)

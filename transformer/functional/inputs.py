@@ -1,74 +1,126 @@
-"""The checks that `forward` makes before its jitted core, where bad values could no longer raise."""
+"""What a pass is given, checked once, before the jitted core, where bad values could no longer raise."""
 
+import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, require_causal
-from transformer.functional.checks import as_array, as_hidden, as_mask, check_ids, check_range, concrete
+from transformer.functional.checks import as_array, as_booleans, as_mask, check_hidden, check_ids, check_range, concrete
 
 
-def check_inputs(config: Config, cache: Cache | None = None, **given: Any) -> dict[str, Any]:
-    """`forward`'s inputs as arrays."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Inputs:
+    """`forward`'s arguments of the same names. Exactly one of the first two is given."""
+
+    tokens: Any = None  # [B,T] integers
+    embeddings: Any = None  # [B,T,D]
+    mask: Any = None  # [B,T] booleans
+    attention_mask: Any = None  # [B or 1,T,S] booleans
+    segment_ids: Any = None  # this and the next two are [B or 1,T] integers
+    token_type_ids: Any = None
+    positions: Any = None
+    cache: Cache | None = None
+    dropout_key: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[B,T]."""
+        return self.embeddings.shape[:2] if self.tokens is None else self.tokens.shape
+
+
+def check_shapes(given: Inputs, num_keys: int | None = None) -> Inputs:
+    """The inputs as arrays that fit each other, with boolean masks. `num_keys` is S, if it is not T."""
+    shape = given.shape
+    ids = {name: as_array(name, getattr(given, name)) for name in ("segment_ids", "token_type_ids", "positions")}
+    for name, values in ids.items():
+        check_ids(name, values, shape)
+    mask = as_array("mask", given.mask)
+    real = as_mask("mask", mask, shape)
+    if mask is not None and mask.dtype != bool:
+        check_range("The mask value", mask, 2, hint=" Document numbers go in segment_ids.")
+    pattern = as_booleans("attention_mask", given.attention_mask, (*shape, shape[1] if num_keys is None else num_keys))
+    return dataclasses.replace(given, mask=real, attention_mask=pattern, **ids)
+
+
+def check_inputs(config: Config, given: Inputs) -> Inputs:
+    """`check_shapes`, and that the values suit a whole model, as far as they are known."""
     if not isinstance(config, Config):
         raise UserError(f"The order is (params, tokens, config), but config is a {type(config).__name__}.")
-    inputs = {"embeddings": None} | {name: as_array(name, x) for name, x in given.items()}
-    tokens, embeddings = inputs["tokens"], inputs["embeddings"]
+    tokens, embeddings = as_array("tokens", given.tokens), as_array("embeddings", given.embeddings)
     if (tokens is None) == (embeddings is None):
         raise UserError("Pass tokens or embeddings, one and not both: forward(params, None, config, embeddings=x).")
-    if tokens is not None and config.vocab_size is None:
+    if tokens is None:
+        check_hidden("embeddings", embeddings, config)
+    elif config.vocab_size is None:
         raise UserError("This Config has no token table. Set vocab_size, or pass embeddings=.")
     check_ids("tokens", tokens)
-    shape = (as_hidden("embeddings", embeddings, config) if tokens is None else tokens).shape[:2]
-    for name in ("segment_ids", "token_type_ids", "positions"):
-        check_ids(name, inputs[name], shape)
-    if inputs["mask"] is not None and inputs["mask"].dtype != bool:
-        as_mask("mask", inputs["mask"], shape)
-        check_range("The mask value", inputs["mask"], 2, hint=" Document numbers go in segment_ids.")
-    real = inputs["mask"] = as_mask("mask", inputs["mask"], shape)
-    if inputs["token_type_ids"] is not None and not config.num_token_types:
+
+    num_keys = None if given.cache is None else given.cache.capacity
+    inputs = check_shapes(dataclasses.replace(given, tokens=tokens, embeddings=embeddings), num_keys)
+    _check_ranges(config, inputs)
+    if inputs.cache is not None:
+        _check_cache(inputs.cache, config, inputs)
+    _check_lengths(config, inputs)
+    return inputs
+
+
+def _check_ranges(config: Config, inputs: Inputs) -> None:
+    if inputs.token_type_ids is not None and not config.num_token_types:
         raise UserError("This model has no token types. To keep documents apart, pass segment_ids.")
-    for name, label, size in (
-        ("tokens", "Token id", config.vocab_size),
-        ("token_type_ids", "Token type", config.num_token_types),
-        ("positions", "Position", config.max_len if config.positions == "learned" else None),
+    for label, given, size in (
+        ("Token id", inputs.tokens, config.vocab_size),
+        ("Token type", inputs.token_type_ids, config.num_token_types),
+        ("Position", inputs.positions, config.max_len if config.positions == "learned" else None),
     ):
-        if size and (ids := concrete(inputs[name])) is not None:
-            check_range(label, np.broadcast_to(ids, shape), size, real)
-    if cache is not None:
-        _check_cache(cache, config, shape[0], inputs["segment_ids"])
-    _check_lengths(config, shape, inputs, cache)
-    return inputs | {"cache": cache}
+        if size and (ids := concrete(given)) is not None:
+            check_range(label, ids, size, inputs.mask)
 
 
-def _check_cache(cache: Cache, config: Config, batch: int, segment_ids: Any) -> None:
+def _check_cache(cache: Cache, config: Config, inputs: Inputs) -> None:
     require_causal(config, "A KV cache")
-    if segment_ids is not None:
+    if inputs.segment_ids is not None:
         raise UserError("A cache holds one document per row, so it cannot be used with segment_ids.")
-    if (len(cache.length), len(cache.layers)) != (batch, config.num_layers):
+    rows, batch = cache.length.shape[0], inputs.shape[0]
+    if (rows, len(cache.layers)) != (batch, config.num_layers):
         raise UserError(
-            f"The cache has {len(cache.length)} rows and {len(cache.layers)} layers, but the call has "
+            f"The cache has {rows} rows and {len(cache.layers)} layers, but the call has "
             f"{batch} and {config.num_layers}. Make it with init_cache(config, {batch}, length)."
         )
 
 
-def _check_lengths(config: Config, shape: tuple[int, ...], inputs: dict[str, Any], cache: Cache | None) -> None:
-    limited = config.positions == "learned" and inputs["positions"] is None
-    if cache is None and (not limited or shape[1] <= config.max_len):
+def _check_lengths(config: Config, inputs: Inputs) -> None:
+    if any(jax.export.is_symbolic_dim(size) for size in inputs.shape):
         return
-    real = np.ones(shape, bool) if inputs["mask"] is None else concrete(inputs["mask"])
-    held = 0 if cache is None else concrete(cache.length)
-    if real is None or held is None:
+    limited = config.positions == "learned" and inputs.positions is None
+    might_overflow = inputs.cache is not None or (limited and inputs.shape[1] > config.max_len)
+    longest = _longest_sequence(inputs) if might_overflow else None
+    if longest is None:
         return
-    longest = int((held + real.sum(1)).max())
-    if inputs["segment_ids"] is not None:
-        if (segments := concrete(inputs["segment_ids"])) is None:
-            return
-        rows = zip(np.broadcast_to(segments, shape), real, strict=True)
-        longest = max(np.unique(ids[keep], return_counts=True)[1].max(initial=0) for ids, keep in rows)
-    if cache is not None and longest > cache.capacity:
-        raise UserError(f"The cache has room for {cache.capacity} tokens, and this call needs {longest}.")
+    if inputs.cache is not None and longest > inputs.cache.capacity:
+        raise UserError(f"The cache has room for {inputs.cache.capacity} tokens, and this call needs {longest}.")
     if limited and longest > config.max_len:
         raise UserError(f"{longest} tokens do not fit the model's context, max_len={config.max_len}.")
+
+
+def _longest_sequence(inputs: Inputs) -> int | None:
+    """In real tokens, cached ones included. None if that is traced."""
+    real = np.ones(inputs.shape, bool) if inputs.mask is None else concrete(inputs.mask)
+    held = 0 if inputs.cache is None else concrete(inputs.cache.length)
+    if real is None or held is None:
+        return None
+    if inputs.segment_ids is None:
+        return int((held + real.sum(1)).max())
+    segments = concrete(inputs.segment_ids)
+    if segments is None:
+        return None
+    longest = 0
+    for ids, counted in zip(np.broadcast_to(segments, inputs.shape), real, strict=True):
+        _, sizes = np.unique(ids[counted], return_counts=True)
+        longest = max(longest, int(sizes.max(initial=0)))
+    return longest

@@ -9,10 +9,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.block import Hidden
+from transformer.explicit import any_mesh
 from transformer.functional.checks import as_array, as_mask, check_range, concrete
+from transformer.functional.forward import forward
 from transformer.functional.head_loss import CPU_LOGITS, head_loss, in_chunks, token_losses
-from transformer.functional.network import forward
+from transformer.functional.layers import Hidden
 from transformer.parts import Params
 
 
@@ -25,6 +26,7 @@ def _check_targets(targets: Any, shape: tuple[int, ...], vocab_size: int) -> Arr
     return targets
 
 
+@any_mesh
 def cross_entropy(
     logits: Float[Array, "*batch V"], targets: Int[ArrayLike, "*batch"], mask: Bool[ArrayLike, "*batch"] | None = None
 ) -> Float[Array, ""]:
@@ -50,16 +52,25 @@ def counted_targets(batch: Mapping[str, Any]) -> Int[Array, "B T"]:
 def language_model_loss(
     params: Params, batch: Mapping[str, Any], config: Config, dropout_key: PRNGKeyArray | None = None
 ) -> Float[Array, ""]:
-    """The mean cross-entropy of `batch["targets"]` given `batch["tokens"]`.
+    """The mean cross-entropy of `batch["targets"]` given `batch["tokens"]`, plus what parts gave to `call.add_loss`.
 
     `targets[b, t]` is what position t should predict, or negative for nothing. The batch may also hold
     `forward`'s other arrays, such as `mask` and `segment_ids`.
     """
+    loss, auxiliary = language_model_terms(params, batch, config, dropout_key)
+    return sum(auxiliary.values(), start=loss)
+
+
+def language_model_terms(
+    params: Params, batch: Mapping[str, Any], config: Config, dropout_key: PRNGKeyArray | None = None
+) -> tuple[Float[Array, ""], dict[str, Array]]:
+    """The cross-entropy alone, and the auxiliary losses by name."""
     if "targets" not in batch:
         raise UserError(f"The batch needs 'tokens' and 'targets', but has {sorted(batch)}.")
     names = ("embeddings", "mask", "attention_mask", "segment_ids", "token_type_ids", "positions")
     inputs: dict[str, Any] = {name: batch.get(name) for name in names}
-    hidden = forward(params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs).hidden
-    _check_targets(batch["targets"], hidden.shape[:2], config.vocab_size or 1)
+    out = forward(params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs)
+    _check_targets(batch["targets"], out.hidden.shape[:2], config.vocab_size or 1)
     targets = counted_targets(batch)
-    return head_loss(params, hidden, targets, config) / jnp.maximum((targets >= 0).sum(), 1)
+    count = jnp.maximum((targets >= 0).sum(), 1)
+    return head_loss(params, out.hidden, targets, config) / count, out.losses

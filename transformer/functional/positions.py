@@ -6,11 +6,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config import Config
+from transformer.errors import UserError
+
+Frequencies = tuple[float, ...]  # radians per position, for each pair of a head's columns
 
 
 def segment_order(real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] | None) -> Int[Array, "B T"]:
     """The permutation that brings each segment's real tokens together, in order, and padding last."""
-    keys = [key for key in (segments, None if real is None else ~real) if key is not None]
+    keys = [] if segments is None else [segments]
+    if real is not None:
+        keys.append(~real)  # the last key sorts first
     return jnp.lexsort(keys, axis=1)
 
 
@@ -36,24 +41,26 @@ def sinusoids(positions: Int[Array, "B T"], width: int) -> Float[Array, "B T D"]
     return jnp.where(column % 2 == 0, jnp.sin(angles), jnp.cos(angles))
 
 
-def rotary_frequencies(config: Config) -> Float[np.ndarray, " K/2"]:
-    frequencies = config.rope_theta ** (-np.arange(0, config.head_size, 2) / config.head_size)
+def rotary_frequencies(config: Config, head_size: int) -> Frequencies:
+    if head_size % 2:
+        raise UserError(f"Rotary positions need an even head size, got {head_size}.")
+    frequencies = config.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
     kept = np.zeros_like(frequencies)
     if config.rope_scaling == "llama3":  # short waves stay, long ones stretch, and those between blend
         turns = config.rope_original_len * frequencies / (2 * np.pi)
         low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
         kept = np.clip((turns - low) / (high - low), 0, 1)
-    return (frequencies * (kept + (1 - kept) / config.rope_factor)).astype(np.float32)
+    return tuple(frequencies * (kept + (1 - kept) / config.rope_factor))
 
 
-def rotary_table(positions: Int[Array, "B T"], config: Config) -> Float[Array, "2 B T 1 K/2"]:
+def rotary_table(positions: Int[Array, "B T"], frequencies: Frequencies) -> Float[Array, "2 B T 1 half"]:
     """The cosine and sine of each position's angles."""
-    angles = positions[..., None, None] * rotary_frequencies(config)[None, None, None]
+    angles = positions[..., None, None] * np.array(frequencies, np.float32)[None, None, None]
     # Without the barrier XLA computes them again for each head of each layer.
     return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
 
 
-def rotate(x: Float[Array, "B T H K"], table: Float[Array, "2 #B T 1 K/2"]) -> Float[Array, "B T H K"]:
+def rotate(x: Float[Array, "B T H K"], table: Float[Array, "2 #B T 1 half"]) -> Float[Array, "B T H K"]:
     """Rotary positions. Column i pairs with column i + K/2, as in Hugging Face's Llama."""
     cos, sin = table
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)

@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.cache import Cache, empty_cache, require_causal
+from transformer.functional.cache import Cache, require_causal
+from transformer.functional.forward import forward, unembed
 from transformer.functional.hooks import Edit
-from transformer.functional.network import forward, unembed
+from transformer.functional.new_cache import empty_cache
 from transformer.inference.sampling import Sampling, draw, logprob_of
 from transformer.parts import Params
 

@@ -4,30 +4,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import ArrayLike, Float
 
 from transformer.config import Config
+from transformer.kernels.products import MOST_SLABS
 from transformer.parts import Params
 from transformer.trees import flatten, unflatten
+from transformer.weights.typed import PaddedTable, Transposed
 
 
 def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params:
     """Per-layer weights, since slicing stacked ones would copy them for each token."""
-    stacked = flatten(params["blocks"])
     on_host = mesh is None and jax.default_backend() == "cpu"
-    own = (("attn/",) if config.attention_part else ()) + (("mlp/",) if config.feed_forward_part else ())
-    layers: list[dict[str, Array]] = [{} for _ in range(config.num_layers)]
-    for path, weight in stacked.items():
-        turn = on_host and path.endswith("/kernel") and not path.startswith(own)
-        # NumPy does this without compiling. A CPU reads [out, in] fastest: see `linear`.
-        for layer, x in zip(layers, np.asarray(weight) if on_host else jnp.unstack(weight), strict=True):
-            if turn:
-                layer[path + "_t"] = jax.device_put(np.ascontiguousarray(x.T))
-            else:
-                layer[path] = jax.device_put(x)
+    own_parts = {"attn": config.attention_part, "mlp": config.feed_forward_part}
+    layers: list[Params] = [{} for _ in range(config.num_layers)]
+    for path, stacked in flatten(params["blocks"]).items():
+        is_ours = own_parts.get(path.split("/")[0]) is None
+        transpose = on_host and is_ours and path.endswith("/kernel")
+        weights = np.asarray(stacked) if on_host else jnp.unstack(stacked)  # NumPy does this without compiling
+        for layer, weight in zip(layers, weights, strict=True):
+            layer[path] = jax.device_put(Transposed(np.ascontiguousarray(weight.T)) if transpose else weight)
     ready = {**params, "blocks": [unflatten(layer) for layer in layers]}
     if on_host and config.dtype == "float32":
-        table = params["embed" if config.tie_embeddings else "head"]["tokens"]
-        even = np.pad(table, ((0, -len(table) % 8), (0, 0))) if len(table) % 8 else table
-        ready["decoding_head"] = {"kernel_t": jax.device_put(even)}
+        owner = "embed" if config.tie_embeddings else "head"
+        ready[owner] = {**params[owner], "tokens": _in_slabs(params[owner]["tokens"])}
     return ready
+
+
+def _in_slabs(table: Float[ArrayLike, "V D"]) -> PaddedTable:
+    size = np.shape(table)[0]
+    spare = -size % MOST_SLABS
+    return PaddedTable(jax.device_put(np.pad(table, ((0, spare), (0, 0))) if spare else table), size)

@@ -15,7 +15,7 @@ from tokenizers import normalizers
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.checks import check_range
-from transformer.functional.network import forward
+from transformer.functional.forward import forward
 from transformer.inference.batching import map_sequences, tuned
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.functional.forward import forward, unembed
 from transformer.functional.losses import chunk_positions, token_losses
-from transformer.functional.network import forward, unembed
 from transformer.inference.batching import map_sequences, tuned
 from transformer.parts import Params
 

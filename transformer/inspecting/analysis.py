@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float
 
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.hooks import SITES, Edit
-from transformer.functional.inputs import check_inputs
+from transformer.explicit import any_mesh
+from transformer.functional.forward import Ids, forward, unembed
+from transformer.functional.hooks import Edit, site_axes
+from transformer.functional.inputs import Inputs, check_inputs
 from transformer.functional.layers import norm
-from transformer.functional.network import Ids, forward, unembed
 from transformer.parts import Params
 from transformer.weights.checks import check_entries
 from transformer.weights.layers import unstack_params
@@ -22,6 +23,7 @@ from transformer.weights.spec import model_spec
 
 
 @functools.partial(jax.jit, static_argnames="config")
+@any_mesh
 def logit_lens(params: Params, resid: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
     """The logits that the model would give if it stopped at these values of the "resid" site."""
     check_entries(params, model_spec(config), "final_norm")
@@ -29,6 +31,7 @@ def logit_lens(params: Params, resid: Float[Array, "*batch D"], config: Config) 
 
 
 @functools.partial(jax.jit, static_argnames=("config", "metric", "site", "over"))
+@any_mesh
 def _sweep(
     params: Params,
     clean: Array,
@@ -41,7 +44,8 @@ def _sweep(
 ) -> Array:
     params = unstack_params(params) if config.scan is None else params  # once, not once per cell
     source = forward(params, clean, config, mask=mask, capture=site, logits=None).activations[site]
-    count = source.shape[1 + SITES[site].replace("G", "H").index("H" if over == "heads" else "T")]
+    axes = "L" + site_axes(site).replace("G", "H")
+    count = source.shape[axes.index("H" if over == "heads" else "T")]
 
     def cell(index: Array) -> Array:
         edit = Edit.replace(site, source, layers=index // count, **{over: index % count})
@@ -71,7 +75,6 @@ def patching_sweep(
     if np.shape(clean) != np.shape(corrupted):
         raise UserError(f"clean and corrupted must have one shape, got {np.shape(clean)} and {np.shape(corrupted)}.")
     site = site or ("head_out" if over == "heads" else "resid")
-    Edit.zero(site, **{over: 0})  # refuses an unknown site, or one with no heads
-    absent: dict[str, Any] = dict(mask=mask, segment_ids=None, token_type_ids=None, positions=None)
-    first, second = (check_inputs(config, tokens=tokens, **absent) for tokens in (clean, corrupted))
-    return _sweep(params, first["tokens"], second["tokens"], first["mask"], config, metric, site, over)
+    Edit.zero(site, **{over: 0})  # refuses a site with no heads
+    first, second = (check_inputs(config, Inputs(tokens, mask=mask)) for tokens in (clean, corrupted))
+    return _sweep(params, first.tokens, second.tokens, first.mask, config, metric, site, over)

@@ -17,10 +17,11 @@ from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.attention import attention_scores
-from transformer.functional.call import begin
 from transformer.functional.checks import check_range
+from transformer.functional.forward import forward
 from transformer.functional.hooks import SITES
-from transformer.functional.network import forward
+from transformer.functional.inputs import Inputs
+from transformer.functional.passes import begin
 from transformer.functional.positions import sinusoids
 from transformer.inference.batching import tuned
 from transformer.inspecting import page, terminal
@@ -101,7 +102,7 @@ def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[
             )
 
         numbers["top"] = jax.lax.map(top, sites["resid"])
-    return numbers | {"visible": begin(config, tokens.shape)[0].mask.dense()}
+    return numbers | {"visible": begin(config, Inputs(tokens)).mask(config).dense()}
 
 
 def _run(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tuple[Any, dict[str, Any]]:

@@ -33,7 +33,7 @@ def on_each_device(attend: Callable[..., Array], q: Queries, k: Keys, v: Keys, *
                 size, taken = size // mesh.shape[name], (*taken, name)
         return taken
 
-    batch_axes = dividing(len(q), [name for name in free if name not in RULES["heads"]])
+    batch_axes = dividing(q.shape[0], [name for name in free if name not in RULES["heads"]])
     head_axes = dividing(q.shape[2], [name for name in free if name in RULES["heads"]])
     ways = math.prod(mesh.shape[name] for name in head_axes)
     copies = ways // math.gcd(ways, k.shape[2])  # with fewer key heads than devices, several hold the same one

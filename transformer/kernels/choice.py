@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from jaxtyping import Array
 
 from transformer.config import Config
 from transformer.devices import Chip
 from transformer.errors import UserError
+from transformer.functional.masks import Mask
 from transformer.kernels import cudnn_calls
 from transformer.kernels.blockwise import blockwise, staircase
 from transformer.kernels.cudnn import cudnn
@@ -15,7 +17,19 @@ from transformer.kernels.splash import splash
 
 BLOCKWISE_FROM = 2048  # queries; below this the scores are cheap to keep
 STAIRCASE_FROM = 256  # queries; below this, skipping the future saves a CPU nothing
-KERNELS: dict[str, Callable[..., Array]] = {"blockwise": blockwise, "cudnn": cudnn, "splash": splash}
+
+
+class Kernel(Protocol):
+    """Attention over [B,T,H,K] queries and [B,G,S,K] keys and values. It may call `plain` on all or part of them."""
+
+    def __call__(self, q: Array, k: Array, v: Array, mask: Mask, plain: Callable[..., Array]) -> Array: ...
+
+
+def whole(q: Array, k: Array, v: Array, mask: Mask, plain: Callable[..., Array]) -> Array:
+    return plain(q, k, v, mask)
+
+
+KERNELS: dict[str, Kernel] = {"plain": whole, "blockwise": blockwise, "cudnn": cudnn, "splash": splash}
 FUSED = {"gpu": "cudnn", "tpu": "splash"}
 
 
@@ -24,7 +38,8 @@ class Needs:
     """What one call asks of a back end."""
 
     chip: Chip
-    length: int
+    length: int | None  # None if it is symbolic, for jax.export
+    head_sizes: tuple[int, int] | None = None  # of the queries and of the values; None: the Config's
     square: bool = True  # no cache and no cross-attention
     dropout: bool = False
     pattern: bool = False
@@ -33,7 +48,12 @@ class Needs:
 
 def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
     """Why a back end cannot serve a call, or None if it can."""
-    chip, size = needs.chip, config.head_size
+    if name == "plain":
+        return None
+    if needs.length is None:
+        return "it needs a known length, not a symbolic one"
+    chip = needs.chip
+    size, value_size = needs.head_sizes or (config.head_size, config.head_size)
     obstacles: dict[str, object] = {}
     if name == "cudnn":
         obstacles |= {
@@ -43,12 +63,12 @@ def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
             "it needs an even length": needs.length % 2,
             "this version of JAX calls it in a way that is new to this library": not cudnn_calls.is_known(),
         }
-    if name != "plain":
-        obstacles["attn_scores and attn_weights exist only in plain attention"] = needs.hooks
+    obstacles["attn_scores and attn_weights exist only in plain attention"] = needs.hooks
     if name in FUSED.values():
         obstacles |= {
             "it has no score_mod": config.score_mod is not None,
             "it has no dropout on attention weights (set attention_dropout=0)": needs.dropout,
+            "it needs values of the same size as the keys": size != value_size,
             "it serves neither a cache nor cross-attention": not needs.square,
         }
     if name == "splash":
@@ -61,8 +81,8 @@ def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def unfused_backend(length: int) -> str:
-    return "blockwise" if length >= BLOCKWISE_FROM else "plain"
+def unfused_backend(length: int | None) -> str:
+    return "blockwise" if length is not None and length >= BLOCKWISE_FROM else "plain"
 
 
 def choose_backend(config: Config, needs: Needs) -> tuple[str, str]:
@@ -83,12 +103,8 @@ def choose_backend(config: Config, needs: Needs) -> tuple[str, str]:
     return "plain", reason
 
 
-def choose_kernel(config: Config, needs: Needs) -> Callable[..., Array] | None:
-    """The fast path for a call, or None for plain attention in one piece."""
+def choose_kernel(config: Config, needs: Needs) -> Kernel:
     backend, _ = choose_backend(config, needs)
-    if backend in KERNELS:
-        return KERNELS[backend]
-    free = config.attention == "auto" and needs.chip.platform == "cpu" and not needs.hooks
-    if free and config.causal and needs.square and needs.length >= STAIRCASE_FROM:
-        return staircase
-    return None
+    free = backend == "plain" and config.attention == "auto" and needs.chip.platform == "cpu" and not needs.hooks
+    long_and_causal = config.causal and needs.square and (needs.length or 0) >= STAIRCASE_FROM
+    return staircase if free and long_and_causal else KERNELS[backend]

@@ -1,6 +1,10 @@
-"""Token tables under FSDP: each share of the batch works on a whole copy, and gradients are reduce-scattered."""
+"""Reading a table's rows, and scoring against them.
+
+Under FSDP each share of the batch works on a whole copy, and gradients are reduce-scattered.
+"""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +12,33 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from transformer.devices import chip_of, mesh_around
+from transformer.kernels.products import as_rows, matmul, wide_einsum
 from transformer.sharding import constrain, splitting
+from transformer.weights.typed import PaddedTable, Transposed
+
+GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
+
+
+def look_up(
+    table: Float[Array, "N D"] | PaddedTable, ids: Int[Array, "B T"], dtype: str, rows: str | None = None
+) -> Float[Array, "B T D"]:
+    """table[ids] in float32. Under jit a bad id cannot raise, so its row is NaN. `rows` is the table's logical axis."""
+    valid = (ids >= 0) & (ids.astype(jnp.int32) < table.shape[0])
+    found = _take_rows(table.rows if isinstance(table, PaddedTable) else table, ids, rows, dtype)
+    return jnp.where(valid[..., None], found.astype(jnp.float32), jnp.nan)
+
+
+def table_logits(table: Float[Array, "V D"] | PaddedTable, x: Float[Array, "*batch D"]) -> Float[Array, "*batch V"]:
+    """Each vector's product with each row of the table, in float32."""
+    size = table.shape[0]
+    if isinstance(table, PaddedTable):
+        return matmul(x.astype(jnp.float32), Transposed(table.rows))[..., :size]
+    table = table.astype(x.dtype)
+    count = math.prod(x.shape[:-1])
+    if chip_of(x).platform == "gpu" and isinstance(count, int) and count >= GPU_ROWS:
+        table = jnp.pad(table, ((0, -size % GPU_ROWS), (0, 0)))
+    logits = wide_einsum("...d,vd->...v", as_rows(x), table)
+    return logits[..., :size].reshape(*x.shape[:-1], size)
 
 
 def copy_for_shares(table: Float[Array, "N D"], shares: int, rows: str | None) -> Float[Array, "shares N D"]:
@@ -30,10 +60,10 @@ def copy_for_shares(table: Float[Array, "N D"], shares: int, rows: str | None) -
     return gather(padded)
 
 
-def take_rows(table: Float[Array, "N D"], ids: Int[Array, "B T"], rows: str | None, dtype: str) -> Array:
+def _take_rows(table: Float[Array, "N D"], ids: Int[Array, "B T"], rows: str | None, dtype: str) -> Array:
     """table[ids], with ids clipped. Between devices, the table travels in `dtype`."""
     take = functools.partial(jnp.take, axis=0, mode="clip")
-    _, shares = splitting(table, "batch", len(ids))
+    _, shares = splitting(table, "batch", ids.shape[0])
     if chip_of(table).platform == "cpu" or shares == 1 or splitting(table, "embed")[1] == 1:
         return take(constrain(table, rows), ids)
     tables = copy_for_shares(table.astype(dtype), shares, rows)

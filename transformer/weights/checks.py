@@ -33,18 +33,14 @@ def _require_mapping(params: Any) -> None:
 
 
 def _stacked_shapes(layer: Params, depth: int) -> dict[str, tuple[int, ...]]:
-    """The shapes that `depth` such layers have once stacked, with kernels that decoding transposed put back."""
-    shapes = {}
-    for path, x in flatten(layer, "blocks/").items():
-        shape = x.shape[::-1] if path.endswith("/kernel_t") else x.shape
-        shapes[path.replace("/kernel_t", "/kernel")] = (depth, *shape)
-    return shapes
+    """The shapes that `depth` such layers have once stacked."""
+    return {path: (depth, *x.shape) for path, x in flatten(layer, "blocks/").items()}
 
 
 def _require_shapes(found: Mapping[str, tuple[int, ...]], spec: Spec) -> None:
     wanted = {path: tuple(weight.shape) for path, weight in flatten(spec).items()}
     for path in sorted(wanted.keys() | found.keys()):
-        if wanted.get(path) != found.get(path) and "/lora/" not in path:
+        if wanted.get(path) != found.get(path):
             raise _misfit(path, found.get(path, "missing"), wanted.get(path, "absent"))
 
 
@@ -94,5 +90,4 @@ def check_entries(params: Params, spec: Spec, *names: str) -> None:
         for path in sorted(wanted.keys() ^ found.keys()):
             if path in wanted:
                 raise _misfit(path, "missing", wanted[path].shape)
-            if "/lora/" not in path:
-                raise _misfit(path, jnp.shape(found[path]), "absent")
+            raise _misfit(path, jnp.shape(found[path]), "absent")

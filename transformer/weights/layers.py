@@ -1,5 +1,7 @@
 """Block weights are stacked along a layer axis. These take them apart."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -20,6 +22,12 @@ def unstack_params(params: Params) -> Params:
     """The same weights with "blocks" as a list of layers, which saves copying them for each decoded token."""
     if isinstance(params["blocks"], list | tuple):
         return params
-    leaves, structure = jax.tree.flatten(params["blocks"])
+    return {**params, "blocks": unstack(params["blocks"])}
+
+
+def unstack(blocks: Params | Sequence[Params]) -> list[Params]:
+    if isinstance(blocks, Sequence):
+        return list(blocks)
+    leaves, structure = jax.tree.flatten(blocks)
     layers = zip(*(jnp.unstack(leaf) for leaf in leaves), strict=True)
-    return {**params, "blocks": [jax.tree.unflatten(structure, layer) for layer in layers]}
+    return [jax.tree.unflatten(structure, layer) for layer in layers]

@@ -66,25 +66,37 @@ def stack_spec(config: Config) -> Spec:
     return spec | {"final_norm": norm_spec(config)} if config.final_norm else spec
 
 
-def model_spec(config: Config) -> Spec:
-    d, vocab = config.d_model, config.vocab_size or 0
-    embed: Spec = {}
-    head: Spec = {}
-    if vocab:
-        embed["tokens"] = Weight((vocab, d), ("vocab", "embed"))
+def embed_spec(config: Config) -> Spec:
+    spec: Spec = {}
+    if config.vocab_size:
+        spec["tokens"] = Weight((config.vocab_size, config.d_model), ("vocab", "embed"))
     if config.positions == "learned":
-        embed["positions"] = Weight((config.max_len, d), (None, "embed"))
+        spec["positions"] = Weight((config.max_len, config.d_model), (None, "embed"))
     if config.num_token_types:
-        embed["types"] = Weight((config.num_token_types, d), (None, "embed"))
+        spec["types"] = Weight((config.num_token_types, config.d_model), (None, "embed"))
     if config.embed_norm:
-        embed["norm"] = norm_spec(config)
-    if config.has_head and not config.tie_embeddings:
-        head["tokens"] = Weight((vocab, d), ("vocab", "embed"))
-    if config.has_head and config.head == "mlm":
-        head["transform"] = _linear_spec((d, d), ("embed", None), config.bias)
-        head["norm"] = norm_spec(config)
-        head["bias"] = Weight((vocab,), ("vocab",), "zeros")
-    spec = {"embed": embed, **stack_spec(config), "head": head}
+        spec["norm"] = norm_spec(config)
+    return spec
+
+
+def _token_head_spec(config: Config) -> Spec:
+    return {} if config.tie_embeddings else {"tokens": embed_spec(config)["tokens"]}
+
+
+def _masked_token_head_spec(config: Config) -> Spec:
+    return _token_head_spec(config) | {
+        "transform": _linear_spec((config.d_model, config.d_model), ("embed", None), config.bias),
+        "norm": norm_spec(config),
+        "bias": Weight((config.vocab_size or 0,), ("vocab",), "zeros"),
+    }
+
+
+HEAD_SPECS = {"linear": _token_head_spec, "mlm": _masked_token_head_spec}
+
+
+def model_spec(config: Config) -> Spec:
+    head = HEAD_SPECS[config.head](config) if config.has_head else {}
+    spec = {"embed": embed_spec(config), **stack_spec(config), "head": head}
     return {name: entry for name, entry in spec.items() if entry}
 
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import transformer as tj
 from transformer.devices import Chip
-from transformer.functional import head_loss, layers
+from transformer.functional import head_loss
 from transformer.functional.dropout import Seed, dropout, fold
 from transformer.functional.positions import count_tokens
+from transformer.kernels import tables
 from transformer.weights.spec import model_spec
 
 CONFIGS = {
@@ -183,8 +184,8 @@ def test_a_frozen_bfloat16_head_has_derivatives_in_both_modes():
 
 
 def test_the_rows_that_align_a_gpus_head_change_nothing(monkeypatch):
-    monkeypatch.setattr(layers, "chip_of", lambda x: Chip("gpu"))
-    params, hidden = random_params(SMALL), normal(layers.GPU_ROWS + 1, 16)
+    monkeypatch.setattr(tables, "chip_of", lambda x: Chip("gpu"))
+    params, hidden = random_params(SMALL), normal(tables.GPU_ROWS + 1, 16)
     assert "128x16xf32" in tj.unembed.lower(params, hidden, SMALL).as_text()
     close(tj.unembed(params, hidden, SMALL), hidden.astype(np.float64) @ np.asarray(params["embed"]["tokens"]).T)
 

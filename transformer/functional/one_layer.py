@@ -1,0 +1,103 @@
+"""The public ways into one block, or one of its parts, for callers who bring their own vectors."""
+
+import dataclasses
+import functools
+
+import jax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.explicit import any_mesh
+from transformer.functional.block import part_of, run_block
+from transformer.functional.call import Call, run_part
+from transformer.functional.checks import as_hidden, as_mask
+from transformer.functional.inputs import Inputs, check_shapes
+from transformer.functional.layers import Hidden
+from transformer.functional.masks import Side, clear_padding
+from transformer.functional.passes import Pass, begin
+from transformer.functional.positions import count_tokens
+from transformer.parts import Params
+from transformer.plan import only_layer
+from transformer.weights.checks import check_params
+from transformer.weights.spec import block_spec
+
+
+def start(config: Config, given: Inputs, num_keys: int | None = None) -> tuple[Hidden, Pass]:
+    """Check the vectors in `given.embeddings`, and begin a pass over them."""
+    x = as_hidden("x", given.embeddings, config)
+    shared = begin(config, check_shapes(given, num_keys))
+    return clear_padding(x, shared.queries.real), shared
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@any_mesh
+def block(
+    params: Params,
+    x: Hidden,
+    config: Config,
+    *,
+    mask: Bool[Array, "B T"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
+    positions: Int[Array, "B T"] | None = None,
+    attention_mask: Bool[Array, "B T T"] | None = None,
+    dropout_key: PRNGKeyArray | None = None,
+) -> Hidden:
+    """One residual block, with the weights `layer_params(params, i)`."""
+    check_params(params, block_spec(config), ("attn", "mlp"))
+    layer = only_layer(config)
+    given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
+    x, shared = start(layer, given)
+    return run_block(params, x, layer, Call(layer, shared))
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@any_mesh
+def multi_head_attention(
+    params: Params,
+    x: Hidden,
+    config: Config,
+    *,
+    mask: Bool[Array, "B T"] | None = None,
+    context: Float[Array, "B S D"] | None = None,
+    context_mask: Bool[Array, "B S"] | None = None,
+    segment_ids: Int[Array, "B T"] | None = None,
+    positions: Int[Array, "B T"] | None = None,
+    attention_mask: Bool[Array, "B T S"] | None = None,
+    dropout_key: PRNGKeyArray | None = None,
+) -> Hidden:
+    """Attention from x to itself, or to `context`, with the weights `layer_params(params, i)["attn"]`.
+
+    Cross-attention is not causal, and has no window and no rotary positions.
+    """
+    part = part_of("attn", config)
+    check_params(params, part.weights(config), ("q", "k", "v", "out", "q_norm", "k_norm"))
+    given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
+    if context is not None:
+        x, shared = _start_across(config, given, context, context_mask)
+    elif context_mask is not None:
+        raise UserError("context_mask was given without a context.")
+    else:
+        config = only_layer(config)
+        x, shared = start(config, given)
+    return run_part("attn", part, params, x, Call(config, shared))
+
+
+def _start_across(config: Config, given: Inputs, context: Array, context_mask: Array | None) -> tuple[Hidden, Pass]:
+    context = as_hidden("context", context, config)
+    if given.segment_ids is not None or context.shape[0] != given.shape[0]:
+        raise UserError("Cross-attention needs one context per row, and takes attention_mask for segment_ids.")
+    x, shared = start(config, given, num_keys=context.shape[1])
+    real = as_mask("context_mask", context_mask, context.shape[:2])
+    index = count_tokens(context.shape[1], real, None)
+    return x, dataclasses.replace(shared, keys=Side(index, index, real), context=clear_padding(context, real))
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@any_mesh
+def feed_forward(params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None) -> Hidden:
+    """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
+    part = part_of("mlp", config)
+    check_params(params, part.weights(config), ("up", "gate", "down"))
+    x, shared = start(config, Inputs(embeddings=x, dropout_key=dropout_key))
+    return run_part("mlp", part, params, x, Call(config, shared))

@@ -1,0 +1,103 @@
+"""The one product of activations with a weight, and how each kind of weight and of chip does it best."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from transformer.devices import chip_of
+from transformer.weights.typed import LowRank, Transposed, TypedWeight
+
+TPU_SUBLANES = 8
+MOST_SLABS = 8
+
+
+def matmul(x: Float[Array, "*batch I"], weight: Float[Array, "I O"] | TypedWeight) -> Float[Array, "*batch O"]:
+    """x @ weight, in x's dtype."""
+    return _product(weight, x)
+
+
+@functools.singledispatch
+def _product(weight: Any, x: Array) -> Array:
+    return jnp.matmul(x, weight.astype(x.dtype), precision=precision(x))
+
+
+@_product.register
+def _low_rank_product(weight: LowRank, x: Array) -> Array:
+    return matmul(x, weight.base) + matmul(matmul(x, weight.a), weight.b)
+
+
+@_product.register
+def _transposed_product(weight: Transposed, x: Array) -> Array:
+    """XLA streams the weights up to twice as fast as a batch of slabs, if there are few rows."""
+    rows = x.reshape(-1, x.shape[-1])
+    count = math.gcd(len(weight.rows), _useful_slabs(len(rows)))
+    copies = jnp.broadcast_to(rows, (count, *rows.shape))
+    slabs = weight.rows.reshape(count, -1, x.shape[-1]).astype(x.dtype)
+    return jnp.einsum("hni,hoi->nho", copies, slabs, precision=precision(x)).reshape(*x.shape[:-1], -1)
+
+
+def _useful_slabs(rows: int) -> int:
+    if rows == 1:
+        return MOST_SLABS
+    return 2 if rows <= 64 else 1
+
+
+def precision(x: Array) -> jax.lax.Precision:
+    """float32 means true float32 products. JAX's default is TF32 on a GPU and bfloat16 on a TPU."""
+    return jax.lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
+
+
+def wide_einsum(formula: str, a: Array, b: Array) -> Array:
+    """A product with a float32 result."""
+    if a.dtype == b.dtype == jnp.bfloat16:
+        return _widened(formula, a, b)
+    return _wide(formula, a, b)
+
+
+def _wide(formula: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(formula, a, b, precision=precision(a), preferred_element_type="float32")
+
+
+_widened = jax.custom_jvp(_wide, nondiff_argnums=(0,))
+
+
+@_widened.defjvp
+def _widened_jvp(formula: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """JAX's own rule would run the backward products in float32, at half of a GPU's rate or less."""
+    (a, b), (da, db) = primals, tangents
+    product = functools.partial(jnp.einsum, formula, precision=precision(a))
+    return _widened(formula, a, b), (product(da, b) + product(a, db)).astype(jnp.float32)
+
+
+def as_rows(x: Float[Array, "*batch D"]) -> Array:
+    """A CPU is faster with one batch axis, backward pass included. A TPU would copy x to join them."""
+    return x.reshape(-1, x.shape[-1]) if chip_of(x).platform == "cpu" else x
+
+
+def spread(vector: Float[ArrayLike, " N"], x: Array) -> Array:
+    """A vector with as many axes as x, so that it broadcasts even where rank promotion is forbidden."""
+    return jax.lax.broadcast_to_rank(vector, x.ndim)
+
+
+def add_bias(y: Float[Array, "*batch O"], bias: Float[Array, " O"]) -> Float[Array, "*batch O"]:
+    bias = bias.astype(y.dtype)
+    return _add_on_tpu(y, bias) if chip_of(y).platform == "tpu" else y + spread(bias, y)
+
+
+@jax.custom_jvp
+def _add_on_tpu(y: Float[Array, "*batch O"], bias: Float[Array, " O"]) -> Float[Array, "*batch O"]:
+    return y + spread(bias, y)
+
+
+@_add_on_tpu.defjvp
+def _add_on_tpu_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The bias's gradient is a sum over tokens. As a product with ones, it goes to the far faster matrix unit."""
+    (y, bias), (dy, dbias) = primals, tangents
+    # Without the barrier and the extra rows, XLA would turn the product back into a sum.
+    ones = jax.lax.optimization_barrier(jnp.ones((*y.shape[:-1], TPU_SUBLANES), y.dtype))
+    rows = jnp.pad(dbias[None], ((0, TPU_SUBLANES - 1), (0, 0)))
+    return _add_on_tpu(y, bias), dy + jnp.matmul(ones, rows, precision=precision(y))
