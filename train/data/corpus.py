@@ -52,11 +52,12 @@ class Source:
             self.paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
             self.reading = Reading(data_format="text", parse_special=reading.parse_special)
         else:
-            self.paths = (version_1.find_files if legacy else find_files)(patterns, reading.encoding)
-        kinds = {suffix(path) in TOKEN_SUFFIXES for path in self.paths}
-        if len(kinds) > 1:
+            find = version_1.find_files if legacy else find_files
+            self.paths = find(patterns, reading.encoding)
+        token_files = [path for path in self.paths if suffix(path) in TOKEN_SUFFIXES]
+        if 0 < len(token_files) < len(self.paths):
             raise UserError("The data mixes token files (.bin, .npy) with text. Give one kind or the other.")
-        self.is_text = self.prepared is None and True not in kinds
+        self.is_text = self.prepared is None and not token_files
         if not quiet:
             note_idle_choices(reading, self.paths if self.is_text else [])
 
@@ -70,7 +71,8 @@ class Source:
     def documents(self) -> Iterator[Document]:
         if not self.is_text:
             return iter(())
-        return (version_1.read_documents if self.legacy else read_documents)(self.paths, self.reading)
+        read = version_1.read_documents if self.legacy else read_documents
+        return read(self.paths, self.reading)
 
     @functools.cached_property
     def key(self) -> list[Any]:

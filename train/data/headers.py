@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from train.data import files
 from train.data.fields import LIKELY, choose_from, find_fields, plain
@@ -84,12 +84,12 @@ class Header:
     @cached_property
     def heads_numbers(self) -> bool:
         """Whether a column of numbers begins right under it."""
-        return len(self.below) > 1 and any(
-            all(NUMBER.fullmatch(row.cell(column)) for row in self.below)
-            and not any(row.cell(column).isdigit() for row in self.above)
-            and not NUMBER.fullmatch(self.row.cell(column))
-            for column in range(self.row.width)
-        )
+        return len(self.below) > 1 and any(map(self._heads_numbers_in, range(self.row.width)))
+
+    def _heads_numbers_in(self, column: int) -> bool:
+        numbers_below = all(NUMBER.fullmatch(row.cell(column)) for row in self.below)
+        numbers_above = any(row.cell(column).isdigit() for row in self.above)
+        return numbers_below and not numbers_above and not NUMBER.fullmatch(self.row.cell(column))
 
     @property
     def is_one_word(self) -> bool:
@@ -161,7 +161,9 @@ def _role_in_one_column(later: Header, first: Header, has_gap: bool) -> Role:
         return "either" if later.is_sure and (is_second or has_gap) else "data"
     title = first.row.cell(0)
     is_title = first.row.width == 1 and (len(title.split()) > 2 or not NAME.fullmatch(title))
-    return "header" if (is_second and (is_title or has_gap)) or (has_gap and later.is_sure) else "either"
+    follows_title = is_second and (is_title or has_gap)
+    stands_apart = has_gap and later.is_sure
+    return "header" if follows_title or stands_apart else "either"
 
 
 def _gap(row: Row, below: Row) -> bool:
@@ -172,7 +174,8 @@ def find_header(path: Path, wanted: str | None, encoding: str | None) -> Header 
     """None for a file with nothing in it."""
     lines = _sample(path, encoding)
     separators = "\t,;|" if files.suffix(path) == ".tsv" else SEPARATORS
-    readings = [reading for separator in separators if (reading := _candidates(lines, separator, wanted))]
+    by_separator = [_candidates(lines, separator, wanted) for separator in separators]
+    readings = [reading for reading in by_separator if reading]
     if not readings:
         if any(line.strip(SEPARATORS + ' "\n') for line in files.read_lines(path, encoding)):
             raise UserError(f"{path} has no header in its first {HEADER_LINES} lines.")
@@ -199,9 +202,16 @@ def find_header(path: Path, wanted: str | None, encoding: str | None) -> Header 
     return first
 
 
-def _suitability(header: Header) -> tuple[bool, int, int]:
-    """Of one line's separators, the best is one that shows the text's field, and then the one with most cells."""
-    return bool(header.fields), header.row.width, len(header.row.cells)
+class Suitability(NamedTuple):
+    """Of one line's separators, the best is the greatest in this order."""
+
+    names_the_text: bool
+    filled_cells: int
+    cells: int
+
+
+def _suitability(header: Header) -> Suitability:
+    return Suitability(bool(header.fields), header.row.width, len(header.row.cells))
 
 
 def _accept_only_column(header: Header, path: Path) -> None:
@@ -218,7 +228,8 @@ def _accept_only_column(header: Header, path: Path) -> None:
 
 def looks_like_table(path: Path, head: str, wanted: str | None) -> bool:
     """Whether a file with another extension starts with short names, over rows of as many cells."""
-    lines = [f"{line}\n" for line in head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES] if line.strip()][:15]
+    sample = head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
+    lines = [f"{line}\n" for line in sample if line.strip()][:15]
     for separator in SEPARATORS:
         for header in _candidates(lines, separator, wanted)[:5]:
             row, below = header.row, header.below[:9]

@@ -34,7 +34,8 @@ def _is_one_value(path: Path, encoding: str | None, by_line: bool) -> bool:
     """It is, unless there are several lines and the first is a value by itself."""
     with files.open_text(path, encoding) as file:
         pieces = iter(lambda: file.readline(files.MAX_RECORD), "")
-        lines = list(itertools.islice((piece.strip() for piece in pieces if piece.strip(files.MARK + " \t\n")), 2))
+        filled = (piece.strip() for piece in pieces if piece.strip(files.MARK + " \t\n"))
+        lines = list(itertools.islice(filled, 2))
     if len(lines) < 2:
         return bool(lines)
     try:
@@ -126,8 +127,9 @@ def _records(values: Iterable[Placed], wanted: str | None, path: Path) -> Iterat
             continue
         if not has_objects:
             has_objects, first_place = True, place
-            fields = [plain(list(value)[column]) for column in text_columns(list(value), wanted, f"{path}, {place}")]
-            note_half_a_pair(list(value), wanted, path)
+            first_names = list(value)
+            fields = [plain(first_names[column]) for column in text_columns(first_names, wanted, f"{path}, {place}")]
+            note_half_a_pair(first_names, wanted, path)
         if list(value) != names:
             names = list(value)
             keys = _keys(value, fields, wanted, f"{path}, {place}", first_place)

@@ -34,12 +34,12 @@ def _content(path: Path, encoding: str | None) -> str:
 def keep_apart(train: Sequence[Path], val: Sequence[Path], encoding: str | None) -> tuple[list[Path], list[Path]]:
     """The two lists, with no file in both, whether under its own name, through a link, or as a copy."""
     val_starts = {path: _start(path, encoding) for path in val}
-    known = set(val_starts.values()) - {0}
-    train_starts = {path: start for path in train if (start := _start(path, encoding)) in known}
-    known = set(train_starts.values())
-    alike = {*train_starts, *(path for path, start in val_starts.items() if start in known)}
+    train_starts = {path: _start(path, encoding) for path in train}
+    shared_starts = set(train_starts.values()).intersection(val_starts.values()) - {0}
+    alike = [path for path, start in (train_starts | val_starts).items() if start in shared_starts]
     contents = {path: _content(path, encoding) for path in alike}
-    shared = {contents.get(path) for path in train} & {contents.get(path) for path in val} - {None}
+    in_train = {contents[path] for path in train if path in contents}
+    shared = in_train.intersection(contents.get(path) for path in val)
     repeated = [path for path in train if contents.get(path) in shared]
     only_train = [path for path in train if contents.get(path) not in shared]
     only_val = [path for path in val if contents.get(path) not in shared]

@@ -29,9 +29,8 @@ class Reading:
     inherited: frozenset[str] = frozenset()  # those taken from a run, which need no notice if they have no effect
 
     def given(self) -> list[str]:
-        return [
-            name for name in CHOICES if getattr(self, name) != getattr(Reading, name) and name not in self.inherited
-        ]
+        changed = [name for name in CHOICES if getattr(self, name) != getattr(Reading, name)]
+        return [name for name in changed if name not in self.inherited]
 
 
 def reading_of(recipe: Recipe) -> Reading:
@@ -67,7 +66,8 @@ def read_documents(
             found = found or has_text
             blank += not has_text
             if has_text or keep_blank:
-                yield Document(path, [texts[-1]], texts[0] if len(texts) == 2 else None)
+                prompt = texts[0] if len(texts) == 2 else None
+                yield Document(path, [texts[-1]], prompt)
         if blank and keep_blank:
             warnings.warn(f"{blank:,} lines or records of {path} have no text. Each still has its row.", stacklevel=2)
         elif blank and kind != "text":

@@ -25,7 +25,9 @@ SHARD_TOKENS = 2**28
 
 def fingerprint(*arrays: np.ndarray | None) -> str:
     digest = hashlib.sha256()
-    for array in (array for array in arrays if array is not None):
+    for array in arrays:
+        if array is None:
+            continue
         digest.update(f"{len(array)}:".encode())
         for block in sampled(array):
             digest.update(block.tobytes())
@@ -58,7 +60,8 @@ class Tokens:
 
     def check_ids(self, vocab_size: int, ids: np.ndarray | None = None) -> None:
         """Check `ids`, or else the shards."""
-        for block in (b for shard in self.shards for b in sampled(shard)) if ids is None else [ids]:
+        samples = (block for shard in self.shards for block in sampled(shard))
+        for block in samples if ids is None else [ids]:
             if block.size and (block.min() < 0 or block.max() >= vocab_size):
                 bad = block.min() if block.min() < 0 else block.max()
                 raise UserError(
@@ -78,7 +81,8 @@ def read_token_files(paths: Sequence[Path], *, legacy: bool = False) -> Tokens:
         raise UserError(f"{paths[0]} is empty: it holds no token ids.")
     if empty:
         warnings.warn(f"{empty[0]} is empty: it holds no token ids.", stacklevel=2)
-    return Tokens(str(paths[0]) + (" or a file after it" if paths[1:] else ""), arrays)
+    source = f"{paths[0]} or a file after it" if len(paths) > 1 else str(paths[0])
+    return Tokens(source, arrays)
 
 
 def is_prepared(path: Path) -> bool:
@@ -91,7 +95,8 @@ def read_prepared(folder: Path) -> tuple[Tokens, Tokenizer]:
     arrays = {}
     for name, entry in manifest["files"].items():
         path = folder / Path(name).name
-        if not path.is_file() or fingerprint(array := map_array(path, entry["dtype"])) != entry["hash"]:
+        array = map_array(path, entry["dtype"]) if path.is_file() else None
+        if array is None or fingerprint(array) != entry["hash"]:
             raise UserError(f"{path} is missing or damaged. Run `transformer prepare` again.")
         arrays[name] = array
     shards = [array for name, array in arrays.items() if name.startswith("tokens")]
@@ -118,7 +123,8 @@ class _Writer:
         while len(ids):
             shard, used = divmod(self.count, SHARD_TOKENS)
             part, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
-            self._append(f"tokens-{shard:05}.u{8 * int(self.dtype[-1])}", np.asarray(part, self.dtype).tobytes())
+            bits = 8 * np.dtype(self.dtype).itemsize
+            self._append(f"tokens-{shard:05}.u{bits}", np.asarray(part, self.dtype).tobytes())
             self.count += len(part)
 
     def note(self, start: int, answer: int) -> None:
@@ -144,7 +150,8 @@ class _Documents:
         self.count += 1
         self.start = self.answer = self.writer.count
         self.last = None
-        if not (self.parsed and first_ids[: len(self.opening)].tolist() == self.opening):
+        is_opened = self.parsed and first_ids[: len(self.opening)].tolist() == self.opening
+        if not is_opened:
             self.writer.add(self.opening)
 
     def add(self, ids: np.ndarray) -> None:

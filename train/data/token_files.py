@@ -72,7 +72,8 @@ def read_token_file(path: Path, legacy: bool) -> np.ndarray:
         raise UserError(f"{path} is compressed, and token files are memory-mapped. Decompress it first.")
     if path.suffix.lower() == ".npy":
         return _read_npy(path)
-    magic, version, count = (*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0)[:3]
+    header = np.fromfile(path, "<i4", 3)
+    magic, version, count = np.pad(header, (0, 3 - len(header))).tolist()  # a tiny file has less
     if magic not in {known for known, _ in LLMC_DTYPES}:
         array = map_array(path, "<u2")
         if not legacy:

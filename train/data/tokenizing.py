@@ -53,11 +53,8 @@ def _lookup(tokenizer: Tokenizer) -> Callable[[str], np.ndarray] | None:
         table = np.zeros(max(single, default=0) + 1, np.uint32)
         table[list(single)] = list(single.values())
         return lambda text: table[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
-    if (
-        splitter["type"] == "ByteLevel"
-        and not splitter["add_prefix_space"]
-        and model["vocab"].keys() >= {*byte_symbols()}
-    ):
+    splits_into_bytes = splitter["type"] == "ByteLevel" and not splitter["add_prefix_space"]
+    if splits_into_bytes and model["vocab"].keys() >= set(byte_symbols()):
         table = np.array([model["vocab"][symbol] for symbol in byte_symbols()], np.uint32)
         return lambda text: table[np.frombuffer(text.encode(), np.uint8)]
     return None
@@ -94,7 +91,8 @@ def _cut(blocks: Iterable[str], encode: Encode, source: str) -> Iterator[tuple[s
                 searched = len(pending) - MARGIN
                 break
             yield pending[:cut], before
-            pending, before, searched = pending[cut:], pending[max(0, cut - MARGIN) : cut], PIECE
+            before = pending[max(0, cut - MARGIN) : cut]
+            pending, searched = pending[cut:], PIECE
         if len(pending) > LONGEST_WORD:
             raise UserError(
                 f"{source} has over {LONGEST_WORD:,} characters with no space or punctuation. "
@@ -169,7 +167,8 @@ def tokenize(
             yield from _encode_pieces(batch, encode)
     else:
         for piece in pieces:
-            yield piece, _with_special(lookup, tokenizer, piece.text) if parse_special else lookup(piece.text)
+            ids = _with_special(lookup, tokenizer, piece.text) if parse_special else lookup(piece.text)
+            yield piece, ids
 
 
 def _encode_pieces(batch: list[Piece], encode: Encode) -> Iterator[tuple[Piece, np.ndarray]]:

@@ -29,8 +29,14 @@ def byte_symbols() -> list[str]:
 
 def _texts(documents: Iterable[Document]) -> Iterator[str]:
     for document in documents:
-        yield from [document.prompt] if document.prompt else []
+        if document.prompt:
+            yield document.prompt
         yield from document.blocks
+
+
+def _special_tokens(end: bool, masked: bool) -> list[str]:
+    wanted = {END: end, MASK: masked}
+    return [token for token, is_wanted in wanted.items() if is_wanted]
 
 
 def _finish(backend: tokenizers.Tokenizer, special: list[str]) -> Tokenizer:
@@ -49,7 +55,7 @@ def char_tokenizer(sets: Iterable[Iterable[Document]], masked: bool) -> Tokenize
                 characters.update(text)
     backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(characters))}, []))
     backend.decoder = decoders.Fuse()
-    return _finish(backend, [END] * parted + [MASK] * masked)
+    return _finish(backend, _special_tokens(parted, masked))
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
@@ -61,7 +67,7 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
 
 def byte_tokenizer(masked: bool) -> Tokenizer:
     model = models.BPE({symbol: byte for byte, symbol in enumerate(byte_symbols())}, [])
-    return _finish(_byte_level(model), [END] + [MASK] * masked)
+    return _finish(_byte_level(model), _special_tokens(end=True, masked=masked))
 
 
 def _sample(documents: Iterable[Document]) -> list[str]:
@@ -80,7 +86,7 @@ def _sample(documents: Iterable[Document]) -> list[str]:
 
 
 def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tokenizer:
-    special = [END] + [MASK] * masked
+    special = _special_tokens(end=True, masked=masked)
     if size < 256 + len(special):
         raise UserError(
             f"A BPE vocabulary holds all 256 bytes, so model.vocab_size must be at least {256 + len(special)}."
@@ -94,15 +100,16 @@ def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tok
 def fetch_tokenizer(source: str) -> Tokenizer:
     """From a tokenizer.json, a folder that holds one, or a Hub name."""
     path = local_path(source)
-    if (path / checkpoint.MANIFEST).is_file() and (
-        found := checkpoint.stored_tokenizer(path, checkpoint.read_manifest(path))
-    ):
-        return found
+    if (path / checkpoint.MANIFEST).is_file():
+        stored = checkpoint.stored_tokenizer(path, checkpoint.read_manifest(path))
+        if stored is not None:
+            return stored
     if RunFolder(path).exists:
         return read_tokenizer(path / "tokenizer.json", RunFolder(path).read()["tokenizer"])
     try:
         if path.is_file():
             return read_tokenizer(path)
-        return read_tokenizer_folder(path if path.exists() else hub.download(source, TOKENIZER_FILES, partial=True))
+        folder = path if path.exists() else hub.download(source, TOKENIZER_FILES, partial=True)
+        return read_tokenizer_folder(folder)
     except UserError as error:
         raise UserError(f"--tokenizer takes {', '.join(KINDS)}, a path or a Hub name. {error}") from None

@@ -48,10 +48,14 @@ class Windows:
     """Tokens `start` to `stop` as windows of `length`, plus `overlap` tokens that the next one starts with."""
 
     def __init__(self, tokens: Tokens, start: int, stop: int, length: int, overlap: int) -> None:
-        self.tokens, self.start, self.stop, self.length, self.width = (tokens, start, stop, length, length + overlap)
+        self.tokens, self.start, self.stop = tokens, start, stop
+        self.length, self.width = length, length + overlap
         self.spans = None if tokens.answers is None else self._pack()
-        self.whole = (stop - start - overlap) // length if self.spans is None else len(self.spans)
-        self.count = -(-(stop - start - overlap) // length) if self.spans is None else len(self.spans)
+        if self.spans is None:
+            self.whole, rest = divmod(stop - start - overlap, length)
+            self.count = self.whole + 1 if rest else self.whole
+        else:
+            self.whole = self.count = len(self.spans)
 
     def _pack(self) -> Int[np.ndarray, "N 2"]:
         """Whole examples to a window, so that no completion is parted from its prompt."""
@@ -66,10 +70,9 @@ class Windows:
                 spans[-1][1] = end
                 continue
             long += end - begin > self.width
-            pieces = (
-                [i, min(i + self.width, end)]
-                for i in range(begin, max(begin + 1, end - self.width + self.length), self.length)
-            )
+            overlap = self.width - self.length
+            piece_starts = range(begin, max(begin + 1, end - overlap), self.length)
+            pieces = [[start, min(start + self.width, end)] for start in piece_starts]
             spans += [piece for piece in pieces if piece[1] > answer]
         if long:
             warnings.warn(
@@ -89,9 +92,9 @@ class Windows:
             count, slack = count - 1, slack + self.length
         epoch, index = np.divmod(np.maximum(draw, 0), count)
         key = scramble(seed, epoch)
-        return self._read(
-            np.where(draw < 0, -1, permute(index, count, key)), (key % max(1, slack + 1)).astype(np.int64)
-        )
+        chosen = np.where(draw < 0, -1, permute(index, count, key))
+        shift = (key % max(1, slack + 1)).astype(np.int64)
+        return self._read(chosen, shift)
 
     def _read(self, index: np.ndarray, shift: np.ndarray | int) -> Rows:
         if self.spans is None:
@@ -130,9 +133,10 @@ def split(
         )
     if val is None and cut == len(train):
         return training, None
-    validation = (
-        Windows(train, cut, len(train), length, overlap) if val is None else Windows(val, 0, len(val), length, overlap)
-    )
+    if val is None:
+        validation = Windows(train, cut, len(train), length, overlap)
+    else:
+        validation = Windows(val, 0, len(val), length, overlap)
     if validation.count < 1:
         raise UserError("The validation set is too short to score. Give more text, or raise --val-fraction.")
     return training, validation

@@ -55,7 +55,8 @@ def _layer(layer: Any) -> dict[str, np.ndarray]:
             flat |= {f"attn/{name}/{ours}": x.T for name, x in zip("qkv", np.split(fused, 3), strict=True)}
         for path, module in MODULES.items():
             if (x := state.pop(f"{module}.{kind}", None)) is not None:
-                flat[f"{path}/{'scale' if ours == 'kernel' and 'norm' in path else ours}"] = x.T
+                is_scale = kind == "weight" and "norm" in path
+                flat[f"{path}/scale" if is_scale else f"{path}/{ours}"] = x.T
     if state:
         raise UserError(f"The encoder's layers have weights that we have no place for: {', '.join(state)}.")
     return flat

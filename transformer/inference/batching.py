@@ -8,23 +8,28 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
 from transformer.config import Config, uses_scan
 from transformer.parts import Params
 from transformer.runtime import batch_options
-from transformer.sharding import batch_sharding
+from transformer.sharding import RULES, partition
 from transformer.weights.layers import unstack_params
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
 KEPT_PROGRAMS = 128  # each holds about 90 memory mappings, and Linux allows a process 65,530
 
 
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def bucket(length: int) -> int:
     """The next multiple of 16, and past 128 the next of four sizes in each doubling."""
-    step = max(16, (1 << (length - 1).bit_length()) // 8)
-    return -(-length // step) * step
+    step = max(16, power_of_two(length) // 8)
+    return math.ceil(length / step) * step
 
 
 def shapes_of(arguments: Any) -> tuple[Any, ...]:
@@ -75,20 +80,25 @@ def map_sequences(
     Tokens are padded on the left with -1. `indices` says which sequence each row holds.
     """
     budget = CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
-    multiple = 1 if mesh is None else mesh.size // mesh.shape["tensor"]
+    by_rows = None if mesh is None else NamedSharding(mesh, partition(mesh, (mesh.size,), ("batch",)))
+    multiple = 1 if mesh is None else math.prod(mesh.shape.get(name, 1) for name in RULES["batch"])
+    queue = 4 * len(copies)
     order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
     pending: list[tuple[list[int], Array]] = []
     for length, members in itertools.groupby(order, lambda i: bucket(len(sequences[i]))):
         group = list(members)
-        rows = multiple * math.ceil(min(max(1, budget // length), 1 << (len(group) - 1).bit_length()) / multiple)
+        wanted = min(max(1, budget // length), power_of_two(len(group)))
+        rows = multiple * math.ceil(wanted / multiple)
         for start in range(0, len(group), rows):
             indices = group[start : start + rows]
             tokens = np.full((rows, length), -1, np.int32)
             for row, index in enumerate(indices):
                 tokens[row, length - len(sequences[index]) :] = sequences[index]
-            placed = jax.device_put(tokens, batch_sharding(mesh)) if mesh else tokens
-            pending.append((indices, function(copies[len(pending) % len(copies)], placed, indices)))  # type: ignore[arg-type]
-            if len(pending) > 4 * len(copies):  # bound the queue, so that an interrupt is heard
-                pending[-4 * len(copies) - 1][1].block_until_ready()
+            placed: Any = tokens if by_rows is None else jax.device_put(tokens, by_rows)
+            params = copies[len(pending) % len(copies)]
+            pending.append((indices, function(params, placed, indices)))
+            if len(pending) > queue:  # bound the queue, so that an interrupt is heard
+                _, oldest = pending[-queue - 1]
+                oldest.block_until_ready()
     results = {index: row for indices, batch in pending for index, row in zip(indices, np.asarray(batch), strict=False)}
     return [results[index] for index in range(len(sequences))]

@@ -47,7 +47,8 @@ class Reply:
     def context(self, limit: int) -> list[int]:
         """The prompt and the reply so far, or their latest `limit` / 2 tokens once they fill the context."""
         latest = self.prompt[-limit:] + self.tokens[-limit:]
-        return latest if len(latest) < limit else latest[-max(1, limit // 2) :]
+        half = max(1, limit // 2)
+        return latest if len(latest) < limit else latest[-half:]
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,9 @@ def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, limit: in
     if slide:
         return replies
     if max_new_tokens is None:
-        replies = [dataclasses.replace(r, budget=min(r.budget, max(1, limit - len(r.prompt)))) for r in replies]
+        for reply in replies:
+            room = max(1, limit - len(reply.prompt))
+            reply.budget = min(reply.budget, room)
     for reply in replies:
         if (total := len(reply.prompt) + reply.budget) > limit:
             raise UserError(

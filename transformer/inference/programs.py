@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from transformer.config import Config
+from transformer.inference.batching import power_of_two
 from transformer.inference.decoding import LONGEST_CHUNK, Request, State, decode, empty_state, prefill
 from transformer.parts import Params
 from transformer.runtime import quick_options
@@ -22,7 +23,7 @@ KEPT_PROGRAMS = 24  # each holds about 400 memory mappings, and Linux allows a p
 
 def cache_size(tokens: int) -> int:
     """Powers of two: few programs, and a short reply does not pay for the whole context."""
-    return max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
+    return max(SMALLEST_CACHE, power_of_two(tokens))
 
 
 def batch_size(rows: int) -> int:

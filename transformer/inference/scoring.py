@@ -13,7 +13,7 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.forward import forward, unembed
 from transformer.functional.losses import chunk_positions, token_losses
-from transformer.inference.batching import map_sequences, tuned
+from transformer.inference.batching import map_sequences, power_of_two, tuned
 from transformer.parts import Params
 
 
@@ -29,7 +29,8 @@ def _score(
     """The loss of the last C positions, and how many of their targets are not the top choice."""
 
     def chunk(inputs: tuple[Array, Array]) -> Array:
-        logits, wanted = unembed(params, inputs[0], config), inputs[1]
+        hidden, wanted = inputs
+        logits = unembed(params, hidden, config)
         missed = (wanted >= 0) & (logits.argmax(-1) != wanted)
         return jnp.stack([token_losses(logits, wanted).sum(1), missed.sum(1).astype(jnp.float32)], 1)
 
@@ -41,7 +42,8 @@ def score_tokens(
     pairs: Sequence[tuple[Sequence[int], Sequence[int]]], copies: list[Params], config: Config, mesh: Mesh | None
 ) -> list[Score]:
     """Scores for (context ids, continuation ids). A context needs at least one token."""
-    sequences = [[*context, *continuation][:-1] or [*context] for context, continuation in pairs]
+    # The last token is only a target, unless it is the only one.
+    sequences = [[*context, *continuation][:-1] or list(context) for context, continuation in pairs]
     for number, sequence in enumerate(sequences):
         if len(sequence) > config.max_len:
             raise UserError(
@@ -51,7 +53,7 @@ def score_tokens(
 
     def run(params: Params, tokens: Array, indices: list[int]) -> Array:
         longest = max(len(pairs[index][1]) for index in indices)
-        width = min(tokens.shape[1], max(8, 1 << (longest - 1).bit_length()))
+        width = min(tokens.shape[1], max(8, power_of_two(longest)))
         targets = np.full((len(tokens), width), -1, np.int32)
         for row, index in enumerate(indices):
             targets[row, width - len(pairs[index][1]) :] = pairs[index][1]

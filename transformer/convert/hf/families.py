@@ -56,10 +56,12 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
     for name in optional(settings, "architectures", list, "config.json") or ():
         if name not in family.architectures:
             raise UserError(f"The architecture {name} is not supported. These are: {', '.join(family.architectures)}.")
-    for key, only in {**{key: {} for key in REFUSED}, **family.required}.items():
+    only_values: dict[str, Any] = {key: {} for key in REFUSED} | dict(family.required)
+    for key, only in only_values.items():
         if settings.get(key, only) not in (only, None):
             raise UserError(f"The setting {key}={settings[key]!r} is not supported: it would change the result.")
-    settings = {**settings, **{key: settings[other] for other, key in family.synonyms.items() if other in settings}}
+    renamed = {key: settings[other] for other, key in family.synonyms.items() if other in settings}
+    settings = {**settings, **renamed}
     fields = {"mlp_dropout": 0.0, **family.fixed}
     fields |= {ours: settings.get(key, default) for ours, (key, default) in family.settings.items()}
     if str(fields["activation"]) not in ACTIVATIONS:
@@ -89,7 +91,8 @@ def _explicit(config: Config) -> dict[str, Any]:
 def _write(family: Family, config: Config) -> dict[str, Any]:
     fields = _explicit(config)
     fields["activation"] = next(theirs for theirs, ours in ACTIVATIONS.items() if ours == config.activation)
-    settings = {"model_type": family.model_type, "architectures": [family.architectures[config.has_head]]}
+    bare, with_head, *_ = family.architectures
+    settings = {"model_type": family.model_type, "architectures": [with_head if config.has_head else bare]}
     return settings | {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)
 
 
@@ -118,7 +121,9 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
     if config.vocab_size is None:
         raise UserError("A model with vocab_size=None fits no Hugging Face family. Save it with format='orbax'.")
     misfits = {name: _misfits(family, config) for name, family in FAMILIES.items()}
-    closest = min(misfits, key=lambda name: (len(misfits[name]), name != preferred))
+    fewest = min(map(len, misfits.values()))
+    nearest = [name for name in misfits if len(misfits[name]) == fewest]
+    closest = preferred if preferred in nearest else nearest[0]
     if misfits[closest]:
         raise UserError(
             f"This model fits no Hugging Face family. The closest is {closest}, "

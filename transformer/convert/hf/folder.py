@@ -56,7 +56,8 @@ def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any]
 def open_hf(folder: Path) -> Opened:
     settings, family, config = _read_model_settings(folder, folder)
     tensors = Tensors(folder, family)
-    if settings.get("architectures") != [family.architectures[1]] or config.tie_embeddings or not config.causal:
+    declares_head = settings.get("architectures") == [family.architectures[1]]
+    if not declares_head or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
 
@@ -123,9 +124,8 @@ def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | N
         if "pooling" in details:
             write_pooling(folder, details["pooling"], config.d_model)
         if tokenizer is not None:
-            write_tokenizer_folder(
-                folder, tokenizer, family.model_type, None if "family" in details else config.max_len
-            )
+            own_limit = None if "family" in details else config.max_len
+            write_tokenizer_folder(folder, tokenizer, family.model_type, own_limit)
         if config.causal and (tokenizer is not None or "generation" in details):
             write_json(folder / GENERATION, _generation(tokenizer, config, details))
         write_weights(folder, params, family, theirs.replace(head=config.head), source.get("spare"))

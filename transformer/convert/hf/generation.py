@@ -36,7 +36,8 @@ def end_ids(value: Any, source: Path | str) -> list[int]:
     """An eos_token_id, which is one id, a list or null."""
     if value is None:
         return []
-    return [checked(end, int, "eos_token_id", source) for end in (value if isinstance(value, list) else [value])]
+    ends = value if isinstance(value, list) else [value]
+    return [checked(end, int, "eos_token_id", source) for end in ends]
 
 
 def notice_unapplied(details: Mapping[str, Any], temperature: float, top_k: int | None, top_p: float | None) -> None:

@@ -109,20 +109,20 @@ class Tensors:
             else:
                 config = config.replace(tie_embeddings=False)
         own = {name for path, name, _ in _rows(self.family, config) if path.startswith("head/")}
-        return config.replace(head="none") if own and not own & self.places.keys() else config
+        lacks_head = bool(own) and own.isdisjoint(self.places)
+        return config.replace(head="none") if lacks_head else config
 
     def check(self, config: Config) -> None:
         """Every tensor is needed, is there, and has the right shape, before any is read."""
         spec = flatten(model_spec(config))
         wanted = {}
         for path, name, layout in _rows(self.family, config):
-            one = np.broadcast_to(False, spec[path].shape[path.startswith("blocks/") :])
-            *leading, last = layout.write(one).shape
+            shape = spec[path].shape[1:] if path.startswith("blocks/") else spec[path].shape
+            stand_in = np.broadcast_to(False, shape)  # it takes no memory
+            *leading, last = layout.write(stand_in).shape
             wanted[name] = (*leading, last * layout.pieces)
-        for problem, names in (
-            ("lacks", wanted.keys() - self.places),
-            ("has the unexpected", self.places.keys() - wanted),
-        ):
+        missing, extra = wanted.keys() - self.places, self.places.keys() - wanted
+        for problem, names in (("lacks", missing), ("has the unexpected", extra)):
             if names:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 raise UserError(
@@ -147,9 +147,8 @@ class Tensors:
                     host[layer] = layout.read(self.read(name.format(layer)))
             else:
                 host = np.ascontiguousarray(layout.read(self.read(name)), target.dtype)
-            params[path] = jax.make_array_from_callback(
-                target.shape, target.sharding, host.__getitem__
-            ).block_until_ready()
+            placed = jax.make_array_from_callback(target.shape, target.sharding, host.__getitem__)
+            params[path] = placed.block_until_ready()
         return unflatten(params)
 
 
@@ -170,9 +169,11 @@ def write_weights(folder: Path, params: Params, family: Family, config: Config, 
     pieces, layers = defaultdict(list), defaultdict[str, int](int)
     for path, name, layout in _rows(family, config):
         x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
-        x = x[layers[path]] if path.startswith("blocks/") else x
-        layers[path] += 1
-        pieces[name if path.startswith("head/") else prefix + name].append(layout.write(x))
+        if path.startswith("blocks/"):
+            x = x[layers[path]]
+            layers[path] += 1
+        stored_name = name if path.startswith("head/") else prefix + name
+        pieces[stored_name].append(layout.write(x))
     if spare is not None:
         for name, x in safetensors.numpy.load(base64.b64decode(spare)).items():
             in_body = name.startswith("pooler.")
