@@ -7,11 +7,11 @@ import secrets
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Float
 
 from transformer.arguments import as_list, as_texts, whole_number
@@ -28,16 +28,15 @@ from transformer.inference.layout import decoding_params
 from transformer.inference.pooling import embed_texts
 from transformer.inference.sampling import checked_sampling
 from transformer.inference.scoring import Score, score_tokens
+from transformer.inspecting.trace import Trace, make_trace
 from transformer.parts import Params
+from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
 from transformer.storage.files import local_path
 from transformer.text.joins import encode_joins
 from transformer.text.tokenizer import Tokenizer, checked_ids
 from transformer.weights.checks import check_model
 from transformer.weights.spec import count_params, model_spec
-
-if TYPE_CHECKING:
-    from transformer.inspecting.trace import Trace
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a conversation's messages
 
@@ -113,10 +112,8 @@ class Model:
         copies = self._form("replicas", replicas, self.config, self._mesh)
         return embed_texts(as_texts("texts", texts), self._text, self.config, self.details, copies, self._mesh)
 
-    def trace(self, text: str, *, compare: str | None = None) -> "Trace":
+    def trace(self, text: str, *, compare: str | None = None) -> Trace:
         """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it."""
-        from transformer.inspecting.trace import make_trace
-
         return make_trace(self.params, self.config, self._text, text, compare)
 
     def save(self, path: str | os.PathLike[str], *, format: Literal["orbax", "hf"] = "orbax") -> None:
@@ -144,8 +141,9 @@ class Model:
 
     @property
     def _mesh(self) -> Mesh | None:
-        sharding = getattr(jax.tree.leaves(self.params)[0], "sharding", None)
-        return sharding.mesh if isinstance(sharding, NamedSharding) and sharding.num_devices > 1 else None  # type: ignore[return-value]
+        sharding: Any = getattr(jax.tree.leaves(self.params)[0], "sharding", None)
+        is_on_mesh = isinstance(sharding, NamedSharding) and sharding.num_devices > 1
+        return sharding.mesh if is_on_mesh else None
 
     def _form(self, name: str, make: Callable[..., Any], *args: Any) -> Any:
         """Another form of the weights, made once, and again if any of them is replaced."""
@@ -225,19 +223,33 @@ def load(
     step: int | str = "latest",
     parts: stored.Parts = (),
     revision: str | None = None,
+    rules: UserRules | None = None,
 ) -> Model:
     """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
 
     `dtype` sets weights and compute; None means float32. `step` is "latest", "best" or a number.
     `parts` supplies the Parts and the score_mod that the model was built with.
-    `revision` is a Hub model's branch, tag or commit.
+    `revision` is a Hub model's branch, tag or commit. `rules` names the axes of `mesh`, as in `param_shardings`.
     """
+    if rules is not None and mesh is None:
+        raise UserError("rules says how to split weights over a mesh. Pass mesh too.")
     for _ in range(3):
         try:
             config, tokenizer, details, read = open_model(source, step, parts, revision)
             if dtype is not None:
                 config = config.replace(dtype=dtype)
-            return Model(read(config.dtype, mesh), config, tokenizer, details=details)
+            return Model(_read_onto(mesh, rules, read, config), config, tokenizer, details=details)
         except stored.VanishedError as error:  # a live trainer pruned it, so there is a newer one
             vanished = error
     raise vanished
+
+
+def _read_onto(mesh: Mesh | None, rules: UserRules | None, read: Callable[..., Params], config: Config) -> Params:
+    """With rules, weights are read spread over the mesh's devices, so that none must hold them all, and then moved."""
+    if mesh is None or rules is None:
+        return read(config.dtype, mesh)
+    shardings = param_shardings(config, mesh, rules)
+    spread = Mesh(mesh.devices.reshape(-1), ("fsdp",), axis_types=(AxisType.Auto,))
+    with jax.set_mesh(spread):
+        params = read(config.dtype, spread)
+    return jax.device_put(params, shardings)

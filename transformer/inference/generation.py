@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.explicit import any_mesh
 from transformer.functional.checks import as_array, as_mask, check_ids, check_range, concrete
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.decoding import LONGEST_CHUNK, Request, decode, empty_state, prefill, require_decoder
@@ -69,6 +70,7 @@ def generate(
 
 
 @functools.partial(jax.jit, static_argnames=("config", "count"))
+@any_mesh
 def _generate(
     params: Params,
     tokens: Int[Array, "B T"],

@@ -14,6 +14,7 @@ from tokenizers import normalizers
 
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.explicit import any_mesh
 from transformer.functional.checks import check_range
 from transformer.functional.forward import forward
 from transformer.inference.batching import map_sequences, tuned
@@ -25,6 +26,7 @@ MODES = ("mean", "cls", "max", "last")
 PLAIN_MEAN = {"mode": "mean", "normalize": False}
 
 
+@any_mesh
 def pool(
     params: Params, tokens: Int[Array, "B T"], config: Config, mode: str, normalize: bool, skip: int = 0
 ) -> Float[Array, "B D"]:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from transformer.config import Config
+from transformer.explicit import any_mesh
 from transformer.inference.batching import power_of_two
 from transformer.inference.decoding import LONGEST_CHUNK, Request, State, decode, empty_state, prefill
 from transformer.parts import Params
@@ -58,9 +59,12 @@ def compiled_advance(
     return jax.jit(functools.partial(advance, config=config, mesh=mesh), donate_argnums=1, compiler_options=options)
 
 
+@any_mesh
 def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
     """Read what is left of the prompts, then decode until step `until` or until every row is done."""
     chunk = min(max(state.cache.capacity // 8, 16), LONGEST_CHUNK)
     state = prefill(params, state, request, config, chunk)
     state = decode(params, state, request, config, until)
-    return state if mesh is None else jax.lax.with_sharding_constraint(state, _shardings(state, mesh))
+    if mesh is None or mesh.explicit_axes:  # there, any_mesh gives the state back as it came
+        return state
+    return jax.lax.with_sharding_constraint(state, _shardings(state, mesh))

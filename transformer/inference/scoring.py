@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.explicit import any_mesh
 from transformer.functional.forward import forward, unembed
 from transformer.functional.losses import chunk_positions, token_losses
 from transformer.inference.batching import map_sequences, power_of_two, tuned
@@ -23,6 +24,7 @@ class Score:
     is_greedy: bool  # greedy decoding would have written it
 
 
+@any_mesh
 def _score(
     params: Params, tokens: Int[Array, "B T"], targets: Int[Array, "B C"], config: Config
 ) -> Float[Array, "B 2"]:

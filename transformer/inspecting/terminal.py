@@ -1,33 +1,32 @@
 """A trace as plain text."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.cells import cell_len
 
+from transformer.inspecting.recording import Recording, part_notice
 from transformer.inspecting.text import piece_label, printable
-
-if TYPE_CHECKING:
-    from transformer.inspecting.trace import Trace
 
 DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
 
 
 def _vector(x: np.ndarray) -> str:
-    return "[" + " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS]) + (" …]" if len(x) > DIMENSIONS else "]")
+    shown = " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS])
+    return f"[{shown} …]" if len(x) > DIMENSIONS else f"[{shown}]"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  " + "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
+    lines = []
+    for row in cells:
+        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  " + "  ".join(padded).rstrip())
+    return lines
 
 
-def _embeddings(trace: "Trace", token: int, labels: list[str]) -> list[str]:
+def _embeddings(trace: Recording, token: int, labels: list[str]) -> list[str]:
     first = max(0, min(token - TOKENS // 2, len(labels) - TOKENS))
     shown = range(first, min(first + TOKENS, len(labels)))
     columns = {
@@ -41,12 +40,13 @@ def _embeddings(trace: "Trace", token: int, labels: list[str]) -> list[str]:
     return [title, *_table(["#", "piece", "id", *present], rows)]
 
 
-def _attention(trace: "Trace", layer: int, head: int, token: int, labels: list[str]) -> list[str]:
+def _attention(trace: Recording, layer: int, head: int, token: int, labels: list[str]) -> list[str]:
     at = {site: x[layer] for site, x in trace.activations.items() if site != "embed"}
     group = head * at["k"].shape[1] // at["q"].shape[1]
     raw, scaled, weights = (at[site][head, token] for site in ("raw_scores", "attn_scores", "attn_weights"))
-    seen = np.flatnonzero(trace.visible[token])
-    shown = np.sort(seen[np.argsort(-weights[seen], kind="stable")[:KEYS]])
+    seen = np.flatnonzero(trace.visible_by_layer[layer, token])
+    heaviest_first = seen[np.argsort(-weights[seen], kind="stable")]
+    shown = np.sort(heaviest_first[:KEYS])
     rows = (
         [
             s,
@@ -72,22 +72,21 @@ def _attention(trace: "Trace", layer: int, head: int, token: int, labels: list[s
     ]
 
 
-def _layers(trace: "Trace", token: int, labels: list[str]) -> list[str]:
+def _layers(trace: Recording, token: int, labels: list[str]) -> list[str]:
     sizes = [np.linalg.norm(trace.activations[site][:, token], axis=-1) for site in ("attn_out", "mlp_out", "resid")]
-    tops = [
-        "  ".join(f"{piece_label(p)} {chance:.0%}" for p, chance in layer[token][:3]) for layer in trace.predictions
-    ]
-    rows = ([i, *(f"{size[i]:8.2f}" for size in sizes), *tops[i : i + 1]] for i in range(trace.config.num_layers))
+    rows = [[str(layer), *(f"{size[layer]:8.2f}" for size in sizes)] for layer in range(trace.config.num_layers)]
     header = ["layer", "attention", "feed-forward", "  stream"]
-    if tops:
+    if trace.predictions:
         header.append("top predictions")
+        for row, tops in zip(rows, trace.predictions, strict=True):
+            row.append("  ".join(f"{piece_label(piece)} {chance:.0%}" for piece, chance in tops[token][:3]))
     return [
         f"Token {token} {labels[token]} by layer: the length of each update, and of the residual stream",
         *_table(header, rows),
     ]
 
 
-def _comparison(trace: "Trace") -> list[str]:
+def _comparison(trace: Recording) -> list[str]:
     stages = ["table", *range(trace.config.num_layers)]
     rows = ([stage, *(f"{cosines[i]:.3f}" for cosines in trace.similarity.values())] for i, stage in enumerate(stages))
     return [
@@ -96,11 +95,15 @@ def _comparison(trace: "Trace") -> list[str]:
     ]
 
 
-def render(trace: "Trace", layer: int, head: int, token: int) -> str:
+def render(trace: Recording, layer: int, head: int, token: int) -> str:
     labels = [piece_label(piece) for piece in trace.pieces]
     sections = [
         _embeddings(trace, token, labels),
         _attention(trace, layer, head, token, labels),
         _layers(trace, token, labels),
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections + ([_comparison(trace)] if trace.similarity else []))
+    if notice := part_notice(trace):
+        sections[1].append(f"  {printable(notice)}")
+    if trace.similarity:
+        sections.append(_comparison(trace))
+    return "\n\n".join("\n".join(lines) for lines in sections)

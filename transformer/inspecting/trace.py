@@ -4,6 +4,7 @@ import functools
 import html
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,40 +17,27 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.explicit import any_mesh
 from transformer.functional.attention import attention_scores
 from transformer.functional.checks import check_range
 from transformer.functional.forward import forward
-from transformer.functional.hooks import SITES
-from transformer.functional.inputs import Inputs
-from transformer.functional.passes import begin
+from transformer.functional.hooks import SITES, Edit
 from transformer.functional.positions import sinusoids
 from transformer.inference.batching import tuned
 from transformer.inspecting import page, terminal
 from transformer.inspecting.analysis import logit_lens
+from transformer.inspecting.recording import Recording
 from transformer.parts import Params
 from transformer.storage.files import write_text
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.tokenizer import REPLACEMENT, Tokenizer
 
 MAX_TOKENS = 256
 TOP = 5
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Trace:
+class Trace(Recording):
     """One text's pass. Print it, show it in a notebook, or read its arrays: they have no batch axis."""
-
-    text: str
-    pieces: list[str]
-    ids: list[int]
-    config: Config
-    token_rows: Float[np.ndarray, "T D"]
-    position_rows: Float[np.ndarray, "T D"] | None  # None if positions are not added to the rows
-    activations: dict[str, np.ndarray]  # by site, and "raw_scores": q k^T before scaling
-    visible: Bool[np.ndarray, "T T"]
-    predictions: list[list[list[tuple[str, float]]]]  # [layer][token]: the logit lens's top pieces
-    compared: str | None
-    similarity: dict[str, list[float]]  # for each shared word: the cosine at the input, and after each layer
-    last_token: int  # the last one that is not special
 
     def render(self, *, layer: int = 0, head: int = 0, token: int | None = None) -> str:
         """The compact view for a terminal, with one layer, head and token opened up."""
@@ -82,27 +70,38 @@ class Trace:
         return f"Trace({len(self.ids)} tokens, {self.config.num_layers} layers)"
 
 
+@any_mesh
 def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[str, Any]:
     out = forward(params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None)
     sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
     sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
-    length, table = tokens.shape[1], params["embed"]
-    added = sinusoids(jnp.arange(length)[None], config.d_model)[0] if config.positions == "sinusoidal" else None
-    numbers = {
-        "sites": sites,
-        "rows": table["tokens"][tokens[0]],
-        "added": table["positions"][:length] if "positions" in table else added,
-    }
+    tables = params["embed"]
+    numbers = {"sites": sites, "rows": tables["tokens"][tokens[0]], "added": _position_rows(tables, tokens, config)}
     numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
+    numbers["visible"] = _visible(params, tokens, config)
+
+    def likeliest(resid: Float[Array, "T D"]) -> tuple[Array, ...]:
+        chances = jax.nn.softmax(logit_lens(params, resid, config))
+        return tuple(jax.lax.top_k(chances, min(TOP, chances.shape[-1])))
+
     if config.has_head:
+        numbers["top"] = jax.lax.map(likeliest, sites["resid"])
+    return numbers
 
-        def top(resid: Array) -> Any:
-            return tuple(
-                jax.lax.top_k(jax.nn.softmax(logit_lens(params, resid, config)), min(TOP, config.vocab_size or 0))
-            )
 
-        numbers["top"] = jax.lax.map(top, sites["resid"])
-    return numbers | {"visible": begin(config, Inputs(tokens)).mask(config).dense()}
+def _position_rows(tables: Params, tokens: Int[Array, "1 T"], config: Config) -> Float[Array, "T D"] | None:
+    length = tokens.shape[1]
+    if config.positions == "learned":
+        return tables["positions"][:length]
+    if config.positions == "sinusoidal":
+        return sinusoids(jnp.arange(length)[None], config.d_model)[0]
+    return None
+
+
+def _visible(params: Params, tokens: Int[Array, "1 T"], config: Config) -> Bool[Array, "L T T"]:
+    """A part may choose its own mask, so ask the model: with equal scores, just the visible keys get weight."""
+    even = forward(params, tokens, config, capture="attn_weights", edits=[Edit.zero("attn_scores")], logits=None)
+    return even.activations["attn_weights"][:, 0, 0] > 0
 
 
 def _run(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tuple[Any, dict[str, Any]]:
@@ -126,7 +125,26 @@ def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str
 
 
 def _cosines(a: np.ndarray, b: np.ndarray) -> list[float]:
-    return ((a * b).sum(-1) / np.maximum(np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1), 1e-30)).tolist()
+    lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
+    return ((a * b).sum(-1) / np.maximum(lengths, 1e-30)).tolist()
+
+
+def _pieces(text: str, encoding: Any, piece: Callable[[int], str]) -> list[str]:
+    pieces = []
+    for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        is_part_of_a_character = REPLACEMENT in piece(number) and REPLACEMENT not in text[start:end]
+        pieces.append(f"{text[start:end]}…" if is_part_of_a_character else piece(number))
+    return pieces
+
+
+def _predictions(numbers: dict[str, Any], piece: Callable[[int], str]) -> list[list[list[tuple[str, float]]]]:
+    if "top" not in numbers:
+        return []
+
+    def named(chances: np.ndarray, ids: np.ndarray) -> list[tuple[str, float]]:
+        return list(zip(map(piece, ids.tolist()), chances.tolist(), strict=True))
+
+    return [list(map(named, chances, ids)) for chances, ids in zip(*numbers["top"], strict=True)]
 
 
 def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None) -> Trace:
@@ -135,10 +153,8 @@ def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, 
         raise UserError("The model's activations are not finite on this text, so there is nothing to show.")
     similarity = {}
     if compare is not None:
-        here, there = (
-            _word_vectors(text, encoding, numbers),
-            _word_vectors(compare, *_run(params, config, tokenizer, compare)),
-        )
+        here = _word_vectors(text, encoding, numbers)
+        there = _word_vectors(compare, *_run(params, config, tokenizer, compare))
         similarity = {word: _cosines(vectors, there[word]) for word, vectors in here.items() if word in there}
         if not similarity:
             raise UserError("The two texts share no word, so there is nothing to compare.")
@@ -147,31 +163,19 @@ def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, 
     def piece(number: int) -> str:
         return tokenizer.backend.decode([number], skip_special_tokens=False) or f"<{number}>"
 
-    # A token that holds part of a character cannot be decoded alone.
-    spans = zip(encoding.ids, encoding.offsets, strict=True)
-    pieces = [
-        f"{text[start:end]}…" if "\ufffd" in piece(i) and "\ufffd" not in text[start:end] else piece(i)
-        for i, (start, end) in spans
-    ]
-    chances, choices = (x.tolist() for x in numbers.get("top", np.zeros((2, 0))))
-    predictions = [
-        [list(zip(map(piece, ids), ps, strict=True)) for ids, ps in zip(*layer, strict=True)]
-        for layer in zip(choices, chances, strict=True)
-    ]
-    length = len(pieces)
-    visible = np.ones((length, length), bool) if numbers["visible"] is None else numbers["visible"][0, 0]
-    last = max((t for t, special in enumerate(encoding.special_tokens_mask) if not special), default=0)
+    ordinary = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
     return Trace(
-        text,
-        pieces,
-        encoding.ids,
-        config,
-        numbers["rows"],
-        numbers["added"],
-        numbers["sites"],
-        visible,
-        predictions,
-        compare,
-        similarity,
-        last,
+        text=text,
+        pieces=_pieces(text, encoding, piece),
+        ids=encoding.ids,
+        config=config,
+        token_rows=numbers["rows"],
+        position_rows=numbers["added"],
+        activations=numbers["sites"],
+        visible=numbers["visible"].any(0),
+        predictions=_predictions(numbers, piece),
+        compared=compare,
+        similarity=similarity,
+        last_token=max(ordinary, default=0),
+        visible_by_layer=numbers["visible"],
     )

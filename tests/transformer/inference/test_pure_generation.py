@@ -1,5 +1,6 @@
 """`generate` on arrays, against the float64 reference, which has no cache and no padding."""
 
+import contextlib
 import functools
 
 import jax
@@ -16,9 +17,11 @@ from transformer.inference import generation
 
 CONFIG = SMALL.replace(tie_embeddings=False)
 PARAMS, KEY = random_params(CONFIG), jax.random.key(0)
+RULES = {"batch": "dp", "heads": "mp", "mlp": "mp"}
 # Padding on neither side, on the left, on the right and in the middle. It holds ids that are out of range.
 MASK = np.array([[1, 1, 1, 1, 1], [0, 0, 0, 1, 1], [1, 0, 0, 0, 0], [0, 1, 0, 1, 1]], bool)
 TOKENS = np.where(MASK, random_tokens(MASK.shape), -7)
+WINDOWS_IN_A_SCAN = {"window": (4, None), "num_layers": 3, "scan": True}
 
 
 def run(params=PARAMS, tokens=TOKENS, config=CONFIG, key=KEY, **options):
@@ -141,7 +144,9 @@ def test_a_gradient_of_the_logprobs_is_refused_rather_than_zero():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{"scan": True, "remat": "full"}, {"remat": "dots"}, {"window": 3}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"scan": True, "remat": "full"}, {"remat": "dots"}, {"window": (4, None)}, WINDOWS_IN_A_SCAN], ids=str
+)
 def test_however_the_model_is_run(changes):
     config = MODERN.replace(**changes)
     params = random_params(config)
@@ -159,6 +164,57 @@ def test_a_mesh_changes_no_draw():
     mesh = tj.make_mesh(2, 2, 2)
     params = jax.device_put(PARAMS, tj.param_shardings(CONFIG, mesh))
     close(run(params, jax.device_put(TOKENS, tj.batch_sharding(mesh))), run())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scan", [False, True])
+def test_with_a_part_that_attends_twice(scan):
+    def apply(params, x, config, call):
+        near = tj.ATTENTION.apply(params, x, config.replace(window=2), call)
+        return near - tj.ATTENTION.apply(params, 2 * x, config, call)
+
+    config = CONFIG.replace(attention_part=tj.Part("twice", tj.ATTENTION.weights, apply), scan=scan)
+    out = run(config=config)
+    whole = tj.forward(PARAMS, np.hstack([TOKENS, out.tokens]), config, mask=np.hstack([MASK, out.mask]))
+    close(out.logprobs[:, 1:], chosen(np.asarray(whole.logits[:, 5:-1]), out.tokens[:, 1:]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_set", [False, True])
+def test_on_explicit_axes_of_the_users_own(is_set):
+    mesh, expected = jax.make_mesh((2, 2), ("dp", "mp"), devices=jax.devices()[:4]), run(end_ids=5)
+    params = jax.device_put(PARAMS, tj.param_shardings(CONFIG, mesh, RULES))
+    tokens = jax.device_put(TOKENS, tj.batch_sharding(mesh, RULES))
+
+    def loss(params):
+        out = run(params, tokens, end_ids=5)
+        return tj.forward(params, out.tokens, CONFIG).logits.mean(), out
+
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        out = run(params, tokens, end_ids=5)
+        _, inside = jax.jit(jax.grad(loss, has_aux=True))(params)
+    close([out, inside], [expected] * 2)
+    assert out.tokens.sharding.spec[0] == out.logprobs.sharding.spec[0] == "dp"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "is_set"), [("Explicit", False), ("Explicit", True), ("Auto", False)])
+def test_a_loaded_models_methods_on_axes_of_the_users_own(kind, is_set, tmp_path):
+    def results(model):
+        replies = model.generate(["a", "hello", "abc"], max_new_tokens=5)
+        numbers = model.score("ab", "cd")[0].logprob, model.embed(["a", "bc"]), model.trace("abc").activations["resid"]
+        return (replies, "".join(model.stream("a", max_new_tokens=4))), numbers
+
+    plain = byte_model(window=(2, None))
+    plain.save(tmp_path / "model")
+    mesh = jax.make_mesh((2, 2), ("dp", "mp"), (jax.sharding.AxisType[kind],) * 2, devices=jax.devices()[:4])
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        model = tj.load(tmp_path / "model", mesh=mesh, rules=RULES)
+        texts, numbers = results(model)
+    assert model.params["blocks"]["mlp"]["up"]["kernel"].sharding.spec[-1] == "mp"
+    expected_texts, expected_numbers = results(plain)
+    assert texts == expected_texts
+    close(numbers, expected_numbers)
 
 
 @pytest.mark.slow

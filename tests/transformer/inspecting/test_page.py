@@ -79,6 +79,17 @@ def test_the_controls_show_the_models_numbers(page, tmp_path):
     np.testing.assert_allclose([float(title[:-1]) / 100 for title in titles], best, atol=7e-4)
 
 
+def test_each_layer_shows_the_keys_that_it_sees(page):
+    trace = byte_model(window=(3, None)).trace("a cat sat")
+    page.set_content(trace.html())
+    for layer, first in ((0, 6), (1, 0)):
+        page.select_option("#layer", str(layer))
+        assert page.locator("#tokens button.hidden").count() == first
+        for column, site, tolerance in ((3, "raw_scores", 6e-3), (5, "attn_weights", 6e-4)):
+            expected = trace.activations[site][layer, 0, 8, first:, None]
+            np.testing.assert_allclose(numbers(page, f"#keys td:nth-child({column})"), expected, atol=tolerance, rtol=0)
+
+
 def test_text_stays_text_on_the_page_and_in_a_notebook(page):
     trace = byte_model().trace(HOSTILE, compare="<b>cat</b>")
     for markup, frame in ((trace.html(), page), (trace._repr_html_(), page.frame_locator("iframe"))):

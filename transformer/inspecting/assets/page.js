@@ -18,8 +18,11 @@ function unpack({ shape, type, data: encoded }) {
 const at = Object.fromEntries(Object.entries(data.arrays).map(([name, packed]) => [name, unpack(packed)]));
 const [depth, length, heads] = at.q.shape;
 
+const kinds = at.kinds();
+const slotOf = (layer, query, key) => at.slots(kinds[layer], query)[key]; // -1 if that layer hides the key
+
 function weight(layer, head, query, key) {
-  const slot = at.slots(query)[key];
+  const slot = slotOf(layer, query, key);
   return slot < 0 ? 0 : at.weights(layer, head)[slot] / 65535;
 }
 
@@ -59,8 +62,8 @@ function showSteps({ layer, head, token }) {
   fill("query", [], [labelled(`query in layer ${layer}, head ${head}`, at.q(layer, token, head), size)]);
   const scaling = at.raw ? `÷ √${size}, modified` : `÷ √${size}`;
   fill("keys", ["token", "key", "query · key", scaling, "softmax", "value"],
-    range(length).filter((key) => at.slots(token)[key] >= 0).map((key) => {
-      const slot = at.slots(token)[key];
+    range(length).filter((key) => slotOf(layer, token, key) >= 0).map((key) => {
+      const slot = slotOf(layer, token, key);
       const score = at.scores(layer, head)[slot];
       const raw = at.raw ? at.raw(layer, head)[slot] : score * Math.sqrt(size);
       const share = weight(layer, head, token, key);
@@ -70,10 +73,10 @@ function showSteps({ layer, head, token }) {
         cell(fixed(raw, 2, 8)),
         cell(fixed(score, 3, 7)),
         cell(share.toFixed(3), "bar", share),
-        vector(at.v(layer, key, group), size, 3),
+        vector(at.v(layer, key, group), data.valueSize, 3),
       ];
     }));
-  fill("mixed", [], [labelled("Σ weight × value", at.head_out(layer, token, head), size)]);
+  fill("mixed", [], [labelled("Σ weight × value", at.head_out(layer, token, head), data.valueSize)]);
 }
 
 function showLayers({ layer, token }) {
@@ -93,7 +96,7 @@ function choose(change) {
   byId("head").value = head;
   tokenButtons.forEach((button, key) => {
     button.style.setProperty("--share", Math.sqrt(weight(layer, head, token, key)));
-    button.classList.toggle("hidden", at.slots(token)[key] < 0);
+    button.classList.toggle("hidden", slotOf(layer, token, key) < 0);
     button.setAttribute("aria-pressed", key === token);
   });
   headButtons.flat().forEach((button, i) => {

@@ -1,0 +1,59 @@
+"""The trace of layers that differ from each other, or from what the Config says."""
+
+import base64
+import json
+import re
+
+import numpy as np
+import pytest
+import reference
+from helpers import byte_model, close
+
+import transformer as tj
+
+TEXT = "a cat sat"
+DISTANCE = np.subtract.outer(np.arange(9), np.arange(9))
+
+
+def slope(scores, head, query, key):
+    return scores - 200.0 * (query - key)  # so steep that a visible key's weight is 0
+
+
+def twice(params, x, config, call):
+    first = tj.ATTENTION.apply(params, 2 * x, config, call)
+    return first - tj.ATTENTION.apply(params, x, config.replace(window=2, score_mod=slope), call)
+
+
+def page_arrays(trace):
+    data = json.loads(re.search('id="data">(.*?)</script>', trace.html())[1])
+    unpacked = {}
+    for name, packed in data["arrays"].items():
+        unpacked[name] = np.frombuffer(base64.b64decode(packed["data"]), packed["type"]).reshape(packed["shape"])
+    return unpacked
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({"window": (3, None), "num_layers": 3, "scan": True}, [3, 9, 3]),
+        ({"attention_part": tj.Part("twice", tj.ATTENTION.weights, twice)}, [2, 2]),
+    ],
+    ids=["windows", "part"],
+)
+def test_each_layer_shows_its_own_keys_and_numbers_that_add_up(changes, windows):
+    trace, has_part = byte_model(**changes).trace(TEXT), "attention_part" in changes
+    sites, visible = trace.activations, np.array([(DISTANCE >= 0) & (window > DISTANCE) for window in windows])
+    assert (trace.visible_by_layer == visible).all() and (trace.visible == visible.any(0)).all()
+
+    raw = np.einsum("lthk,lshk->lhts", sites["q"], sites["k"])
+    scores = raw / 2 - 200.0 * DISTANCE * has_part
+    weights = reference.softmax(np.where(visible[:, None], scores, -np.inf))
+    close([sites["raw_scores"], sites["attn_scores"], sites["attn_weights"]], [raw, scores, weights])
+    close(sites["head_out"], np.einsum("lhts,lshk->lthk", weights, sites["v"]))
+
+    arrays = page_arrays(trace)
+    assert ((arrays["slots"][arrays["kinds"]] >= 0) == visible).all() and ("raw" in arrays) == has_part
+    for layer, window in enumerate(windows):
+        attention = trace.render(layer=layer, token=7).split("\n\n")[1]
+        assert re.findall(r"^  (\d) ", attention, re.MULTILINE) == [str(key) for key in range(8)[-window:]]
+        assert ("the last time is shown" in attention) == has_part

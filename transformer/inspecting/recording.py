@@ -1,0 +1,35 @@
+"""The numbers of one forward pass, as the trace's page and terminal view read them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from transformer.config import Config
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Recording:
+    """Its arrays have no batch axis. Of a layer that attends more than once, it holds the last attention."""
+
+    text: str
+    pieces: list[str]
+    ids: list[int]
+    config: Config
+    token_rows: Float[np.ndarray, "T D"]
+    position_rows: Float[np.ndarray, "T D"] | None  # None if positions are not added to the rows
+    activations: dict[str, np.ndarray]  # by site, and "raw_scores": q k^T before scaling
+    visible: Bool[np.ndarray, "T T"]  # the keys that a query may see in any layer
+    predictions: list[list[list[tuple[str, float]]]]  # [layer][token]: the logit lens's top pieces
+    compared: str | None
+    similarity: dict[str, list[float]]  # for each shared word: the cosine at the input, and after each layer
+    last_token: int  # the last one that is not special
+    visible_by_layer: Bool[np.ndarray, "L T T"]
+
+
+def part_notice(recording: Recording) -> str | None:
+    """What a reader must know when the attention is a user's."""
+    part = recording.config.attention_part
+    if part is None:
+        return None
+    return f"Attention is the part {part.name!r}. If it attends more than once in a layer, the last time is shown."
