@@ -22,11 +22,11 @@ from train.cli import make_parser
 from train.data.corpus import Source
 from train.data.records import Reading
 from train.data.vocabulary import fetch_tokenizer
+from train.objectives.language import NextToken
 from train.recipe.file import read_recipe
 from train.recipe.reading import built_in
 from train.recipe.schema import FIELDS
-from train.start.feed import open_corpus
-from train.start.model import open_start
+from train.start.model import open_initial_model
 from transformer.storage.run_folder import RunFolder
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -130,7 +130,7 @@ def stored_data(tmp_path, monkeypatch):
 
 def batches(recipe, folder=None):
     folder = None if folder is None else RunFolder(Path(folder))
-    corpus, _ = open_corpus(recipe, open_start(recipe, "cpu", folder), folder)
+    corpus, _ = NextToken(recipe).open(open_initial_model(recipe, "cpu", folder), folder)
     rows = (corpus.rows(recipe.seed, 2, step, np.arange(2)) for step in range(6))
     return [{name: [x.tolist()] for name, x in batch.items()} for batch in rows]
 

@@ -1,3 +1,4 @@
-from .loop import Run as Run
 from .loop import fit as fit
 from .recipe.schema import Recipe as Recipe
+from .run.result import Run as Run
+from .run.result import load_extra_weights as load_extra_weights

@@ -1,54 +1,31 @@
 """fit: the training loop."""
 
 import contextlib
-import math
 import os
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import optax
 
 from train.devices import cost, hosts
+from train.objectives.own import Loss, Own, Validate
+from train.process import split_cpu
 from train.recipe.schema import Recipe
-from train.run.metrics import Meter, finite
-from train.run.resume import Keeper, identity_of
-from train.step import MAX_STREAK, Loss
-from train.terminal import progress, say
-from train.trainer import Trainer, set_up
+from train.run.metrics import Row
+from train.run.report import Report
+from train.run.result import Run
+from train.run.writer import RunWriter
+from train.step import MAX_STREAK
+from train.trainer import Trainer
+from train.validation import run_validation
 from transformer.errors import UserError
-from transformer.model import Model
-from transformer.profiling import timed
 from transformer.storage.files import local_path
 from transformer.storage.run_folder import RunFolder
-from transformer.weights.spec import count_params, count_spec
 
-Row = dict[str, Any]
 PROFILED_STEPS = 3
-
-
-@dataclass(frozen=True, repr=False)
-class Run:
-    """What `fit` returns. `metrics` holds the lines of metrics.jsonl."""
-
-    model: Model
-    metrics: list[Row]
-    step: int
-    out: Path | None
-    interrupted: signal.Signals | None  # the signal that stopped it early
-
-    @property
-    def val_loss(self) -> float | None:
-        """The latest validation loss: at the end of a run, over the whole split."""
-        return next((row["val_loss"] for row in reversed(self.metrics) if "val_loss" in row), None)
-
-    def __repr__(self) -> str:
-        loss = "" if self.val_loss is None else f", val_loss={self.val_loss:.4f}"
-        return f"Run(step={self.step}{loss}{', interrupted' if self.interrupted else ''}, model={self.model})"
 
 
 def fit(
@@ -57,178 +34,146 @@ def fit(
     loss: Loss | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batches: Callable[[int], Any] | None = None,
+    extra_weights: Mapping[str, Any] | None = None,
+    val_batches: Iterable[Any] | None = None,
+    validate: Validate | None = None,
     on_metrics: Callable[[Row], Any] | None = None,
 ) -> Run:
     """Train, or resume the run in `recipe.out`. With no `out`, train in memory.
 
-    `loss(params, batch, config, key)` returns a mean. `batches(step)` returns arrays with a leading batch
-    axis, and should depend on `step` alone. An interrupt saves, and returns the run so far.
+    `loss(params, batch, config, key)` returns a mean, or that and a dict of means to log. `batches(step)` returns
+    arrays with a leading batch axis, and should depend on `step` alone. `extra_weights`, a dict of Weights or arrays,
+    train beside the model's and join them in `params`. `val_batches` are scored by the loss, with `key=None`.
+    `validate(params, config)` runs outside jit, and returns what a loss does; the lowest marks the best checkpoint.
+
+    An interrupt saves, and returns the run so far. If JAX has not started, the CPU is split as by `use_all_cores`.
+    Nothing else about the process is left changed.
     """
     recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-    set_up(recipe)
-    hosts.require_joined()
-    hosts.agree_on_compilation_cache()
+    own = Own(
+        loss=loss,
+        optimizer=optimizer,
+        batches=batches,
+        extra_weights=extra_weights,
+        val_batches=val_batches,
+        validate=validate,
+    )
     folder = None if recipe.out is None else RunFolder(local_path(recipe.out))
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
-    try:
-        trainer = Trainer(recipe, loss, optimizer, batches, folder)
-        if folder is None:
-            return _Loop(trainer, None, 0, on_metrics).run()
-        own = {
-            f"own {name}": x is not None for name, x in (("loss", loss), ("optimizer", optimizer), ("batches", batches))
-        }
-        identity = identity_of(recipe, trainer.start, own | (trainer.corpus.identity if trainer.corpus else {}))
-        keeper = Keeper(folder, recipe, trainer.start, trainer.program)
-        with keeper.claim(identity) as step:
-            return _Loop(trainer, keeper, step, on_metrics).run()
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-            raise UserError(f"Out of memory. {cost.MEMORY_ADVICE}") from error
-        raise
+    split_cpu(recipe)
+    hosts.require_joined()
+    with hosts.agreed_compilation_cache(), cost.advice_if_out_of_memory():
+        trainer = Trainer(recipe, own, folder)
+        with contextlib.nullcontext() if folder is None else RunWriter(folder, trainer).claim() as writer:
+            return _run(trainer, writer, Report(trainer, writer, on_metrics))
 
 
-class _Loop:
-    def __init__(
-        self, trainer: Trainer, keeper: Keeper | None, step: int, on_metrics: Callable[[Row], Any] | None
-    ) -> None:
-        self.trainer, self.keeper, self.recipe, self.on_metrics = trainer, keeper, trainer.recipe, on_metrics
-        self.step = self.saved = step
-        self.validating = 0.0  # seconds
-        self.metrics = keeper.folder.metrics() if keeper else []
-        best = keeper.best_loss() if keeper else None
-        self.best = math.inf if best is None else best
-        self.say = say if hosts.leads() else lambda message: None
-        peak = cost.peak_flops(jax.devices()[0].device_kind) if trainer.config.dtype == "bfloat16" else None
-        limit = peak and peak * trainer.mesh.size / cost.flops_per_token(trainer.config, trainer.length)
-        self.meter = Meter(step, trainer.batch_size * trainer.length, limit)
+def _run(trainer: Trainer, writer: RunWriter | None, report: Report) -> Run:
+    step = 0 if writer is None else writer.saved_step
+    make_state = writer.restore if writer is not None and step else trainer.new_state
+    interrupted = None
+    report.introduce(step)
+    if step == trainer.recipe.steps:
+        trainer.state, trainer.frozen = make_state()
+    else:
+        batch = trainer.batch(step)
+        report.say("Compiling the step.")
+        trainer.prepare(make_state, batch)
+        with hosts.stop_requests() as stop_request, report.progress(step):
+            step, interrupted = _train(trainer, writer, report, step, batch, stop_request)
+            if writer is not None:
+                writer.wait()
+        report.conclude(step)
+    params, extra = trainer.weights()
+    out = None if writer is None else writer.folder.path
+    return Run(trainer.model(params), report.rows, step, out, interrupted, extra)
 
-    def run(self) -> Run:
-        trainer, keeper, steps = self.trainer, self.keeper, self.recipe.steps
-        self._introduce()
-        restore = (lambda: keeper.restore(self.step)) if keeper and self.step else trainer.new_state
-        stopped = None
-        if self.step == steps:
-            trainer.state, trainer.frozen = restore()
-        else:
-            self.batch = trainer.batch(self.step)
-            self.say("Compiling the step.")
-            trainer.prepare(restore, self.batch)
-            bar = progress("step", steps, line_every=2) if hosts.leads() else contextlib.nullcontext(lambda *_: None)
-            with hosts.stop_requests() as requested, bar as self.show:
-                first, began = self.step, time.perf_counter()
-                stopped = self._train(requested)
-                if keeper:
-                    keeper.wait()
-            count, seconds = self.step - first, time.perf_counter() - began
-            speed = count * self.meter.tokens_per_step / seconds
-            self.say(
-                f"Trained {count} steps in {seconds:.1f} s ({self.validating:.1f} s validating): {speed:,.0f} tokens/s"
-            )
-        return Run(trainer.model(), self.metrics, self.step, keeper.folder.path if keeper else None, stopped)
 
-    def _train(self, requested: Callable[[int], int | None]) -> signal.Signals | None:
-        recipe, first = self.recipe, self.step
-        self.meter.restart(first)
-        with contextlib.ExitStack() as profiler:
-            try:
-                while self.step < recipe.steps:
-                    if recipe.profile and self.keeper and self.step == min(first + 2, recipe.steps - 1):
-                        profiler.enter_context(jax.profiler.trace(self.keeper.folder.profile))
-                    self.measured = self.trainer.step(self.batch)
-                    self.step += 1
-                    self.show(self.step, None)
-                    if self.step < recipe.steps:  # on its way to the devices while they work
-                        self.batch = self.trainer.batch(self.step)
-                    if recipe.profile and self.step in (first + 2 + PROFILED_STEPS, recipe.steps):
-                        jax.block_until_ready(self.measured)
-                        profiler.close()
-                    number = requested(self.step) if self.step < recipe.steps else None
-                    self._report(stopping=number is not None)
-                    if number is not None:
-                        return signal.Signals(number)
-            except KeyboardInterrupt:  # from a callback, or a second Ctrl-C
-                if self.step > self.saved and not jax.tree.leaves(self.trainer.state)[0].is_deleted():
-                    self._save(None)
-                return signal.SIGINT
-        return None
+def _train(
+    trainer: Trainer,
+    writer: RunWriter | None,
+    report: Report,
+    step: int,
+    batch: Any,
+    stop_request: Callable[[int], int | None],
+) -> tuple[int, signal.Signals | None]:
+    """Go on from `step`, whose batch this is. Returns the step reached, and the signal that stopped it early."""
+    recipe = trainer.recipe
+    profile_from = min(step + 2, recipe.steps - 1)  # the first steps are not typical
+    profile_to = min(step + 2 + PROFILED_STEPS, recipe.steps)
+    with contextlib.ExitStack() as profiler:
+        try:
+            while step < recipe.steps:
+                if recipe.profile and writer is not None and step == profile_from:
+                    profiler.enter_context(jax.profiler.trace(writer.folder.profile))
+                measured = trainer.step(batch)
+                step += 1
+                report.advance(step)
+                last = step == recipe.steps
+                if not last:
+                    batch = trainer.batch(step)  # on its way to the devices while they work
+                if recipe.profile and step == profile_to:
+                    jax.block_until_ready(measured)
+                    profiler.close()
 
-    def _report(self, stopping: bool) -> None:
-        """Log, validate and save, if any is due. Only then does the host wait for the devices."""
-        recipe, trainer, step = self.recipe, self.trainer, self.step
-        last = step == recipe.steps
-        logs, validates, saves = (
-            last or (n and step % n == 0) for n in (recipe.log_every, recipe.eval_every, recipe.checkpoint_every)
-        )
-        if not (logs or validates or saves or stopping):
-            return
-        measured = jax.device_get(self.measured)
-        if measured["streak"] >= MAX_STREAK:
-            raise self._diverged(f"{MAX_STREAK} steps in a row had a loss or gradient that is not finite")
-        row, ranked = self.meter.row(step, measured), None
-        if validates and trainer.validates:
-            ranked, seconds = timed(self._validate, row, last)
-            self.validating += seconds
-        if logs or "val_loss" in row:
-            self.metrics.append(row)
-            if self.keeper:
-                self.keeper.log(row)
-            self.show(step, self.meter.describe(row, recipe.steps))
-        improved = ranked is not None and ranked < self.best
-        if saves or stopping or improved:
-            self._save(ranked)
-        if self.on_metrics and (logs or "val_loss" in row):
-            self.on_metrics(dict(row))
-        self.meter.restart(step)
+                stop = None if last else stop_request(step)
+                logs = last or _is_due(step, recipe.log_every)
+                validates = last or _is_due(step, recipe.eval_every)
+                saves = last or _is_due(step, recipe.checkpoint_every) or stop is not None
+                if not (logs or validates or saves):
+                    continue
+                measured = jax.device_get(measured)  # only now does the host wait for the devices
+                if measured["streak"] >= MAX_STREAK:
+                    cause = f"{MAX_STREAK} steps in a row had a loss or gradient that is not finite"
+                    raise _diverged(cause, step, writer)
 
-    def _validate(self, row: Row, whole: bool) -> float | None:
-        """Returns the loss on the usual windows, which is what ranks checkpoints."""
-        windows = self.recipe.eval_batches * self.trainer.batch_size
-        usual = loss = self.trainer.validate(windows)
-        if whole and self.trainer.corpus.val.count > windows:  # type: ignore[union-attr]
-            loss = self.trainer.validate()
-        if loss is not None:
-            row["val_loss"] = finite(loss)
-            if not whole:
-                self.say(f"step {self.step}: validation loss {loss:.4f}")
-        return None if usual is None else finite(usual)
+                row, val_loss = report.meter.row(step, measured), None
+                if validates:
+                    began = time.perf_counter()
+                    scores, val_loss = run_validation(trainer, last)
+                    report.validated(step, scores, time.perf_counter() - began)
+                    row |= scores
+                logs = logs or "val_loss" in row
+                if logs:
+                    report.log(row)
+                is_best = writer is not None and val_loss is not None and val_loss < writer.best_loss
+                if saves or is_best:
+                    _save(trainer, writer, report, step, batch, val_loss)
+                if logs:
+                    report.call_back(row)  # after the save, since it may interrupt
+                if stop is not None:
+                    return step, signal.Signals(stop)
+                report.meter.restart(step)
+        except KeyboardInterrupt:  # from a callback, or a second Ctrl-C
+            is_unsaved = step > (0 if writer is None else writer.saved_step)
+            if is_unsaved and not jax.tree.leaves(trainer.state)[0].is_deleted():
+                _save(trainer, writer, report, step, batch, None)
+            return step, signal.SIGINT
+    return step, None
 
-    def _save(self, val_loss: float | None) -> None:
-        last = self.step == self.recipe.steps
-        if (self.keeper or last) and not self.trainer.is_sound(self.batch):
-            if last:
-                raise self._diverged("The last weights give a loss or gradient that is not finite")
-            self.say(f"Step {self.step} was not saved: its loss or gradient is not finite.")
-        elif self.keeper:
-            self.keeper.save(self.step, self.trainer.state, self.trainer.frozen, val_loss)
-            self.saved, self.best = self.step, min(self.best, math.inf if val_loss is None else val_loss)
 
-    def _diverged(self, cause: str) -> UserError:
-        kept = f" The checkpoint of step {self.saved} is sound." if self.saved else ""
-        return UserError(
-            f"{cause}, so training stopped at step {self.step}.{kept} Start a new run with a lower "
-            "--optimizer.learning-rate, more --optimizer.warmup-steps, or --model.qk-norm true."
-        )
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
-    def _introduce(self) -> None:
-        trainer, config, corpus, mesh = (self.trainer, self.trainer.config, self.trainer.corpus, self.trainer.mesh)
-        adapters = (
-            f", of which {count_spec(trainer.program.spec):,} adapter weights train" if self.recipe.lora_rank else ""
-        )
-        self.say(
-            f"Model: {count_params(config):,} parameters{adapters}; "
-            f"{config.num_layers} layer{'s' * (config.num_layers > 1)} of width {config.d_model}; {config.dtype}"
-        )
-        if corpus is not None:
-            held_out = 0 if corpus.val is None else corpus.val.stop - corpus.val.start
-            self.say(
-                f"Data: {corpus.name}; {corpus.train.stop:,} tokens to train, {held_out:,} to validate; "
-                f"vocabulary {config.vocab_size:,}"
-            )
-        sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
-        self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes})")
-        self.say("Attention: {} ({})".format(*trainer.backend))
-        if self.step:
-            self.say(
-                f"{'Already finished at' if self.step == self.recipe.steps else 'Resuming from'} step {self.step}."
-            )
+
+def _save(
+    trainer: Trainer, writer: RunWriter | None, report: Report, step: int, batch: Any, val_loss: float | None
+) -> None:
+    """A ruined state is never saved, and never returned as a finished run."""
+    if step == trainer.recipe.steps:
+        if not trainer.is_sound(batch):
+            raise _diverged("The last weights give a loss or gradient that is not finite", step, writer)
+    elif writer is not None and not trainer.is_sound(batch):
+        report.say(f"Step {step} was not saved: its loss or gradient is not finite.")
+        return
+    if writer is not None:
+        writer.save(step, val_loss)
+
+
+def _diverged(cause: str, step: int, writer: RunWriter | None) -> UserError:
+    kept = f" The checkpoint of step {writer.saved_step} is sound." if writer is not None and writer.saved_step else ""
+    return UserError(
+        f"{cause}, so training stopped at step {step}.{kept} Start a new run with a lower "
+        "--optimizer.learning-rate, more --optimizer.warmup-steps, or --model.qk-norm true."
+    )

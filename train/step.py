@@ -1,7 +1,6 @@
-"""The training state and the compiled programs that make, advance and score it."""
+"""The training state and the compiled functions that make, advance and score it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,48 +10,54 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
-from train.devices.accumulate import accumulate, accumulate_apart, batch_weight, scatter_by_row
+from train.devices.accumulate import accumulate, accumulate_apart, scatter_by_row
+from train.objectives.base import Measured, Objective
 from train.optimizer import make_optimizer
 from train.recipe.schema import Recipe
 from transformer.config import Config, uses_scan
 from transformer.devices import chip_of_mesh
 from transformer.errors import UserError
-from transformer.functional.losses import language_model_loss
-from transformer.parts import Params
+from transformer.parts import Params, Spec, Weight
 from transformer.runtime import quick_options, step_options
 from transformer.sharding import spec_shardings, state_shardings
 from transformer.storage.stored import targets
+from transformer.trees import flatten, unflatten
 from transformer.weights import lora
 from transformer.weights.init import init_from_spec
 from transformer.weights.layers import unstack_params
 from transformer.weights.spec import count_params, model_spec
 
-Loss = Callable[[Params, Any, Config, PRNGKeyArray | None], Array]
 State = dict[str, Any]  # weights (those that train), optimizer, step, skipped, streak
 MAX_STREAK = 10  # non-finite steps in a row that end a run
+MODEL_ENTRIES = ("embed", "blocks", "final_norm", "head")  # of params, in one model or another
 
 
-class Program:
-    """With LoRA the state's weights are the adapters, and `frozen` is the model. Otherwise `frozen` is None."""
+class StepFunctions:
+    """`init`, `step` and `score`, compiled for a mesh.
+
+    The state's weights are the model's and the objective's extra ones, and `frozen` is None. With LoRA they are the
+    adapters and the extra ones, and `frozen` is the model's.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         config: Config,
         mesh: Mesh,
-        loss: Loss | None = None,
+        objective: Objective,
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
-        self.recipe, self.config, self.mesh = recipe, config, mesh
-        self.loss = loss or language_model_loss
-        self.spec = lora.lora_spec(config, recipe.lora_rank) if recipe.lora_rank else model_spec(config)
+        self.config, self.mesh, self.objective = config, mesh, objective
+        self.extra_spec = _extra_spec(objective, config)
+        own_spec = lora.lora_spec(config, recipe.lora_rank) if recipe.lora_rank else model_spec(config)
+        self.spec = own_spec | self.extra_spec
         self.lora_scale = recipe.lora_alpha / max(1, recipe.lora_rank)
         self.own_optimizer = optimizer is not None
         self.optimizer = optimizer or make_optimizer(recipe.optimizer, recipe.steps, self.spec, mesh)
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.seed = np.array([0, recipe.seed], np.uint32)  # an argument, so that all seeds share their programs
 
-        shapes = jax.eval_shape(self._init, self.seed, None)
+        shapes = jax.eval_shape(self._init, self.seed, {})
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         self.abstract_frozen = targets(model_spec(config), "float32", mesh) if recipe.lora_rank else None
@@ -64,51 +69,23 @@ class Program:
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
 
-    def _init(self, seed: Array, weights: Params | None) -> State:
-        if weights is None:
-            weights = init_from_spec(jax.random.wrap_key_data(seed, impl="threefry2x32"), self.spec, self.config)
+    def _init(self, seed: Array, given: Params) -> State:
+        """The weights that are not `given` are drawn."""
+        known = flatten(given)
+        missing = unflatten({path: weight for path, weight in flatten(self.spec).items() if path not in known})
+        drawn = init_from_spec(_key_of(seed), missing, self.config)
+        weights = unflatten(known | flatten(drawn))
         counters = {name: jnp.zeros((), jnp.int32) for name in ("step", "skipped", "streak")}
         # Weak types would change after one step, and compile it again.
         moments = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(weights))
         return {"weights": weights, "optimizer": moments, **counters}
 
-    def _mean_loss(self, weights: Params, frozen: Params | None, batch: Any, key: Any, loss: Loss) -> Array:
-        params = weights if frozen is None else lora.attach(frozen, weights, self.lora_scale)
-        value = loss(params, batch, self.config, key)
-        if getattr(value, "shape", None) != ():
-            raise UserError(f"The loss must return one number, got {jax.tree.map(jnp.shape, value)}. Take the mean.")
-        return value.astype(jnp.float32)
-
-    def gradient(self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray) -> tuple[Array, Params]:
-        """The loss and gradient of a whole [micro-batches, rows, ...] batch."""
-        loss = functools.partial(self._mean_loss, loss=self.loss)
-        # A user's loss or part may mix rows, as a contrastive loss or a router does, so it sees them all.
-        config = self.config
-        by_row = self.loss is language_model_loss and config.attention_part is None and config.feed_forward_part is None
-        accumulates = len(jax.tree.leaves(batch)[0]) > 1
-        accelerated = self.chip.platform != "cpu"
-        # Summed layer by layer, each gradient is added where it is made, and all layers share their compiled code.
-        by_layer = by_row and accelerated and frozen is None and not uses_scan(config)
-        if by_layer:
-            weights = unstack_params(weights)
-        # With other axes too, shard_map would be partly automatic, and that can crash the TPU compiler.
-        only_data = self.mesh.shape["data"] == self.mesh.size > 1
-        if by_row and only_data and (accumulates or accelerated):
-            value, grads = accumulate_apart(loss, weights, frozen, batch, key, self.mesh)
-        else:
-            value, grads = accumulate(loss, weights, frozen, batch, key)
-        if by_layer:
-            grads["blocks"] = jax.tree.map(lambda *layers: jnp.stack(layers), *grads["blocks"])
-        if self.chip.platform == "tpu":
-            grads = jax.tree.map(scatter_by_row, grads, spec_shardings(self.spec, self.mesh))
-        return value, grads
-
     def train_step(
         self, state: State, frozen: Params | None, batch: Any, seed: Array, live: Array
-    ) -> tuple[State, dict[str, Array]]:
+    ) -> tuple[State, dict[str, Any]]:
         """One update. If it is not finite, only the counters change. If it is not `live`, nothing does."""
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), state["step"])
-        loss, grads = self.gradient(state["weights"], frozen, batch, key)
+        key = jax.random.fold_in(_key_of(seed), state["step"])
+        (loss, metrics), grads = self.gradient(state["weights"], frozen, batch, key)
         with jax.default_matmul_precision("highest" if self.config.dtype == "float32" else "default"):
             updates, moments = self.optimizer.update(grads, state["optimizer"], state["weights"])
         norm = optax.tree.norm(grads)
@@ -116,22 +93,92 @@ class Program:
         # A full streak is final, so that the run stops in the same state whenever the host notices.
         good = live & finite & (state["streak"] < MAX_STREAK)
         new = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": moments}
-        kept = jax.tree.map(
-            lambda a, b: jnp.where(good, a, b).astype(b.dtype), new, {name: state[name] for name in new}
-        )
+        old = {name: state[name] for name in new}
+        kept = jax.tree.map(lambda a, b: jnp.where(good, a, b).astype(b.dtype), new, old)
         counters = {"skipped": state["skipped"] + (live & ~good), "streak": jnp.where(good, 0, state["streak"] + live)}
-        return kept | counters | {"step": state["step"] + live}, {
-            "loss": loss,
-            "grad_norm": norm,
-            "finite": finite,
-            **counters,
-        }
+        measured = {"loss": loss, "metrics": metrics, "grad_norm": norm, "finite": finite, **counters}
+        return kept | counters | {"step": state["step"] + live}, measured
 
-    def score_batch(self, weights: Params, frozen: Params | None, batch: Any) -> Array:
-        """The summed language-model loss of one micro-batch, without dropout, and its counted targets."""
+    def gradient(
+        self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray
+    ) -> tuple[Measured, Params]:
+        """The loss, metrics and gradient of a whole [micro-batches, rows, ...] batch."""
+        by_row = self.objective.is_by_row(self.config)
+        accumulates = len(jax.tree.leaves(batch)[0]) > 1
+        accelerated = self.chip.platform != "cpu"
+        # Summed layer by layer, each gradient is added where it is made, and all layers share their compiled code.
+        by_layer = by_row and accelerated and frozen is None and not uses_scan(self.config)
+        if by_layer:
+            weights = unstack_params(weights)
+        # With other axes too, shard_map would be partly automatic, and that can crash the TPU compiler.
+        only_data = self.mesh.shape["data"] == self.mesh.size > 1
+        if by_row and only_data and (accumulates or accelerated):
+            measured, grads = accumulate_apart(self._loss, self._count, weights, frozen, batch, key, self.mesh)
+        else:
+            measured, grads = accumulate(self._loss, self._share, weights, frozen, batch, key)
+        if by_layer:
+            grads["blocks"] = jax.tree.map(lambda *layers: jnp.stack(layers), *grads["blocks"])
+        if self.chip.platform == "tpu":
+            grads = jax.tree.map(scatter_by_row, grads, spec_shardings(self.spec, self.mesh))
+        return measured, grads
+
+    def _loss(self, weights: Params, frozen: Params | None, micro: Any, key: Any) -> Measured:
+        return _in_float32(self.objective.loss(self._params(weights, frozen), micro, self.config, key))
+
+    def _count(self, micro: Any) -> Array:
+        count = self.objective.count(micro)
+        return jnp.float32(len(jax.tree.leaves(micro)[0])) if count is None else count
+
+    def _share(self, micro: Any) -> Array:
+        count = self.objective.count(micro)
+        return jnp.float32(1) if count is None else count  # whole micro-batches have equally many rows
+
+    def score_batch(self, weights: Params, frozen: Params | None, batch: Any) -> tuple[Measured, Array]:
+        """One [1, rows, ...] batch's validation loss and metrics as sums, and how many things they are sums of."""
         micro = jax.tree.map(lambda x: x[0], batch)
-        mean = self._mean_loss(weights, frozen, micro, None, language_model_loss)
-        return jnp.stack([mean, jnp.float32(1)]) * batch_weight(micro)
+        means = _in_float32(self.objective.score(self._params(weights, frozen), micro, self.config))
+        count = self._count(micro)
+        return jax.tree.map(lambda mean: jnp.where(count > 0, mean * count, 0), means), count
 
-    def params(self, state: State, frozen: Params | None) -> Params:
-        return state["weights"] if frozen is None else lora.merge(frozen, state["weights"], self.lora_scale)
+    def split(self, weights: Params) -> tuple[Params, Params]:
+        """The model's weights or its adapters, and the extra weights."""
+        extra = {name: weights[name] for name in self.extra_spec}
+        return {name: entry for name, entry in weights.items() if name not in extra}, extra
+
+    def _params(self, weights: Params, frozen: Params | None) -> Params:
+        """What an objective's functions are given."""
+        if frozen is None:
+            return weights
+        adapters, extra = self.split(weights)
+        return lora.attach(frozen, adapters, self.lora_scale) | extra
+
+    def merged(self, weights: Params, frozen: Params | None) -> tuple[Params, Params]:
+        """The model's weights with any adapters merged in, and the extra weights."""
+        own, extra = self.split(weights)
+        return own if frozen is None else lora.merge(frozen, own, self.lora_scale), extra
+
+
+def _key_of(seed: Array) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def _in_float32(measured: Measured) -> Measured:
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32), measured)
+
+
+def _extra_spec(objective: Objective, config: Config) -> Spec:
+    spec = objective.extra_weights(config)
+    for name in spec:
+        if name in MODEL_ENTRIES or name in model_spec(config):
+            raise UserError(f"A model keeps its own weights under {name!r}. Give the extra weight another name.")
+
+    def with_axes(weight: Weight) -> Weight:
+        """As in a part, an unnamed weight is sharded along its first axis of the model's width."""
+        if weight.axes is not None or config.d_model not in weight.shape:
+            return weight
+        first = weight.shape.index(config.d_model)
+        return Weight(
+            weight.shape, tuple("embed" if i == first else None for i in range(len(weight.shape))), weight.init
+        )
+
+    return jax.tree.map(with_axes, spec)

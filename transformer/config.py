@@ -157,7 +157,8 @@ def from_record(record: Mapping[str, Any], parts: Parts = ()) -> Config:
     for key in values:
         if key not in settings_of(Config):
             raise UserError(f"Unknown model setting {key!r}. {suggest(key, settings_of(Config))}")
-    return Config(**values | recorded_code(record, parts))
+    values.update(recorded_code(record, parts))
+    return Config(**values)
 
 
 def code_of(config: Config) -> dict[str, Code]:

@@ -26,9 +26,10 @@ from helpers import (
 import transformer as tj
 from train import fit
 from train.devices.layout import make_layout
+from train.objectives.language import NextToken
 from train.optimizer import make_optimizer, make_schedule
 from train.recipe.sections import MeshSizes, Optimizer
-from train.step import Program
+from train.step import StepFunctions
 from transformer.profiling import on_compile
 from transformer.trees import flatten
 from transformer.weights.spec import model_spec
@@ -143,7 +144,8 @@ def test_micro_batches_with_0_3_and_61_targets_give_the_whole_gradient():
     targets = np.where(np.arange(64) < np.array([[0], [3], [61]]), targets, -1)
     batch = {"tokens": tokens, "targets": targets.reshape(6, 32)}
     micro = jax.tree.map(lambda x: x.reshape(3, 2, 32), batch)
-    accumulated = jax.jit(Program(recipe(), config, ONE_DEVICE).gradient)(params, None, micro, jax.random.key(0))
+    functions = StepFunctions(recipe(), config, ONE_DEVICE, NextToken(recipe()))
+    accumulated = jax.jit(functions.gradient)(params, None, micro, jax.random.key(0))
     close(accumulated, jax.jit(jax.value_and_grad(tj.language_model_loss), static_argnums=2)(params, batch, config))
 
 

@@ -11,11 +11,13 @@ from train.bench import shapes
 from train.bench.kernels import top_kernels
 from train.bench.worker import Workload, repeated
 from train.devices import cost
+from train.objectives.own import Own
+from train.process import set_up
 from train.recipe.parts import read_parts
 from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
 from train.start.parts import with_parts
-from train.trainer import Trainer, set_up
+from train.trainer import Trainer
 from transformer import count_params, load, use_all_cores
 from transformer.runtime import use_compilation_cache
 from transformer.trees import flatten
@@ -30,7 +32,7 @@ def _start(recipe: Recipe | None = None) -> dict[str, Any]:
 
 
 def _ready(recipe: Recipe, batch: Any = None) -> tuple[Trainer, Any]:
-    trainer = Trainer(recipe, batches=None if batch is None else lambda step: batch)
+    trainer = Trainer(recipe, None if batch is None else Own(batches=lambda step: batch))
     placed = trainer.batch(0)
     trainer.prepare(trainer.new_state, placed)
     return trainer, placed

@@ -7,13 +7,15 @@ import jax
 import numpy as np
 
 from train.bench.worker import Workload
+from train.objectives.own import Own
+from train.process import set_up
 from train.recipe.parts import read_parts
 from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
 from train.start.parts import with_parts
-from train.step import Program
+from train.step import StepFunctions
 from train.tools.plan import planned_model
-from train.trainer import Trainer, set_up
+from train.trainer import Trainer
 from transformer import forward, init_params, make_mesh, use_all_cores
 from transformer.devices import chip_of_device
 from transformer.model import open_model
@@ -32,10 +34,11 @@ def _training_step(source: str, changes: dict[str, Any], data: list[str], parts:
     config, length = planned_model(recipe, chip_of_device(jax.devices()[0]))
     ids = np.random.default_rng(0).integers(config.vocab_size or 0, size=(recipe.batch_size, length))
     recipe = recipe.replace(data=(), val_data=(), tokenizer=None, model={"vocab_size": config.vocab_size})
-    trainer = Trainer(recipe, batches=lambda step: {"tokens": ids, "targets": np.roll(ids, -1, 1)})
-    program, alone = trainer.program, Program(recipe, trainer.config, make_mesh(devices=jax.devices()[:1]))
-    arguments = (*trainer.new_state(), trainer.batch(0), program.seed, np.True_)
-    return (program.step, alone.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
+    trainer = Trainer(recipe, Own(batches=lambda step: {"tokens": ids, "targets": np.roll(ids, -1, 1)}))
+    functions = trainer.functions
+    alone = StepFunctions(recipe, trainer.config, make_mesh(devices=jax.devices()[:1]), trainer.objective)
+    arguments = (*trainer.new_state(), trainer.batch(0), functions.seed, np.True_)
+    return (functions.step, alone.train_step, arguments, lambda out, old: (out[0], *old[1:])), (config, length)
 
 
 def _forward_pass(source: str, changes: dict[str, Any], parts: list[str]) -> tuple[Subject, Any]:

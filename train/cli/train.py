@@ -16,7 +16,7 @@ from train.terminal import say, show
 from transformer.errors import UserError
 
 if TYPE_CHECKING:
-    from train.loop import Run
+    from train.run.result import Run
     from transformer.text.tokenizer import Tokenizer
 
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     import jax
 
     from train.loop import fit
-    from train.trainer import set_up
+    from train.process import set_up
     from transformer.runtime import join_processes
     from transformer.storage.files import local_path
 

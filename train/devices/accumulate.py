@@ -1,72 +1,74 @@
 """The loss and gradient of a whole batch, a micro-batch at a time, with as little traffic as may be."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from train.devices.layout import TPU_LANES
 from transformer.functional.dropout import ShareKey
-from transformer.functional.losses import counted_targets
 from transformer.parts import Params
 
-MeanLoss = Callable[[Params, Params | None, Any, Any], Array]  # of (weights, frozen weights, micro-batch, key)
-
-
-def batch_weight(batch: Any) -> Float[Array, ""]:
-    """What a micro-batch's mean loss is a mean of: its counted targets if it has them, and else itself."""
-    targets = batch.get("targets") if isinstance(batch, Mapping) else None
-    if targets is None or targets.ndim != 2 or not jnp.issubdtype(targets.dtype, jnp.integer):
-        return jnp.float32(1)
-    masked = np.shape(batch.get("mask")) == targets.shape
-    return ((counted_targets(batch) if masked else targets) >= 0).sum().astype(jnp.float32)
+Measured = tuple[Array, dict[str, Any]]  # a mean loss, and other means
+MeanLoss = Callable[[Params, Params | None, Any, Any], Measured]  # of (weights, frozen weights, micro-batch, key)
+Count = Callable[[Any], Array]  # how many things a micro-batch's means are means of
 
 
 def accumulate(
-    loss: MeanLoss, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray, total: Array | None = None
-) -> tuple[Array, Params]:
-    """`batch` is [micro-batches, rows, ...]. `total` is the weight of the whole, if this batch is a part."""
-    one = jax.value_and_grad(loss)
-    count = len(jax.tree.leaves(batch)[0])
-    if count == 1 and total is None:
-        return one(weights, frozen, jax.tree.map(lambda x: x[0], batch), key)
-    shares = jax.vmap(batch_weight)(batch)
+    loss: MeanLoss,
+    count: Count,
+    weights: Params,
+    frozen: Params | None,
+    batch: Any,
+    key: PRNGKeyArray,
+    total: Array | None = None,
+) -> tuple[Measured, Params]:
+    """`batch` is [micro-batches, rows, ...]. `total` is the count of the whole, if this batch is a part."""
+    gradient = jax.value_and_grad(loss, has_aux=True)
+    micro_batches = len(jax.tree.leaves(batch)[0])
+    if micro_batches == 1 and total is None:
+        return gradient(weights, frozen, jax.tree.map(lambda x: x[0], batch), key)
+    shares = jax.vmap(count)(batch)
     shares /= jnp.maximum(shares.sum() if total is None else total, 1)
 
-    def add(sums: Any, inputs: Any) -> tuple[Any, None]:
+    def add(sums: Any, inputs: Any) -> tuple[Any, dict[str, Array]]:
         micro, share, key = inputs
-        result = one(weights, frozen, micro, key)
-        return jax.tree.map(lambda sum, x: sum + jnp.where(share > 0, share * x, 0), sums, result), None
+        (value, metrics), grads = gradient(weights, frozen, micro, key)
+
+        def weighted(x: Array) -> Array:
+            return jnp.where(share > 0, share * x, 0)  # the mean of nothing may be NaN
+
+        return jax.tree.map(lambda sum, x: sum + weighted(x), sums, (value, grads)), jax.tree.map(weighted, metrics)
 
     zeros = jnp.float32(0), jax.tree.map(jnp.zeros_like, weights)
-    keys = key[None] if count == 1 else jax.random.split(key, count)
+    keys = key[None] if micro_batches == 1 else jax.random.split(key, micro_batches)
     with jax.named_scope("micro_batches"):
-        return jax.lax.scan(add, zeros, (batch, shares, keys), unroll=count == 1)[0]
+        (value, grads), metrics = jax.lax.scan(add, zeros, (batch, shares, keys), unroll=micro_batches == 1)
+    return (value, jax.tree.map(jnp.sum, metrics)), grads
 
 
 def accumulate_apart(
-    loss: MeanLoss, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray, mesh: Mesh
-) -> tuple[Array, Params]:
+    loss: MeanLoss, count: Count, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray, mesh: Mesh
+) -> tuple[Measured, Params]:
     """The same, but each device of a data-parallel mesh works alone, and gradients are summed once at the end.
 
     Left to itself, the partitioner sums them for each micro-batch. The loss must treat each row on its own.
     """
 
     def alone(weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray, total: Array, place: Array) -> Any:
-        def share_loss(weights: Params, frozen: Params | None, micro: Any, key: PRNGKeyArray) -> Array:
+        def share_loss(weights: Params, frozen: Params | None, micro: Any, key: PRNGKeyArray) -> Measured:
             return loss(weights, frozen, micro, ShareKey(key, place[0]))
 
-        return jax.lax.psum(accumulate(share_loss, weights, frozen, batch, key, total), "data")
+        return jax.lax.psum(accumulate(share_loss, count, weights, frozen, batch, key, total), "data")
 
     whole, by_row = PartitionSpec(), PartitionSpec(None, "data")
     specs = (whole, whole, by_row, whole, whole, PartitionSpec("data"))
     apart = jax.shard_map(alone, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    return apart(weights, frozen, batch, key, jax.vmap(batch_weight)(batch).sum(), jnp.arange(mesh.shape["data"]))
+    return apart(weights, frozen, batch, key, jax.vmap(count)(batch).sum(), jnp.arange(mesh.shape["data"]))
 
 
 def scatter_by_row(gradient: Array, sharding: NamedSharding) -> Array:

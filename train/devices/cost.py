@@ -1,7 +1,9 @@
 """What a run costs: FLOPs, memory, and the chips' published limits."""
 
+import contextlib
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -41,7 +43,8 @@ def flops_per_token(config: Config, length: int) -> int:
             in_products += math.prod(weight.shape)
     if config.has_head and config.tie_embeddings:
         in_products += (config.vocab_size or 0) * config.d_model
-    spans = sum(min(length, layer.window or length) for layer in plan_of(config).layers)
+    windows = [layer.window for layer in plan_of(config).layers]
+    spans = sum(min(length, window) if isinstance(window, int) else length for window in windows)
     return 6 * in_products + 12 * config.num_heads * config.head_size * spans
 
 
@@ -90,6 +93,16 @@ def device_memory(mesh: jax.sharding.Mesh) -> int | None:
     if device.platform == "cpu":
         return psutil.virtual_memory().total // len(mesh.local_devices)
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+@contextlib.contextmanager
+def advice_if_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            raise UserError(f"Out of memory. {MEMORY_ADVICE}") from error
+        raise
 
 
 def require_fit(what: str, needed: int, mesh: jax.sharding.Mesh) -> None:

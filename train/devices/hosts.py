@@ -91,31 +91,40 @@ def require_shared(folder: Path) -> None:
         )
 
 
-def agree_on_compilation_cache() -> None:
-    """Use it only if all hosts share it. Only the leader writes it, and a GPU host that misses waits for all."""
-    if jax.process_count() == 1:
-        return
+def _enable_cache(enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    compilation_cache.reset_cache()
 
-    def use_cache(enabled: bool) -> None:
-        jax.config.update("jax_enable_compilation_cache", enabled)
-        compilation_cache.reset_cache()
 
-    location = jax.config.values["jax_compilation_cache_dir"] or ""
-    wanted = bool(location) and jax.config.values["jax_enable_compilation_cache"]
-    use_cache(False)  # the check itself compiles
+def _all_share_cache(location: str, wanted: bool) -> bool:
     if not multihost_utils.process_allgather(np.bool_(wanted)).all():
-        return
+        return False
     leaders = from_leader(lambda: location)
     if "://" in leaders:
-        use_cache(bool(multihost_utils.process_allgather(np.bool_(location == leaders)).all()))
-        return
+        return bool(multihost_utils.process_allgather(np.bool_(location == leaders)).all())
     with contextlib.suppress(UserError):  # the leader cannot write there
         from_leader(lambda: Path(location).mkdir(parents=True, exist_ok=True))
         if _first_stranger(Path(location)) is None:
-            use_cache(True)
-            return
+            return True
     if leads():
         say("The hosts share no compilation cache, so each compiles. JAX_COMPILATION_CACHE_DIR can name one.")
+    return False
+
+
+@contextlib.contextmanager
+def agreed_compilation_cache() -> Iterator[None]:
+    """Use it only if all hosts share it. Only the leader writes it, and a GPU host that misses waits for all."""
+    if jax.process_count() == 1:
+        yield
+        return
+    location = jax.config.values["jax_compilation_cache_dir"] or ""
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    _enable_cache(False)  # the check itself compiles
+    try:
+        _enable_cache(_all_share_cache(location, bool(location) and was_enabled))
+        yield
+    finally:
+        _enable_cache(was_enabled)
 
 
 @contextlib.contextmanager
@@ -134,12 +143,17 @@ def stop_requests() -> Iterator[Callable[[int], int | None]]:
     def requested(step: int) -> int | None:
         if several and not multihost_utils.reached_preemption_sync_point(step):
             return None
-        return received[0] if received else signal.SIGTERM if several else None
+        if received:
+            return received[0]
+        return signal.SIGTERM if several else None
 
     wanted = [signal.SIGINT] if several else [signal.SIGINT, signal.SIGTERM]
-    previous = {n: signal.signal(n, note) for n in wanted if threading.current_thread() is threading.main_thread()}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        # A handler that was not set from Python could not be put back.
+        previous = {number: signal.signal(number, note) for number in wanted if signal.getsignal(number) is not None}
     try:
         yield requested
     finally:
         for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            signal.signal(number, handler)

@@ -47,6 +47,13 @@ class Layout:
 
         return jax.tree.map(assemble, _read_block(read, rows[:, local]))
 
+    def place_whole(self, batch: Any) -> Any:
+        """A batch of any size, which every host holds, as one micro-batch. If it does not split, it is replicated."""
+        rows = len(jax.tree.leaves(batch)[0])
+        splits = rows % (self.mesh.shape["data"] * self.mesh.shape["fsdp"]) == 0
+        sharding = self.sharding if splits else NamedSharding(self.mesh, PartitionSpec())
+        return jax.tree.map(lambda x: jax.make_array_from_callback((1, *x.shape), sharding, x[None].__getitem__), batch)
+
 
 def _read_block(read: Callable[[np.ndarray], Any], rows: np.ndarray) -> Any:
     return jax.tree.map(lambda x: x.reshape(*rows.shape, *x.shape[1:]), read(rows.reshape(-1)))

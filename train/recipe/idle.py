@@ -1,7 +1,7 @@
 """Notices for settings that were given and can have no effect. What nobody gave is never mentioned."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from train.recipe.file import to_flat
 from train.recipe.schema import Recipe, given_keys
@@ -11,7 +11,6 @@ from transformer.plan import plan_of
 from transformer.settings import settings_of, warn_idle
 
 Reasons = dict[str, str]  # for each idle key, why
-VALIDATION = ("eval_every", "eval_batches")
 CORPUS = ("tokenizer", "text_field", "encoding", "data_format", "parse_special", "objective", "mask_rate")
 # These values ask for nothing, so where the setting is idle the user has what they asked for.
 OFF = {
@@ -29,12 +28,12 @@ OFF = {
 def _idle_in_model(config: Config) -> Reasons:
     idle = {f"model.{name}": reason for name, reason in idle_fields(config).items()}
     windows = [layer.window for layer in plan_of(config).kinds]
-    if config.window is not None and all(window is None or window >= config.max_len for window in windows):
+    if config.window is not None and not any(isinstance(size, int) and size < config.max_len for size in windows):
         idle["model.window"] = f"it spans the whole context, model.max_len={config.max_len}"
     return idle
 
 
-def _idle_in_optimizer(recipe: Recipe) -> Reasons:
+def _idle_in_optimizer(recipe: Recipe, own: Collection[str]) -> Reasons:
     optimizer, idle = recipe.optimizer, {}
     if optimizer.schedule != "wsd":
         idle["optimizer.decay_fraction"] = f"optimizer.schedule is {optimizer.schedule}, not wsd"
@@ -44,14 +43,22 @@ def _idle_in_optimizer(recipe: Recipe) -> Reasons:
         idle["optimizer.decay_fraction"] = "optimizer.final_fraction is 1, so the rate never falls"
     if optimizer.final_fraction == 1:
         idle["optimizer.schedule"] = "optimizer.final_fraction is 1, so the rate never falls"
-    if optimizer.name == "muon" and recipe.lora_rank:
+    if optimizer.name == "muon" and recipe.lora_rank and "extra_weights" not in own:
         idle["optimizer.beta2"] = "it is AdamW's, and Muon trains all of LoRA's adapters"
     return idle
 
 
-def idle_settings(recipe: Recipe, config: Config) -> Reasons:
-    """The keys that cannot change this run, given or not. `config` is that of the model which trains."""
-    idle = _idle_in_optimizer(recipe)
+def _validation_keys(own: Collection[str]) -> list[str]:
+    """Those that are idle when the recipe's data holds nothing out."""
+    return ["eval_batches"] if "val_batches" in own or "validate" in own else ["eval_every", "eval_batches"]
+
+
+def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> Reasons:
+    """The keys that cannot change this run, given or not.
+
+    `config` is that of the model which trains. `own` names the arguments that `fit` was given besides.
+    """
+    idle = _idle_in_optimizer(recipe, own)
     if recipe.init is None:
         idle |= _idle_in_model(config)
     else:
@@ -62,16 +69,18 @@ def idle_settings(recipe: Recipe, config: Config) -> Reasons:
         idle["mask_rate"] = "a decoder predicts the next token, and masks none"
     if recipe.val_data:
         idle["val_fraction"] = "val_data is the validation set"
-    if not recipe.val_data and recipe.val_fraction == 0:
-        idle |= dict.fromkeys(VALIDATION, "val_fraction is 0, so nothing validates")
+    if "val_batches" in own:
+        idle["eval_batches"] = "each validation reads all of your val_batches"
+    elif not recipe.val_data and recipe.val_fraction == 0:
+        idle |= dict.fromkeys(_validation_keys(own), "val_fraction is 0, so nothing validates")
     elif recipe.eval_every == 0:
         idle["eval_batches"] = "eval_every is 0, and the last validation reads the whole split"
     return idle
 
 
-def report(recipe: Recipe, config: Config, platform: str) -> None:
+def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] = ()) -> None:
     """The notices of `train`, `plan` and `fit` alike."""
-    idle, chosen = idle_settings(recipe, config), given_keys(recipe)
+    idle, chosen = idle_settings(recipe, config, own), given_keys(recipe)
     if platform != "cpu":
         idle["cpu_devices"] = f"the run is on a {platform.upper()}"
     if recipe.model.dtype != config.dtype:
@@ -90,24 +99,26 @@ def report(recipe: Recipe, config: Config, platform: str) -> None:
         )
 
 
-def report_unused(recipe: Recipe, config: Config, *, loss: bool, optimizer: bool, rows: int | None) -> None:
-    """The notices of `fit` alone. The caller may bring a loss, an optimizer, and batches of `rows` rows."""
+def report_unused(recipe: Recipe, config: Config, own: Collection[str], rows: int) -> None:
+    """The notices of `fit` alone. `own` names the arguments that it was given, and a batch has `rows` rows."""
     idle: Reasons = {}
     if recipe.out is None:
         idle |= dict.fromkeys(("checkpoint_every", "keep_checkpoints"), "without out, nothing is saved")
-    if optimizer:
+    if "optimizer" in own:
         idle |= {f"optimizer.{name}": "you passed your own optimizer" for name in settings_of(Optimizer)}
-    if rows is not None:
-        idle |= _idle_with_own_batches(recipe, config, rows, loss)
+    if "val_batches" in own and recipe.val_data:
+        idle["val_data"] = "you passed your own val_batches"
+    if "batches" in own:
+        idle |= _idle_with_own_batches(recipe, config, rows, own)
     _warn(recipe, idle)
 
 
-def _idle_with_own_batches(recipe: Recipe, config: Config, rows: int, own_loss: bool) -> Reasons:
+def _idle_with_own_batches(recipe: Recipe, config: Config, rows: int, own: Collection[str]) -> Reasons:
     idle: Reasons = {}
     if rows != recipe.batch_size:
         idle["batch_size"] = f"your own batches have {rows} rows"
     if not recipe.data:
-        unread = [*CORPUS, *VALIDATION, "val_fraction"]
+        unread = [*CORPUS, *_validation_keys(own), "val_fraction"]
         if recipe.init is not None:
             unread.append("model.max_len")
         idle |= dict.fromkeys(unread, "you passed your own batches, and no data")
@@ -115,7 +126,7 @@ def _idle_with_own_batches(recipe: Recipe, config: Config, rows: int, own_loss: 
         headless = ["model.tie_embeddings"] if config.head == "none" else ["model.tie_embeddings", "model.head"]
         idle |= dict.fromkeys(headless, "with your own batches, a head needs model.vocab_size")
     drops = any((config.dropout, config.attention_dropout, config.mlp_dropout))
-    if recipe.init is not None and not (recipe.lora_rank or drops or own_loss):
+    if recipe.init is not None and not (recipe.lora_rank or drops or "loss" in own):
         idle["seed"] = "nothing is random in a fine-tune on your own batches without dropout"
     return idle
 

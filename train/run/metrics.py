@@ -2,9 +2,18 @@
 
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from train.objectives.metrics import OUR_NAMES
 from train.terminal import duration
+
+Row = dict[str, Any]
+
+
+def finite(value: Any) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if math.isfinite(value) else None
 
 
 class Meter:
@@ -17,20 +26,36 @@ class Meter:
     def restart(self, step: int) -> None:
         self.step, self.since = step, time.perf_counter()
 
-    def row(self, step: int, measured: dict[str, Any]) -> dict[str, Any]:
+    def row(self, step: int, measured: Mapping[str, Any]) -> Row:
         speed = self.tokens_per_step * (step - self.step) / (time.perf_counter() - self.since)
-        row = {"step": step, "loss": finite(measured["loss"]), "tokens_per_second": round(speed, 1)}
-        row |= {"grad_norm": finite(measured["grad_norm"]), "skipped_steps": int(measured["skipped"])}
-        return row | {"mfu": round(speed / self.peak, 4)} if self.peak else row
+        row = {
+            "step": step,
+            "loss": finite(measured["loss"]),
+            "tokens_per_second": round(speed, 1),
+            "grad_norm": finite(measured["grad_norm"]),
+            "skipped_steps": int(measured["skipped"]),
+        }
+        if self.peak:
+            row["mfu"] = round(speed / self.peak, 4)
+        return row | {name: finite(value) for name, value in measured["metrics"].items()}
 
-    def describe(self, row: dict[str, Any], steps: int) -> str:
+    def describe(self, row: Row, steps: int) -> str:
+        parts = [f"{row['step']}/{steps}", _entry("loss", row["loss"], ".3f")]
+        further = [name for name in row if name not in OUR_NAMES and not name.startswith("val_")]
+        parts += [_entry(name, row[name], ".3g") for name in further]
+        parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
+        if "mfu" in row:
+            parts.append(f"MFU {row['mfu']:.1%}")
+        if row["skipped_steps"]:
+            parts.append(f"{row['skipped_steps']} skipped")
         left = (steps - row["step"]) * self.tokens_per_step / max(row["tokens_per_second"], 1e-9)
-        parts = [f"{row['step']}/{steps}", "loss not finite" if row["loss"] is None else f"loss {row['loss']:.3f}"]
-        parts += [f"{row['tokens_per_second']:,.0f} tokens/s", *([f"MFU {row['mfu']:.1%}"] if "mfu" in row else [])]
-        parts += [f"{row['skipped_steps']} skipped"] if row["skipped_steps"] else []
         return "  ".join([*parts, f"{duration(left)} left"])
 
 
-def finite(value: Any) -> float | None:
-    """JSON has no NaN."""
-    return float(value) if math.isfinite(value) else None
+def describe_validation(step: int, entries: Row) -> str:
+    scores = (_entry(name.removeprefix("val_"), value, ".4f") for name, value in entries.items())
+    return f"step {step}: validation {', '.join(scores)}"
+
+
+def _entry(name: str, value: float | None, style: str) -> str:
+    return f"{name} not finite" if value is None else f"{name} {value:{style}}"

@@ -4,27 +4,27 @@ import dataclasses
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
 from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import reading_of
 from train.data.vocabulary import KINDS
-from train.data.windows import Windows, scramble, split
+from train.data.windows import Rows, Windows, scramble, split
 from train.devices.layout import Layout
-from train.objectives.language import Batch, Objective, check_objective, make_objective
 from train.recipe.schema import Recipe, given_keys
-from train.start.model import Start
+from train.start.model import InitialModel
 from transformer.config import Config
 from transformer.errors import UserError
-from transformer.functional.checks import check_range
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer, read_tokenizer
+
+Batch = dict[str, np.ndarray]
+MakeBatch = Callable[[Rows, np.ndarray], Batch]  # from windows, and random bits for each
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,23 @@ class Corpus:
     name: str
     train: Windows
     val: Windows | None
-    objective: Objective
+    make_batch: MakeBatch
     vocab_size: int
     identity: dict[str, str | None]
+
+    @property
+    def summary(self) -> str:
+        held_out = 0 if self.val is None else self.val.stop - self.val.start
+        sizes = f"{self.train.stop:,} tokens to train, {held_out:,} to validate"
+        return f"{self.name}; {sizes}; vocabulary {self.vocab_size:,}"
+
+    @property
+    def example(self) -> Batch:
+        return self.rows(0, 1, 0, np.zeros(1, int))
+
+    @property
+    def val_rows(self) -> int:
+        return 0 if self.val is None else self.val.count
 
     def rows(self, seed: int, batch_size: int, step: int, rows: Int[np.ndarray, " N"]) -> Batch:
         """These rows of this step's batch."""
@@ -56,7 +70,7 @@ class Corpus:
 
     def _batch(self, windows: Windows, rows: Any, keys: np.ndarray) -> Batch:
         windows.tokens.check_ids(self.vocab_size, rows.ids)
-        return self.objective(rows, keys)
+        return self.make_batch(rows, keys)
 
 
 def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
@@ -97,16 +111,18 @@ def _began_in_version_1(folder: RunFolder) -> bool:
     return folder.exists and folder.read().get("data_rules", 1) == 1
 
 
-def _with_tokenizer(start: Start, recipe: Recipe, sources: list[Source], folder: RunFolder | None) -> Start:
-    if start.read is None:
+def _with_tokenizer(
+    initial: InitialModel, recipe: Recipe, sources: list[Source], folder: RunFolder | None
+) -> InitialModel:
+    if initial.read is None:
         tokenizer = None if folder is None else known_tokenizer(folder, recipe)
         if tokenizer is None:
             choice = _tokenizer_choice(recipe, sources[0])
-            tokenizer = choose_tokenizer(choice, sources, start.config.vocab_size, not start.config.causal)
-        return dataclasses.replace(start, config=sized(start.config, tokenizer), tokenizer=tokenizer)
+            tokenizer = choose_tokenizer(choice, sources, initial.config.vocab_size, not initial.config.causal)
+        return dataclasses.replace(initial, config=sized(initial.config, tokenizer), tokenizer=tokenizer)
     if folder is not None and sources[0].legacy:  # today, the same model's folder may give another tokenizer
-        return dataclasses.replace(start, tokenizer=_own_tokenizer(folder))
-    return start
+        return dataclasses.replace(initial, tokenizer=_own_tokenizer(folder))
+    return initial
 
 
 def _describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
@@ -116,42 +132,30 @@ def _describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
     return f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}"
 
 
-def open_corpus(recipe: Recipe, start: Start, folder: RunFolder | None = None) -> tuple[Corpus, Start]:
-    """The data, and `start` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
-    check_objective(recipe.objective, start.config)
+def open_corpus(
+    recipe: Recipe,
+    initial: InitialModel,
+    folder: RunFolder | None,
+    overlap: int,
+    batch_maker: Callable[[Tokenizer | None], MakeBatch],
+) -> tuple[Corpus, InitialModel]:
+    """The data, and `initial` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
     legacy = folder is not None and _began_in_version_1(folder)
     sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy)
-    start = _with_tokenizer(start, recipe, sources, folder)
-    vocab_size = start.config.vocab_size or 0
-    objective = make_objective(start.config, start.tokenizer, recipe.mask_rate)
-    tokens = [source.tokens(start.tokenizer) for source in sources]
+    initial = _with_tokenizer(initial, recipe, sources, folder)
+    vocab_size = initial.config.vocab_size or 0
+    make_batch = batch_maker(initial.tokenizer)
+    tokens = [source.tokens(initial.tokenizer) for source in sources]
     for each in tokens:
         each.check_ids(vocab_size)
     train = tokens[0]
     val = tokens[1] if recipe.val_data else None
-    training, validation = split(train, val, recipe.val_fraction, start.length, objective.overlap)
+    training, validation = split(train, val, recipe.val_fraction, initial.length, overlap)
     identity = {
         "data": train.describe(),
         "val_data": None if val is None else val.describe(),
-        "tokenizer": _describe_vocabulary(start.tokenizer),
+        "tokenizer": _describe_vocabulary(initial.tokenizer),
     }
     if identity["data"] == identity["val_data"]:
         warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
-    return Corpus(sources[0].name, training, validation, objective, vocab_size, identity), start
-
-
-def own_batch(batches: Callable[[int], Any], step: int, config: Config, rows: int | None = None) -> Any:
-    """A user's batch on the host, checked as far as it can be."""
-    batch = batches(step)
-    if isinstance(batch, Mapping):
-        batch = {name: np.asarray(x) if isinstance(x, list) else x for name, x in batch.items()}
-    batch = jax.tree.map(np.asarray, batch)
-    sizes = {x.shape[:1] for x in jax.tree.leaves(batch)}
-    if len(sizes) != 1 or sizes in ({()}, {(0,)}) or (rows is not None and sizes != {(rows,)}):
-        raise UserError(
-            f"Each array of each batch needs the same first axis. Step {step} has {jax.tree.map(np.shape, batch)}."
-        )
-    if isinstance(batch, dict) and "tokens" in batch and config.vocab_size:
-        masked = np.shape(batch.get("mask", ())) == batch["tokens"].shape
-        check_range("Token id", batch["tokens"], config.vocab_size, batch["mask"] if masked else None)
-    return batch
+    return Corpus(sources[0].name, training, validation, make_batch, vocab_size, identity), initial

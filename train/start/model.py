@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from transformer.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialModel:
     """The model that a run begins with. `read` is None for new weights."""
 
     config: Config
@@ -38,22 +38,24 @@ def compute_dtype(recipe: Recipe, chip: Chip) -> str:
     return "bfloat16" if chip.has_bfloat16 else recipe.model.dtype
 
 
-def open_start(recipe: Recipe, chip: Chip | str, folder: RunFolder | None = None) -> Start:
+def open_initial_model(
+    recipe: Recipe, chip: Chip | str, folder: RunFolder | None = None, own: Collection[str] = ()
+) -> InitialModel:
     """Also refuses a setting that contradicts `init`, and gives a notice for one that has no effect."""
     if isinstance(chip, str):  # a bare platform stands for a recent chip of it
         chip = Chip(chip, "9.0" if chip == "gpu" else "")
     asked = recipe.model.replace(dtype=compute_dtype(recipe, chip))
     if recipe.init is None:
-        start = Start(asked, asked.max_len)
+        initial = InitialModel(asked, asked.max_len)
     elif recipe.tokenizer is not None:
         raise UserError("A model from --init keeps its own tokenizer. Leave out --tokenizer.")
     else:
         config, tokenizer, details, read = origin.open_init(recipe, folder)
         _require_shape(recipe, config, folder)
         config = config.replace(**{name: getattr(asked, name) for name in TUNABLE})
-        start = Start(config, min(asked.max_len, config.max_len), tokenizer, details, read)
-    idle.report(recipe, start.config, chip.platform)
-    return start
+        initial = InitialModel(config, min(asked.max_len, config.max_len), tokenizer, details, read)
+    idle.report(recipe, initial.config, chip.platform, own)
+    return initial
 
 
 def _require_shape(recipe: Recipe, config: Config, folder: RunFolder | None) -> None:

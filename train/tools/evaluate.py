@@ -11,13 +11,12 @@ from train.data.corpus import Source
 from train.data.shards import Tokens
 from train.data.windows import scramble
 from train.devices.layout import make_layout
-from train.objectives.language import check_objective, make_objective
+from train.objectives.language import language_objective
+from train.recipe.schema import Recipe
 from train.recipe.sections import MeshSizes
-from train.step import batch_weight
 from train.terminal import progress
 from train.tools.eval_windows import EvalWindows
 from transformer.errors import UserError
-from transformer.functional.losses import language_model_loss
 from transformer.inference.batching import ACCELERATOR_TOKENS, CPU_TOKENS, bucket
 from transformer.model import Model
 from transformer.sharding import param_shardings
@@ -51,8 +50,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """The mean loss of a text's tokens, each scored once: see `EvalWindows`."""
     config = model.config
-    check_objective("auto", config)
-    objective = make_objective(config, model.tokenizer)
+    objective = language_objective(Recipe(), config)
+    objective.check(config)
+    make_batch = objective.batch_maker(model.tokenizer)
     window = min(config.max_len, 1024) if window is None else window
     if stride is None:
         stride = max(1, window // 2) if config.causal else window
@@ -73,12 +73,12 @@ def evaluate(
     def read(index: np.ndarray) -> dict[str, np.ndarray]:
         rows = windows.read(index, length + objective.overlap)
         tokens.check_ids(config.vocab_size or 0, rows.ids)
-        return objective(rows, scramble(index))
+        return make_batch(rows, scramble(index))
 
     @jax.jit
-    def score(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+    def score(params: Any, batch: Any) -> tuple[jax.Array, Any]:
         batch = jax.tree.map(lambda x: x[0], batch)
-        return language_model_loss(params, batch, config), batch_weight(batch)
+        return objective.score(params, batch, config)[0], objective.count(batch)
 
     total = counted = 0.0
     with progress("Scoring", count) as update:

@@ -15,11 +15,11 @@ from train.data.shards import is_prepared
 from train.data.vocabulary import BPE_SIZE
 from train.devices import cost
 from train.devices.layout import Layout, make_layout
-from train.objectives.language import check_objective
+from train.objectives.choice import choose_objective
 from train.recipe.schema import Recipe
 from train.start.feed import sized
-from train.start.model import open_start
-from train.step import Program
+from train.start.model import open_initial_model
+from train.step import StepFunctions
 from train.tools.hlo import Compiled
 from train.tools.targets import Target, open_target
 from transformer.config import Config
@@ -35,16 +35,16 @@ from transformer.weights.spec import count_params, count_spec, model_spec
 
 def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -> tuple[Config, int]:
     """A recipe's Config and window. The data is read only if the vocabulary's size depends on it."""
-    start = open_start(recipe, chip, folder)
-    config = start.config
-    check_objective(recipe.objective, config)
+    initial = open_initial_model(recipe, chip, folder)
+    config = initial.config
+    choose_objective(recipe, config).check(config)
     prepared = any(is_prepared(files.local_path(path)) for path in recipe.data)
     if config.vocab_size is None and recipe.tokenizer == "bpe" and not prepared:
         config = config.replace(vocab_size=BPE_SIZE)
     elif config.vocab_size is None:
         sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe))
         config = sized(config, choose_tokenizer(recipe.tokenizer, sources, None, not config.causal))
-    return config, start.length
+    return config, initial.length
 
 
 def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax.ShapeDtypeStruct]:
@@ -56,12 +56,14 @@ def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax
     return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding) for name, dtype in types.items()}
 
 
-def _compile(program: Program, batch: Any, options: dict[str, Any]) -> tuple[int, str | None]:
+def _compile(functions: StepFunctions, batch: Any, options: dict[str, Any]) -> tuple[int, str | None]:
     """Bytes per device, and the program's text if the compiler found room for them."""
-    seed, live = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=program.replicated) for x in (program.seed, np.True_))
+    seed, live = (
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=functions.replicated) for x in (functions.seed, np.True_)
+    )
     try:
-        with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):  # it names the chips, even if there is one
-            lowered = program.step.lower(program.abstract, program.abstract_frozen, batch, seed, live)
+        with jax.sharding.use_abstract_mesh(functions.mesh.abstract_mesh):  # it names the chips, even if there is one
+            lowered = functions.step.lower(functions.abstract, functions.abstract_frozen, batch, seed, live)
         compiled = lowered.compile(options)
         return program_bytes(compiled), compiled.as_text()
     except jax.errors.JaxRuntimeError as error:
@@ -88,13 +90,15 @@ def make_plan(
     chip = chip_of_device(devices[0])
     config, length = planned_model(recipe, chip, folder)
     backend, reason = cost.training_backend(config, length, chip)
-    layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices)
-    program = Program(recipe, config, layout.mesh)
+    objective = choose_objective(recipe, config)
+    may_fill = objective.takes_fillers(config)
+    layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices, may_fill)
+    functions = StepFunctions(recipe, config, layout.mesh, objective)
     limit = cost.device_memory(layout.mesh) if target is None else target.bytes
-    weights = cost.bytes_per_device(program.abstract["weights"])
+    weights = cost.bytes_per_device(functions.abstract["weights"])
     memory = {
-        "weights": weights + cost.bytes_per_device(program.abstract_frozen),
-        "optimizer": cost.bytes_per_device(program.abstract["optimizer"]),
+        "weights": weights + cost.bytes_per_device(functions.abstract_frozen),
+        "optimizer": cost.bytes_per_device(functions.abstract["optimizer"]),
         "gradients": weights,
         "activations": cost.activation_bytes(config, length, layout, backend),
     }
@@ -103,7 +107,7 @@ def make_plan(
     hopeless = limit is not None and memory["weights"] + memory["optimizer"] > limit
     if (target or hlo) and not hopeless:
         options = {} if target is None else target.compiler_options
-        compiled, text = _compile(program, abstract_batch(layout, length, config), options)
+        compiled, text = _compile(functions, abstract_batch(layout, length, config), options)
         if compiled:
             needed, method = compiled, "compiler"
         # Only the TPU compiler refuses what does not fit.

@@ -12,16 +12,18 @@ from jax.sharding import Mesh, make_single_device_sharding
 from transformer.config import Config, from_record, to_record
 from transformer.errors import UserError
 from transformer.part_records import Parts
-from transformer.parts import Params, Spec
+from transformer.parts import Params, Spec, Weight
 from transformer.sharding import spec_shardings
 from transformer.storage import checkpoint
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
+from transformer.trees import unflatten
 from transformer.weights import lora
 from transformer.weights.spec import model_spec
 
 # A model's Config, tokenizer and details, and a function of (dtype, mesh) that reads its weights.
 Opened = tuple[Config, Tokenizer | None, dict[str, Any], Callable[[str, Mesh | None], Params]]
+EXTRA = "extra_weights"  # a checkpoint's tree of what trained beside the model, and the manifest's key for its shapes
 
 
 class VanishedError(UserError):
@@ -49,11 +51,15 @@ def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
     return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
 
 
-def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
+def _find(path: Path, step: int | str) -> Path:
     run = RunFolder(path)
     if not run.exists and step != "latest":
         raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps.")
-    folder = run.find(step) if run.exists else path
+    return run.find(step) if run.exists else path
+
+
+def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
+    folder = _find(path, step)
     with _reading(folder):
         manifest = checkpoint.verify(folder, skip="state")
         tokenizer = checkpoint.stored_tokenizer(folder, manifest)
@@ -72,6 +78,17 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
         return jax.tree.map(lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, trees["params"])
 
     return config, tokenizer, manifest["details"], read
+
+
+def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params:
+    if not is_stored(path):
+        raise UserError(f"{path} is neither a run folder nor a checkpoint.")
+    with _reading(_find(path, step)) as folder:
+        shapes = checkpoint.verify(folder, skip="state").get(EXTRA)
+        if shapes is None:
+            raise UserError(f"{path} holds no extra weights. Only a run of fit(..., extra_weights=) has them.")
+        spec = unflatten({name: Weight(tuple(shape)) for name, shape in shapes.items()})
+        return checkpoint.restore(folder, {EXTRA: targets(spec, "float32", mesh)})[EXTRA]
 
 
 def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import SMALL, close, losses, metrics, recipe
+from helpers import FLAGS, SMALL, close, losses, metrics, recipe
 
 import transformer as tj
 from train import Recipe, fit
@@ -167,3 +167,18 @@ def test_each_layers_window_counts_in_the_flops(cli):
     saved = flops_per_token(config, 32) - flops_per_token(config.replace(window=(4, None)), 32)
     assert saved == 12 * config.d_model * 2 * (32 - 4)
     assert "note:" not in cli("plan", "gpt2-124m", "--model.window", "256,none").err
+
+
+@pytest.mark.slow
+def test_a_run_with_windows_that_differ_resumes_and_compares(cli, corpus, tmp_path):
+    def train(name, window, status=0):
+        words = [*FLAGS, "--model.num-layers", 2, "--model.window", window, "--steps", 1]
+        return cli("train", "--data", corpus, "--out", tmp_path / name, *words, status=status).err
+
+    train("a", "4,none")
+    assert tj.load(tmp_path / "a").config.window == (4, None)
+    assert "model.window: was [4, None], now [None, 4]" in train("a", "none,4", status=2)
+    assert "Resuming from step 1" in cli("train", tmp_path / "a", "--steps", 2).err
+    fit(Recipe.load(tmp_path / "a", out=tmp_path / "b", model={"window": 4}))
+    groups = json.loads(cli("compare", tmp_path / "a", tmp_path / "b", "--json").out)
+    assert sorted(str(group["settings"]["model.window"]) for group in groups) == ["4", "[4, None]"]

@@ -14,9 +14,9 @@ from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import Reading
 from train.data.texts import first_prompt, read_texts
 from train.data.vocabulary import byte_tokenizer
+from train.objectives.language import NextToken
 from train.recipe.file import read_recipe
-from train.start.feed import open_corpus
-from train.start.model import Start
+from train.start.model import InitialModel
 from train.trainer import Trainer
 from transformer import UserError
 from transformer.storage import files
@@ -41,8 +41,8 @@ def test_validation_files_are_left_out_of_training(tmp_path, way):
     elif way == "copy":
         val.write_bytes(gzip.compress((corpus / "val.txt").read_bytes().replace(b"\n", b"\r\n")))
     with pytest.warns(UserWarning, match=r"Left out of training.*corpus/val\.txt"):
-        found = Trainer(recipe(corpus, val_data=val)).corpus
-    assert found.identity == Trainer(recipe(corpus / "train.txt", val_data=val)).corpus.identity
+        found = Trainer(recipe(corpus, val_data=val)).data
+    assert found.identity == Trainer(recipe(corpus / "train.txt", val_data=val)).data.identity
 
 
 def test_training_files_are_left_out_of_a_wider_validation_set(tmp_path):
@@ -69,7 +69,7 @@ def test_prepared_tokens_refuse_another_tokenizer(cli, corpus, saved, tmp_path, 
 def test_a_built_in_recipes_tokenizer_gives_way_to_prepared_tokens(cli, corpus, tmp_path):
     cli("prepare", "--data", corpus, "--out", tmp_path / "ready")
     large = read_recipe("llama-7b", {"data": str(tmp_path / "ready")})
-    _, start = open_corpus(large, Start(large.model, 16))
+    _, start = NextToken(large).open(InitialModel(large.model, 16), None)
     assert large.tokenizer == "bpe" and len(start.tokenizer.encode("The cat")) == 7
 
 

@@ -13,9 +13,9 @@ from train.data.corpus import Source
 from train.data.records import Document, Reading
 from train.data.shards import Tokens, read_token_files
 from train.data.windows import Windows, permute, scramble
-from train.objectives.language import NextToken, make_objective
+from train.objectives.language import Masked, next_token_batch
 from train.trainer import Trainer
-from transformer import Config, Tokenizer, UserError
+from transformer import Tokenizer, UserError
 
 WORDS = ["The", " cat", "'s", "  ", "\n", "\n\n", " é", "😀", "123456", "!!", ".", "aaaa", "<|endoftext|>", "日本"]
 
@@ -171,7 +171,7 @@ def test_each_epoch_reads_each_window_once_in_a_new_order():
 
 def test_no_target_crosses_a_document_boundary():
     rows = Windows(Tokens("ids", [np.arange(10, 17)], np.array([0, 3])), 0, 7, 6, 1).in_order(np.array([0, -1]))
-    batch = NextToken()(rows, None)
+    batch = next_token_batch(rows, None)
     assert batch["targets"].tolist() == [[11, 12, -1, 14, 15, 16], [-1] * 6] and batch["segment_ids"][0].tolist() == [
         0,
         0,
@@ -183,7 +183,7 @@ def test_no_target_crosses_a_document_boundary():
 
 
 def test_masking_follows_berts_shares():
-    objective = make_objective(Config(causal=False), vocabulary.byte_tokenizer(True))
+    objective = Masked(recipe()).batch_maker(vocabulary.byte_tokenizer(True))
     ids = np.tile([*range(99), 256], 2000)
     batch = objective(
         Windows(Tokens("ids", [ids]), 0, len(ids), 100, 0).in_order(np.arange(2000)), scramble(np.arange(2000))

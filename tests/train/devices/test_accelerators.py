@@ -16,7 +16,7 @@ import transformer as tj
 from train import fit
 from train.devices import hosts
 from train.devices.cost import peak_flops, training_backend
-from train.start.model import open_start
+from train.start.model import open_initial_model
 from train.trainer import Trainer
 from transformer import runtime
 from transformer.devices import Chip, chip_of_device
@@ -87,7 +87,7 @@ def test_a_wrong_kernel_is_found_before_the_first_step(documents, tmp_path, monk
     with pretending(H100):
         with pytest.warns(UserWarning, match=f"{fault}.*Training uses plain"):
             trainer = Trainer(settings)
-        assert trainer.backend[0] == trainer.program.config.attention == "plain"
+        assert trainer.backend[0] == trainer.functions.config.attention == "plain"
         with pytest.raises(tj.UserError, match=f"{fault}.*Nothing was trained"):
             fit(settings.replace(model={"attention": "cudnn"}, out=tmp_path / "run"))
     assert not (tmp_path / "run").exists()
@@ -114,7 +114,7 @@ def test_a_sound_kernel_passes_in_bfloat16(documents, chip, length):
 )
 def test_auto_takes_what_the_card_has(kind, architecture, dtype, backend):
     chip = chip_of_device(types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=architecture))
-    config = open_start(recipe(), chip).config
+    config = open_initial_model(recipe(), chip).config
     assert (config.dtype, training_backend(config, 16, chip)[0]) == (dtype, backend)
 
 

@@ -9,7 +9,8 @@ from helpers import FLAGS, MODERN, SMALL, close, random_params, random_tokens, r
 import transformer as tj
 from train import Recipe, fit
 from train.devices.cost import bytes_per_device, flops_per_token
-from train.step import Program
+from train.objectives.language import NextToken
+from train.step import StepFunctions
 from train.trainer import Trainer
 from transformer.runtime import batch_options
 
@@ -47,7 +48,8 @@ def test_filler_rows_count_for_nothing(corpus):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_under_fsdp_8_a_device_holds_at_most_a_seventh(optimizer):
-    state = Program(recipe(optimizer={"name": optimizer}), tj.Config(vocab_size=65), tj.make_mesh(fsdp=8)).init(None)
+    settings = recipe(optimizer={"name": optimizer})
+    state = StepFunctions(settings, tj.Config(vocab_size=65), tj.make_mesh(fsdp=8), NextToken(settings)).init({})
     assert bytes_per_device(state) <= sum(x.nbytes for x in jax.tree.leaves(state)) / 7
 
 

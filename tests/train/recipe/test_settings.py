@@ -18,7 +18,7 @@ from train.recipe import idle
 from train.recipe.file import read_recipe, to_toml
 from train.recipe.reading import built_in
 from train.recipe.schema import FIELDS, given_keys
-from train.start.model import open_start
+from train.start.model import open_initial_model
 from transformer.devices import Chip
 from transformer.settings import given
 from transformer.trees import unflatten
@@ -77,7 +77,7 @@ def notices(call, *args, **more):
 def test_an_idle_setting_gets_one_notice_even_at_its_default(base, tmp_path, key, cause, cure):
     def said(values):
         values = values | {"init": base} if "init" in values else values
-        return [notices(open_start, recipe, CPU) for recipe in spellings(values, tmp_path)]
+        return [notices(open_initial_model, recipe, CPU) for recipe in spellings(values, tmp_path)]
 
     setting = {key: FIELDS[key].default}
     assert all(len(each) == 1 and each[0].startswith(f"{key} has no effect") for each in said(cause | setting))
@@ -96,26 +96,27 @@ def test_an_idle_setting_gets_one_notice_even_at_its_default(base, tmp_path, key
 )
 def test_other_notices(tmp_path, values, notice):
     for recipe in spellings(values, tmp_path):
-        (said,) = notices(open_start, recipe, TPU)
+        (said,) = notices(open_initial_model, recipe, TPU)
         assert notice in said
 
 
 @pytest.mark.parametrize(
     ("values", "own", "notice"),
     [
-        ({"optimizer": {"clip": 1.0, "name": "muon"}}, {"optimizer": True}, "optimizer.name, optimizer.clip have no"),
-        ({"batch_size": 16}, {"rows": 2}, "batch_size has no effect: your own batches have 2 rows"),
-        ({"tokenizer": "char", "eval_every": 5}, {"rows": 2}, "tokenizer, eval_every have no effect"),
-        ({"model": {"tie_embeddings": False}}, {"rows": 2}, "a head needs model.vocab_size"),
-        ({"init": "base", "seed": 1}, {"rows": 2}, "seed has no effect"),
-        ({"keep_checkpoints": 3}, {}, "without out"),
+        ({"optimizer": {"clip": 1.0, "name": "muon"}}, ["optimizer"], "optimizer.name, optimizer.clip have no"),
+        ({"batch_size": 16}, ["batches"], "batch_size has no effect: your own batches have 2 rows"),
+        ({"tokenizer": "char", "eval_every": 5}, ["batches"], "tokenizer, eval_every have no effect"),
+        ({"model": {"tie_embeddings": False}}, ["batches"], "a head needs model.vocab_size"),
+        ({"init": "base", "seed": 1}, ["batches"], "seed has no effect"),
+        ({"val_data": "v.txt"}, ["val_batches"], "val_data has no effect"),
+        ({"keep_checkpoints": 3}, [], "without out"),
     ],
 )
 def test_what_the_callers_own_code_replaces_gets_a_notice(values, own, notice):
-    recipe, nothing = Recipe(**values), {"loss": False, "optimizer": False, "rows": None}
-    (said,) = notices(idle.report_unused, recipe, recipe.model, **nothing | own)
+    recipe = Recipe(**values)
+    (said,) = notices(idle.report_unused, recipe, recipe.model, own, 2)
     assert notice in said
-    idle.report_unused(recipe.replace(out="run"), recipe.model, **nothing)
+    idle.report_unused(recipe.replace(out="run"), recipe.model, [], 2)
 
 
 @pytest.mark.parametrize("name", built_in())
@@ -126,8 +127,8 @@ def test_what_a_built_in_recipe_or_a_run_folder_sets_is_not_given(name, tmp_path
     (tmp_path / "recipe.toml").write_text(to_toml(recipe))
     (tmp_path / "run.json").write_text("{}")
     for each in (recipe, Recipe.load(tmp_path)):
-        assert open_start(each, TPU).config.dtype == "bfloat16"
-        idle.report_unused(each, each.model, loss=True, optimizer=False, rows=None)
+        assert open_initial_model(each, TPU).config.dtype == "bfloat16"
+        idle.report_unused(each, each.model, ["loss"], each.batch_size)
 
 
 def test_a_copy_of_every_setting_gives_only_what_differs_from_the_defaults(base, tmp_path):
@@ -136,7 +137,7 @@ def test_a_copy_of_every_setting_gives_only_what_differs_from_the_defaults(base,
     by_fields = dataclasses.replace(recipe, model=tj.Config(**vars(recipe.model)))
     for each in (Recipe.load(tmp_path / "copy.toml"), by_fields, Recipe(**dataclasses.asdict(recipe))):
         assert each == recipe and given_keys(each) == {"steps", "model.dropout"}
-        assert open_start(each.replace(init=base), CPU).config.num_layers == 1
+        assert open_initial_model(each.replace(init=base), CPU).config.num_layers == 1
 
 
 @drawing(st.lists(st.sets(st.sampled_from(["num_layers", "bias", "norm", "window", "dtype"])), min_size=1))
@@ -153,13 +154,13 @@ def test_a_shape_that_contradicts_init_is_refused_even_if_it_is_the_default(base
     ((name, value),) = values.items()
     for recipe in spellings({"init": base, f"model.{name}": value}, tmp_path):
         with pytest.raises(tj.UserError, match=f"sets model.{name} to {value}"):
-            open_start(recipe, CPU)
+            open_initial_model(recipe, CPU)
 
 
 def test_a_built_in_recipes_shape_must_agree_with_init_too(base):
     flags = {"init": base, "model.d_model": 16, "model.d_ff": 64}
     with pytest.raises(tj.UserError, match="sets model.num_layers to 4"):
-        open_start(read_recipe("tiny", flags), CPU)
+        open_initial_model(read_recipe("tiny", flags), CPU)
 
 
 def test_new_weights_come_with_a_notice_for_rotary_settings_without_rotary_positions():
@@ -171,12 +172,12 @@ def test_new_weights_come_with_a_notice_for_rotary_settings_without_rotary_posit
 
 def test_a_shape_that_agrees_with_init_is_taken_and_no_other_is_recorded(base):
     recipe = Recipe(init=base, model={"num_layers": 1, "d_ff": 64, "num_kv_heads": 4, "head_dim": 4, "qkv_bias": False})
-    assert open_start(recipe, CPU).config == tj.load(base).config
+    assert open_initial_model(recipe, CPU).config == tj.load(base).config
     assert "num_layers = 1" in to_toml(recipe) and "d_model" not in to_toml(recipe)
 
 
 def test_a_window_past_the_models_context_gets_a_notice_in_train_and_plan(base, cli, tmp_path):
-    assert open_start(read_recipe("finetune", {"init": base}), CPU).length == 64
+    assert open_initial_model(read_recipe("finetune", {"init": base}), CPU).length == 64
     notice = "note: model.max_len=128 is cut to 64"
     assert notice in cli("plan", "--init", base, "--model.max-len", 128).err
     assert notice in cli("train", "--init", base, "--model.max-len", 128, "--data", tmp_path / "no", status=2).err
@@ -189,17 +190,18 @@ def test_either_spelling_of_dtype_holds_on_any_chip_and_in_the_runs_record(tmp_p
     (run / "run.json").write_text("{}")
     for recipe in spellings({key: dtype}, tmp_path):
         (run / "recipe.toml").write_text(to_toml(recipe))
-        assert {open_start(each, chip).config.dtype for each in (recipe, Recipe.load(run)) for chip in (CPU, TPU)} == {
-            dtype
-        }
+        assert {
+            open_initial_model(each, chip).config.dtype for each in (recipe, Recipe.load(run)) for chip in (CPU, TPU)
+        } == {dtype}
 
 
 def test_the_later_dtype_wins_and_two_at_once_get_a_notice(tmp_path):
     def dtype(recipe):
-        return open_start(recipe, TPU).config.dtype
+        return open_initial_model(recipe, TPU).config.dtype
 
     assert (
-        dtype(Recipe(model=SHAPE)) == "bfloat16" and open_start(Recipe(), Chip("gpu", "7.5")).config.dtype == "float32"
+        dtype(Recipe(model=SHAPE)) == "bfloat16"
+        and open_initial_model(Recipe(), Chip("gpu", "7.5")).config.dtype == "float32"
     )
     assert dtype(Recipe(model=tj.Config(dtype=np.float32)).replace(dtype="auto")) == "bfloat16"
     assert dtype(Recipe(model={"dtype": "bfloat16"}).replace(dtype="float32")) == "float32"

@@ -1,0 +1,14 @@
+"""The objectives that a recipe can name."""
+
+from train.objectives.base import Objective
+from train.objectives.language import Masked, NextToken, language_objective
+from train.recipe.schema import Recipe
+from transformer.config import Config
+
+OBJECTIVES: dict[str, type[Objective]] = {"next_token": NextToken, "masked": Masked}
+
+
+def choose_objective(recipe: Recipe, config: Config) -> Objective:
+    if recipe.objective == "auto":
+        return language_objective(recipe, config)
+    return OBJECTIVES[recipe.objective](recipe)

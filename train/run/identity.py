@@ -1,0 +1,57 @@
+"""What makes a run the run that it is. A folder resumes only the same one."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from train.recipe import idle
+from train.recipe.file import by_name, to_flat, with_defaults
+from train.start import origin
+from train.trainer import Trainer
+from transformer.config import CODE_SETTINGS, to_record
+from transformer.errors import UserError
+from transformer.trees import flatten
+
+# With the model, the optimiser and the data, these make a run what it is. Other settings may change.
+IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lora_alpha")
+
+
+def extra_shapes(trainer: Trainer) -> dict[str, list[int]]:
+    return {path: list(weight.shape) for path, weight in flatten(trainer.functions.extra_spec).items()}
+
+
+def identity_of(trainer: Trainer) -> dict[str, Any]:
+    recipe, initial, given = trainer.recipe, trainer.initial, trainer.own.given
+    identity: dict[str, Any] = {f"own {name}": name in given for name in ("loss", "optimizer", "batches")}
+    if "validate" in given:
+        identity["own validate"] = True
+    identity |= {f"extra_weights.{path}": shape for path, shape in extra_shapes(trainer).items()}
+    identity |= trainer.data.identity
+    identity |= {key: x for key, x in to_flat(recipe).items() if key in IDENTITY or key.startswith("optimizer.")}
+    identity |= {f"model.{name}": value for name, value in to_record(initial.config).items()}
+    identity |= {"window": initial.length, "fine-tuning": recipe.init is not None}
+    return json.loads(json.dumps(identity))  # as it will be read back, with lists for tuples
+
+
+def require_same(path: Path, before: Mapping[str, Any], trainer: Trainer) -> None:
+    """`before` is the run.json of the run in `path`."""
+    recipe, new = trainer.recipe, identity_of(trainer)
+    old = with_defaults(before["identity"], new)
+    for key in CODE_SETTINGS.values():
+        if f"model.{key}" not in old:  # the first release recorded a part's name alone, so any settings will do
+            new.pop(f"model.{key}", None)
+    old, new = by_name(old), by_name(new)
+    # Whoever heeds a notice, and drops a setting that did nothing, still has the same run.
+    # A window is idle by its own value, so the old one may not have been.
+    harmless = idle.idle_settings(recipe, trainer.initial.config, trainer.own.given).keys() - {"model.window"}
+    changes = [
+        f"  {key}: was {old.get(key)}, now {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key) and key not in harmless
+    ]
+    if not origin.is_same(before, recipe.init):
+        changes.append(f"  init: was {before['init']}, now {recipe.init}")
+    if changes:
+        heading = f"{path} holds a different run. Choose another --out, or undo the difference:"
+        raise UserError("\n".join([heading, *changes]))

@@ -1,0 +1,91 @@
+"""What a run tells as it goes: to the terminal, to its folder's logs and to `on_metrics`."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from train import terminal
+from train.devices import cost, hosts
+from train.run.metrics import Meter, Row, describe_validation
+from train.run.writer import RunWriter
+from train.trainer import Trainer
+from transformer.weights.spec import count_params, count_spec
+
+
+class Report:
+    """Only the leading process writes to the terminal."""
+
+    def __init__(self, trainer: Trainer, writer: RunWriter | None, on_metrics: Callable[[Row], Any] | None) -> None:
+        self.trainer, self.writer, self.on_metrics = trainer, writer, on_metrics
+        self.steps = trainer.recipe.steps
+        self.rows = [] if writer is None else writer.folder.metrics()
+        self.meter = Meter(0, trainer.batch_size * trainer.length, _peak_tokens_per_second(trainer))
+        self.seconds_validating = 0.0
+        self._update_bar: Callable[[int, str | None], None] = lambda done, note: None
+
+    def say(self, message: str) -> None:
+        if hosts.leads():
+            terminal.say(message)
+
+    def introduce(self, step: int) -> None:
+        trainer, config, mesh = self.trainer, self.trainer.config, self.trainer.mesh
+        trained, extra = trainer.functions.split(trainer.functions.spec)
+        weights = f"{count_params(config):,} parameters"
+        if trainer.recipe.lora_rank:
+            weights += f", of which {count_spec(trained):,} adapter weights train"
+        if extra:
+            weights += f", and {count_spec(extra):,} extra weights"
+        layers = "1 layer" if config.num_layers == 1 else f"{config.num_layers} layers"
+        self.say(f"Model: {weights}; {layers} of width {config.d_model}; {config.dtype}")
+        if trainer.data.summary is not None:
+            self.say(f"Data: {trainer.data.summary}")
+        sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
+        self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes})")
+        self.say("Attention: {} ({})".format(*trainer.backend))
+        if step:
+            self.say(f"{'Already finished at' if step == self.steps else 'Resuming from'} step {step}.")
+
+    @contextlib.contextmanager
+    def progress(self, first_step: int) -> Iterator[None]:
+        """Show a bar, and start the clocks."""
+        with contextlib.ExitStack() as stack:
+            if hosts.leads():
+                self._update_bar = stack.enter_context(terminal.progress("step", self.steps, line_every=2))
+            self.first_step, self.began = first_step, time.perf_counter()
+            self.meter.restart(first_step)
+            yield
+
+    def advance(self, step: int) -> None:
+        self._update_bar(step, None)
+
+    def validated(self, step: int, scores: Row, seconds: float) -> None:
+        self.seconds_validating += seconds
+        if scores and (step < self.steps or len(scores) > 1):  # the command prints the last loss as its result
+            self.say(describe_validation(step, scores))
+
+    def log(self, row: Row) -> None:
+        self.rows.append(row)
+        if self.writer is not None:
+            self.writer.log(row)
+        self._update_bar(row["step"], self.meter.describe(row, self.steps))
+
+    def call_back(self, row: Row) -> None:
+        if self.on_metrics is not None:
+            self.on_metrics(dict(row))
+
+    def conclude(self, step: int) -> None:
+        count, seconds = step - self.first_step, time.perf_counter() - self.began
+        speed = count * self.meter.tokens_per_step / seconds
+        validating = f"{self.seconds_validating:.1f} s validating"
+        self.say(f"Trained {count} steps in {seconds:.1f} s ({validating}): {speed:,.0f} tokens/s")
+
+
+def _peak_tokens_per_second(trainer: Trainer) -> float | None:
+    """What the chips' published bfloat16 rate would allow."""
+    peak = cost.peak_flops(jax.devices()[0].device_kind)
+    if peak is None or trainer.config.dtype != "bfloat16":
+        return None
+    return peak * trainer.mesh.size / cost.flops_per_token(trainer.config, trainer.length)

@@ -1,0 +1,42 @@
+"""What a run gives back, in memory and from its folder."""
+
+import os
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from train.run.metrics import Row
+from transformer.model import Model
+from transformer.parts import Params
+from transformer.storage.files import local_path
+from transformer.storage.stored import read_extra_weights
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """What `fit` returns. `metrics` holds the lines of metrics.jsonl."""
+
+    model: Model
+    metrics: list[Row]
+    step: int
+    out: Path | None
+    interrupted: signal.Signals | None  # the signal that stopped it early
+    extra_weights: Params = field(default_factory=dict)
+
+    @property
+    def val_loss(self) -> float | None:
+        """The latest validation loss: at the end of a run, over the whole split."""
+        return next((row["val_loss"] for row in reversed(self.metrics) if "val_loss" in row), None)
+
+    def __repr__(self) -> str:
+        loss = "" if self.val_loss is None else f", val_loss={self.val_loss:.4f}"
+        return f"Run(step={self.step}{loss}{', interrupted' if self.interrupted else ''}, model={self.model})"
+
+
+def load_extra_weights(
+    source: str | os.PathLike[str], *, step: int | str = "latest", mesh: Mesh | None = None
+) -> Params:
+    """The extra weights of a run folder or a checkpoint. With a mesh, each of its devices gets them whole."""
+    return read_extra_weights(local_path(source), step, mesh)

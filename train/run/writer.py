@@ -1,0 +1,195 @@
+"""A run's folder while it trains: claiming it, resuming from it, and saving to it in the background."""
+
+import contextlib
+import errno
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+
+from train.devices import hosts
+from train.recipe.file import to_toml
+from train.run.events import Events
+from train.run.identity import extra_shapes, identity_of, require_same
+from train.run.metrics import Row
+from train.start import origin
+from train.step import State
+from train.terminal import say
+from train.trainer import Trainer
+from transformer.config import EXECUTION, to_record
+from transformer.errors import UserError
+from transformer.parts import Params
+from transformer.storage import checkpoint, files
+from transformer.storage.run_folder import RunFolder
+from transformer.storage.stored import EXTRA
+from transformer.weights.spec import count_params, count_spec
+
+DATA_RULES = 2  # the version of how text becomes tokens. A run keeps the one that it began with
+
+
+class RunWriter:
+    """Everything that a run writes. Only the leading process touches files other than Orbax's."""
+
+    def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
+        self.folder, self.trainer, self.recipe = folder, trainer, trainer.recipe
+        self.pool = ThreadPoolExecutor(1, "checkpoint")
+        self.saving: Future[None] | None = None
+        self.events: Events | None = None
+        self.saved_step = 0  # of the last checkpoint
+        self.best_loss = math.inf
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[Self]:
+        """Lock the folder, and find the step to resume from. On the way out, wait for the last save."""
+        with contextlib.ExitStack() as stack:
+            hosts.from_leader(lambda: stack.enter_context(self.folder.lock()))
+            stack.callback(self.pool.shutdown)
+            hosts.require_shared(self.folder.path)
+            self.saved_step = hosts.from_leader(self._open)
+            self.best_loss = hosts.from_leader(self._read_best_loss)
+            yield self
+            self.wait()
+
+    def _open(self) -> int:
+        folder, recipe, tokenizer = self.folder, self.recipe, self.trainer.initial.tokenizer
+        before = folder.read() if folder.exists else None
+        if before is not None:
+            require_same(folder.path, before, self.trainer)
+        step = self._last_whole_step()
+        if step > recipe.steps:
+            raise UserError(f"{folder.path} is already at step {step}. Raise --steps, or choose another --out.")
+        if before is not None and before["steps"] != recipe.steps:
+            say(
+                f"The run now ends at step {recipe.steps}, not {before['steps']}. From step {step} on, the learning "
+                f"rate is that of a {recipe.steps}-step schedule, so it may jump."
+            )
+        folder.write(self._record(before, step), to_toml(recipe), None if tokenizer is None else tokenizer.definition)
+        folder.sweep()
+        kept = [row for row in folder.metrics() if row["step"] <= step]
+        folder.write_metrics(kept)
+        with files.writing(folder.events):
+            self.events = Events(folder.events, kept)
+        return step
+
+    def _record(self, before: dict[str, Any] | None, step: int) -> dict[str, Any]:
+        """run.json."""
+        trainer, recipe = self.trainer, self.recipe
+        config, tokenizer = trainer.initial.config, trainer.initial.tokenizer
+        execution = {f"model.{name}": getattr(config, name) for name in EXECUTION}
+        execution |= {"mesh": "x".join(map(str, trainer.mesh.shape.values())), "micro_batches": recipe.micro_batches}
+        return {
+            "identity": identity_of(trainer),
+            "execution": execution,
+            "data_rules": DATA_RULES if before is None else before.get("data_rules", 1),
+            "steps": recipe.steps,
+            "parameters": count_params(config) + count_spec(trainer.functions.extra_spec),
+            **origin.describe(recipe.init, before if step else None),
+            "tokenizer": None if tokenizer is None else tokenizer.settings,
+            "tokenizer_source": [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal],
+        }
+
+    def _last_whole_step(self) -> int:
+        for step in reversed(self.folder.steps()):
+            try:
+                checkpoint.verify(self.folder.checkpoint(step))
+                return step
+            except checkpoint.DamagedError as error:
+                aside = self.folder.set_aside(step)
+                say(
+                    f"The checkpoint of step {step} is damaged: {error.cause}. It is kept as {aside}; "
+                    "falling back to the one before."
+                )
+        return 0
+
+    def _read_best_loss(self) -> float:
+        best = self.folder.best_step()
+        return math.inf if best is None else checkpoint.read_manifest(self.folder.checkpoint(best))["val_loss"]
+
+    def _trees(self, state: State, frozen: Any) -> dict[str, Any]:
+        """The model's weights are a tree of their own, so that `load` reads nothing else."""
+        trained, extra = self.trainer.functions.split(state["weights"])
+        trees = {"params": trained} if frozen is None else {"params": frozen, "lora": trained}
+        if extra:
+            trees[EXTRA] = extra
+        # By position: Optax may rename its state's classes and fields, and a run must still resume.
+        moments = {f"{i:04}": x for i, x in enumerate(jax.tree.leaves(state["optimizer"])) if x.size}
+        counters = {name: state[name] for name in ("step", "skipped", "streak")}
+        return trees | {"state": counters | moments}
+
+    def restore(self) -> tuple[State, Params | None]:
+        """The last checkpoint's state, and the weights that LoRA leaves frozen."""
+        functions, path = self.trainer.functions, self.folder.checkpoint(self.saved_step)
+        wanted = self._trees(functions.abstract, functions.abstract_frozen)
+        if checkpoint.read_manifest(path)["optimizer"] != _shapes(wanted["state"]):
+            raise UserError(f"{self.folder.path} was trained with another optimizer. Use that one, or another out.")
+        trees = checkpoint.restore(path, wanted)
+        leaves, structure = jax.tree.flatten(functions.abstract["optimizer"])
+        moments = [
+            trees["state"].pop(f"{i:04}") if x.size else jax.numpy.zeros(x.shape, x.dtype, device=x.sharding)
+            for i, x in enumerate(leaves)
+        ]
+        weights = trees.get("lora", trees["params"]) | trees.get(EXTRA, {})
+        state = trees["state"] | {"weights": weights, "optimizer": jax.tree.unflatten(structure, moments)}
+        return state, trees["params"] if "lora" in trees else None
+
+    def log(self, row: Row) -> None:
+        if self.events is not None:
+            with files.writing(self.folder.path):
+                self.folder.append_metrics(row)
+                self.events.write(row)
+        if self.saving is not None and self.saving.done():
+            self.wait()  # report a failed save now, not at the next one
+
+    def save(self, step: int, val_loss: float | None) -> None:
+        trainer, frozen = self.trainer, self.trainer.frozen
+        self.wait()
+        hosts.from_leader(lambda: None)  # the leader has finished tidying up after the last save
+        trees = self._trees(trainer.state, frozen)
+        record = {
+            "config": to_record(trainer.initial.config),
+            "details": trainer.initial.details,
+            "step": step,
+            "val_loss": val_loss,
+            "optimizer": _shapes(trees["state"]),
+            "lora": None if frozen is None else {"rank": self.recipe.lora_rank, "scale": trainer.functions.lora_scale},
+        }
+        if EXTRA in trees:
+            record[EXTRA] = extra_shapes(trainer)
+        with self._saving_errors():
+            finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, trainer.initial.tokenizer)
+        self.saving = self.pool.submit(self._finish, finish)
+        self.saved_step = step
+        if val_loss is not None:
+            self.best_loss = min(self.best_loss, val_loss)
+
+    def _finish(self, finish: Callable[[], None]) -> None:
+        finish()
+        if hosts.leads():
+            self.folder.prune(self.recipe.keep_checkpoints)
+
+    def wait(self) -> None:
+        saving, self.saving = self.saving, None
+        if saving is not None:
+            with self._saving_errors():
+                saving.result()
+
+    @contextlib.contextmanager
+    def _saving_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            self.folder.sweep()
+            code = files.full_disk_code(error)
+            cause = f"the disk is full ({os.strerror(code)})" if code else str(error)[:300]
+            raise OSError(
+                code or errno.EIO,
+                f"A checkpoint could not be saved in {self.folder.path}: {cause}. "
+                "The earlier ones are whole. Make room, then run the same command again.",
+            ) from error
+
+
+def _shapes(tree: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: [str(x.dtype), *x.shape] for name, x in tree.items()}
