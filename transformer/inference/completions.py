@@ -130,7 +130,8 @@ class Decoder:
         for row, reply in enumerate(replies):
             context = reply.context(limit)
             prompt[row, : len(context)], lengths[row] = context, len(context)
-            budgets[row] = min(reply.budget - len(reply.tokens), max(1, limit - len(context)))
+            room = max(1, limit - len(context))
+            budgets[row] = min(reply.budget - len(reply.tokens), room)
             keys[row] = self.seed % 2**32, reply.number
             drawn[row] = len(reply.tokens)
         decodable = np.isin(np.arange(vocab), self.tokenizer.ids)

@@ -16,6 +16,7 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.checks import as_array, as_mask, check_ids, check_range, concrete
+from transformer.functional.exporting import exportable
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.decoding import LONGEST_CHUNK, Request, decode, empty_state, prefill, require_decoder
 from transformer.inference.sampling import Sampling, checked_sampling
@@ -24,6 +25,7 @@ from transformer.weights.checks import check_model
 from transformer.weights.layers import unstack_params
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Generation:
@@ -85,7 +87,7 @@ def _generate(
 ) -> Generation:
     check_model(params, config)
     batch, width = tokens.shape
-    chunk = min(width, LONGEST_CHUNK)
+    chunk = min(width, LONGEST_CHUNK) if isinstance(width, int) else width  # jax.export's may be symbolic
     real_first = jnp.argsort(~real, axis=1, stable=True)
     prompt = jnp.take_along_axis(tokens.astype(jnp.int32), real_first, axis=1)
     lengths = real.sum(1, dtype=jnp.int32)
@@ -110,6 +112,7 @@ def _generate(
     state = decode(weights, state, request, config, count)
 
     written = (state.tokens >= 0) & (request.budget > 0)[:, None]
+    assert state.logprobs is not None
     logprobs = jnp.where(sampling.is_valid(), state.logprobs, jnp.nan)  # under jit a bad setting cannot raise
     logprobs = jnp.where(written[None], logprobs, 0)
     own, sampled = _without_gradient(logprobs, (params, sampling, edits))
@@ -145,7 +148,10 @@ def _checked_prompts(tokens: Any, mask: Any, config: Config) -> tuple[Any, Any]:
         raise UserError("generate needs tokens, of shape [batch, length].")
     tokens, mask = as_array("tokens", tokens), as_array("mask", mask)
     check_ids("tokens", tokens)
-    real = as_mask("mask", np.ones(tokens.shape, bool) if mask is None else mask, tokens.shape)
+    if mask is None:
+        arrays = jnp if isinstance(tokens, jax.core.Tracer) else np
+        mask = arrays.ones(tokens.shape, bool)
+    real = as_mask("mask", mask, tokens.shape)
     check_range("The mask value", mask, 2)
     check_range("Token id", tokens, config.vocab_size or 0, real)
     if (known := concrete(real)) is not None and not known.any(1).all():
@@ -159,7 +165,7 @@ def _checked_count(max_new_tokens: Any, real: Any, config: Config) -> int:
     count = whole_number("max_new_tokens", max_new_tokens, least=1)
     known = concrete(real)
     longest = real.shape[1] if known is None else int(known.sum(1).max())
-    if longest + count > config.max_len:
+    if isinstance(longest, int) and longest + count > config.max_len:
         hint = " Under jit, padding counts too." if known is None else ""
         raise UserError(
             f"A prompt of {longest} tokens and {count} new ones make {longest + count}, "

@@ -50,14 +50,10 @@ class Trace(Recording):
     def save_html(self, path: str | os.PathLike[str], **view: Any) -> None:
         write_text(Path(path), self.html(**view))
 
-    def _view(self, layer: int, head: int, token: int | None) -> tuple[int, ...]:
-        chosen = {"layer": layer, "head": head, "token": self.last_token if token is None else token}
-        chosen = {name: whole_number(name, index) for name, index in chosen.items()}
-        counts = (self.config.num_layers, self.activations["q"].shape[2], len(self.ids))
-        for (name, index), count in zip(chosen.items(), counts, strict=True):
-            if not -count <= index < count:
-                raise UserError(f"There is no {name} {index}. Choose from 0 to {count - 1}.")
-        return tuple(index % count for index, count in zip(chosen.values(), counts, strict=True))
+    def _view(self, layer: int, head: int, token: int | None) -> tuple[int, int, int]:
+        depth, length, heads, _ = self.activations["q"].shape
+        token = self.last_token if token is None else token
+        return _index("layer", layer, depth), _index("head", head, heads), _index("token", token, length)
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="Trace" style="width:100%;height:900px;border:0"'
@@ -68,6 +64,14 @@ class Trace(Recording):
 
     def __repr__(self) -> str:
         return f"Trace({len(self.ids)} tokens, {self.config.num_layers} layers)"
+
+
+def _index(name: str, given: Any, count: int) -> int:
+    """From 0, where -1 is the last."""
+    index = whole_number(name, given)
+    if not -count <= index < count:
+        raise UserError(f"There is no {name} {index}. Choose from 0 to {count - 1}.")
+    return index % count
 
 
 @any_mesh

@@ -34,7 +34,7 @@ def encode_rows(
     if max_length is not None and max_length <= added:
         raise UserError(f"max_length={max_length} leaves no room for text beside {added} special tokens.")
     with _SETTINGS:
-        if strategy is None:
+        if strategy is None or max_length is None:
             backend.no_truncation()
         else:
             backend.enable_truncation(max_length, strategy=strategy, direction=side)

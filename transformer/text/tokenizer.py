@@ -262,6 +262,10 @@ class Tokenizer:
                 backend.add_tokens([tokenizers.AddedToken(self._aliases[token.content], **rules)])
         return backend
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is built afresh: a copied backend would forget that typed special tokens stay text."""
+        return type(self), (self.definition, self.settings)
+
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size})"
 

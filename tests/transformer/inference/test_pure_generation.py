@@ -154,6 +154,14 @@ def test_however_the_model_is_run(changes):
 
 
 @pytest.mark.slow
+def test_one_export_generates_for_any_batch_and_length():
+    shape = jax.export.symbolic_shape("b, t")
+    inputs = jax.ShapeDtypeStruct(shape, np.int32), jax.ShapeDtypeStruct(shape, bool)
+    exported = jax.export.export(jax.jit(lambda tokens, mask: run(tokens=tokens, mask=mask)))(*inputs)
+    check(jax.export.deserialize(exported.serialize()).call(TOKENS, MASK))
+
+
+@pytest.mark.slow
 def test_a_prompt_of_several_chunks(monkeypatch):
     monkeypatch.setattr(generation, "LONGEST_CHUNK", 2)
     check(run(max_new_tokens=5))  # a length that no other test has compiled

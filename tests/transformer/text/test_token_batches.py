@@ -1,5 +1,6 @@
 """Tokenizer.batch, against transformers and against ids worked out from single texts."""
 
+import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +38,12 @@ def test_typed_special_tokens_stay_text_unless_parsed():
         expected = LLAMA.encode("the</s>", add_special=True, parse_special=parse)
         assert LLAMA.batch("the</s>", parse_special=parse).tokens.tolist() == [expected]
         assert (2 in expected) == parse
+
+
+def test_a_copy_for_a_worker_keeps_typed_special_tokens_as_text():
+    expected = LLAMA.batch("the</s>")
+    copied = copy.deepcopy(LLAMA)
+    assert same_bits(copied.batch("the</s>"), expected) and 2 not in copied.encode("the</s>")
 
 
 def test_threads_with_different_limits_do_not_disturb_each_other_or_encode():

@@ -86,7 +86,8 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
 def _read_templates(folder: Path, inline: Any) -> Any:
     """One template, or a list of named ones. Files come before those in tokenizer_config.json."""
-    files = {"default": folder / TEMPLATE} | {file.stem: file for file in sorted(folder.glob(MORE_TEMPLATES))}
+    files = {"default": folder / TEMPLATE}
+    files |= {file.stem: file for file in sorted(folder.glob(MORE_TEMPLATES))}
     named = {}
     for name, file in files.items():
         if file.is_file():
