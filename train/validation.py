@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from train.objectives.metrics import loss_and_metrics
-from train.run.metrics import finite
+from train.objectives.metrics import finite, loss_and_metrics
 from train.trainer import Trainer
 
 

@@ -1,5 +1,6 @@
 """Checking the numbers that a loss returns beside itself."""
 
+import math
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,6 +11,11 @@ from transformer.errors import UserError
 
 # What the trainer itself logs. Validation puts "val_" before a name.
 OUR_NAMES = ("step", "loss", "tokens_per_second", "grad_norm", "skipped_steps", "mfu", "batch_loss")
+
+
+def finite(value: Any) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if math.isfinite(value) else None
 
 
 def _is_number(value: Any) -> bool:

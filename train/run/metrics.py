@@ -1,19 +1,13 @@
 """The lines of metrics.jsonl, and their short form beside the progress bar."""
 
-import math
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from train.objectives.metrics import OUR_NAMES
+from train.objectives.metrics import OUR_NAMES, finite
 from train.terminal import duration
 
 Row = dict[str, Any]
-
-
-def finite(value: Any) -> float | None:
-    """JSON has no NaN."""
-    return float(value) if math.isfinite(value) else None
 
 
 class Meter:
