@@ -12,6 +12,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if not os.environ.get("TRANSFORMER_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
 
+from jaxtyping import install_import_hook  # noqa: E402
+
+install_import_hook(["transformer", "train"], "shapes.checked")
+
 import jax  # noqa: E402
 import pytest  # noqa: E402
 from helpers import prose  # noqa: E402
