@@ -8,7 +8,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.errors import UserError
@@ -16,7 +16,7 @@ from transformer.explicit import any_mesh
 from transformer.functional.cache import Cache, spoil_overflow
 from transformer.functional.exporting import exportable
 from transformer.functional.hooks import Capture, Captures, Edit, check_capture, check_edits
-from transformer.functional.inputs import Inputs, check_inputs
+from transformer.functional.inputs import Ids, Inputs, Padding, Pattern, RowIds, check_inputs
 from transformer.functional.layers import Hidden
 from transformer.functional.network import run_blocks, run_embedding, run_head
 from transformer.functional.one_layer import start
@@ -24,8 +24,6 @@ from transformer.functional.passes import LayerPass, begin
 from transformer.parts import Params
 from transformer.weights.checks import check_entries, check_model, check_params
 from transformer.weights.spec import model_spec, stack_spec
-
-Ids = Int[ArrayLike, "B T"]
 
 
 @exportable
@@ -52,11 +50,11 @@ def forward(
     config: Config,
     *,
     embeddings: Float[ArrayLike, "B T D"] | None = None,
-    mask: Bool[ArrayLike, "B T"] | None = None,
-    attention_mask: Bool[ArrayLike, "B T S"] | None = None,
-    segment_ids: Ids | None = None,
-    token_type_ids: Ids | None = None,
-    positions: Ids | None = None,
+    mask: Padding | None = None,
+    attention_mask: Pattern | None = None,
+    segment_ids: RowIds | None = None,
+    token_type_ids: RowIds | None = None,
+    positions: RowIds | None = None,
     cache: Cache | None = None,
     logits: Literal["all", "last"] | None = "all",
     capture: Capture = (),
@@ -113,10 +111,10 @@ def embed(
     tokens: Ids,
     config: Config,
     *,
-    mask: Bool[ArrayLike, "B T"] | None = None,
-    segment_ids: Ids | None = None,
-    token_type_ids: Ids | None = None,
-    positions: Ids | None = None,
+    mask: Padding | None = None,
+    segment_ids: RowIds | None = None,
+    token_type_ids: RowIds | None = None,
+    positions: RowIds | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
     """Each token's row of the table, plus its position."""
@@ -145,10 +143,10 @@ def apply_blocks(
     x: Hidden,
     config: Config,
     *,
-    mask: Bool[Array, "B T"] | None = None,
-    segment_ids: Ids | None = None,
-    positions: Ids | None = None,
-    attention_mask: Bool[Array, "B T T"] | None = None,
+    mask: Padding | None = None,
+    segment_ids: RowIds | None = None,
+    positions: RowIds | None = None,
+    attention_mask: Pattern | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
     """All the blocks, then the final norm if the Config has one."""

@@ -6,11 +6,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import ArrayLike, Bool, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, require_causal
 from transformer.functional.checks import as_array, as_booleans, as_mask, check_hidden, check_ids, check_range, concrete
+
+# As callers may give them: masks may be 0 and 1, and one row may stand for all.
+Ids = Int[ArrayLike, "B T"]
+RowIds = Int[ArrayLike, "#B T"]
+Padding = Bool[ArrayLike, "#B T"] | Int[ArrayLike, "#B T"]
+Pattern = Bool[ArrayLike, "#B T S"] | Int[ArrayLike, "#B T S"]
 
 
 @jax.tree_util.register_dataclass

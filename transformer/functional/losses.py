@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
 
 from transformer.config import Config
 from transformer.errors import UserError
@@ -28,7 +28,9 @@ def _check_targets(targets: Any, shape: tuple[int, ...], vocab_size: int) -> Arr
 
 @any_mesh
 def cross_entropy(
-    logits: Float[Array, "*batch V"], targets: Int[ArrayLike, "*batch"], mask: Bool[ArrayLike, "*batch"] | None = None
+    logits: Float[Array, "*batch V"],
+    targets: Int[ArrayLike, "*batch"],
+    mask: Shaped[ArrayLike, "*#batch"] | None = None,
 ) -> Float[Array, ""]:
     """The mean loss in nats over targets that are not negative and not masked out."""
     labels = _check_targets(targets, logits.shape[:-1], logits.shape[-1])

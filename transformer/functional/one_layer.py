@@ -12,7 +12,7 @@ from transformer.explicit import any_mesh
 from transformer.functional.block import part_of, run_block
 from transformer.functional.call import Call, run_part
 from transformer.functional.checks import as_hidden, as_mask
-from transformer.functional.inputs import Inputs, check_shapes
+from transformer.functional.inputs import Inputs, Padding, Pattern, RowIds, check_shapes
 from transformer.functional.layers import Hidden
 from transformer.functional.masks import Side, clear_padding
 from transformer.functional.passes import Pass, begin
@@ -37,10 +37,10 @@ def block(
     x: Hidden,
     config: Config,
     *,
-    mask: Bool[Array, "B T"] | None = None,
-    segment_ids: Int[Array, "B T"] | None = None,
-    positions: Int[Array, "B T"] | None = None,
-    attention_mask: Bool[Array, "B T T"] | None = None,
+    mask: Padding | None = None,
+    segment_ids: RowIds | None = None,
+    positions: RowIds | None = None,
+    attention_mask: Pattern | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
     """One residual block, with the weights `layer_params(params, i)`."""
@@ -58,12 +58,12 @@ def multi_head_attention(
     x: Hidden,
     config: Config,
     *,
-    mask: Bool[Array, "B T"] | None = None,
+    mask: Padding | None = None,
     context: Float[Array, "B S D"] | None = None,
-    context_mask: Bool[Array, "B S"] | None = None,
-    segment_ids: Int[Array, "B T"] | None = None,
-    positions: Int[Array, "B T"] | None = None,
-    attention_mask: Bool[Array, "B T S"] | None = None,
+    context_mask: Bool[Array, "#B S"] | Int[Array, "#B S"] | None = None,
+    segment_ids: RowIds | None = None,
+    positions: RowIds | None = None,
+    attention_mask: Pattern | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
     """Attention from x to itself, or to `context`, with the weights `layer_params(params, i)["attn"]`.

@@ -7,14 +7,14 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
-from transformer.functional.forward import Ids, forward, unembed
+from transformer.functional.forward import forward, unembed
 from transformer.functional.hooks import Edit, site_axes
-from transformer.functional.inputs import Inputs, check_inputs
+from transformer.functional.inputs import Ids, Inputs, Padding, check_inputs
 from transformer.functional.layers import norm
 from transformer.parts import Params
 from transformer.weights.checks import check_entries
@@ -64,7 +64,7 @@ def patching_sweep(
     *,
     over: Literal["heads", "positions"] = "heads",
     site: str | None = None,
-    mask: Bool[Array, "B T"] | None = None,
+    mask: Padding | None = None,
 ) -> Float[Array, "L N"]:
     """`metric(last logits)` on `corrupted`, with one head or position of one layer taken from `clean`.
 
