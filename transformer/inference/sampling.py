@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from transformer.errors import UserError
 from transformer.functional.checks import concrete
@@ -48,7 +48,7 @@ def logprob_of(token: Int[Array, " B"], logits: Float[Array, "B V"]) -> Float[Ar
 
 @jax.jit
 def draw(
-    keys: PRNGKeyArray, logits: Float[Array, "B V"], sampling: Sampling
+    keys: Shaped[PRNGKeyArray, " B"], logits: Float[Array, "B V"], sampling: Sampling
 ) -> tuple[Int[Array, " B"], Float[Array, " B"]]:
     """`sample` with one key per row. Also each token's log-probability in the distribution that it came from."""
     temperature, top_k, top_p = sampling
