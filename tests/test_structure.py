@@ -38,7 +38,7 @@ ORDER = [
     "train.devices train.optimizer train.process",
     "train.start",
     "train.objectives",
-    "train.step train.validation train.trainer",
+    "train.run.events train.run.metrics train.step train.validation train.trainer",
     "train.run",
     "train.loop train",
     "train.tools",

@@ -21,12 +21,14 @@ def run(args: argparse.Namespace) -> None:
 
     from train.data.records import reading_of
     from train.data.texts import read_texts
+    from train.tools.eval_reading import reading_for
     from transformer.storage.files import local_path, new_file
 
     chosen, out = options.settings(args), local_path(args.out)
     if chosen.parse_special:
         warnings.warn("--parse-special has no effect: embed reads a special token as plain text.", stacklevel=2)
     reading = dataclasses.replace(reading_of(chosen), parse_special=False)
+    reading = reading_for(args.model, chosen.data, reading, {*options.typed_settings(args), "parse_special"})
     with new_file(out) as file:
         texts = read_texts(chosen.data, reading, keep_blank=True)
         vectors = options.load_model(args).embed(texts)

@@ -19,7 +19,7 @@ import filelock
 from train.data import shards, version_1, vocabulary
 from train.data.files import TOKEN_SUFFIXES, find_files, suffix
 from train.data.notices import Notices
-from train.data.overlap import keep_apart
+from train.data.overlap import keep_apart, note_repeats
 from train.data.records import Document, Reading, note_idle_choices, read_documents
 from train.data.shards import Tokens
 from train.terminal import progress
@@ -29,6 +29,7 @@ from transformer.storage import files
 from transformer.text.tokenizer import END, Tokenizer, read_tokenizer
 
 CACHE_VERSION = 2  # raise it when the same files would give other tokens
+PROBE = "The Café's  2024 menu,\n\tunchanged: 日本語!"  # shows a tokenizer's rules
 
 
 class Source:
@@ -54,6 +55,8 @@ class Source:
         else:
             find = version_1.find_files if legacy else find_files
             self.paths = find(patterns, reading.encoding)
+        if not legacy:
+            note_repeats(self.paths)
         token_files = [path for path in self.paths if suffix(path) in TOKEN_SUFFIXES]
         if 0 < len(token_files) < len(self.paths):
             raise UserError("The data mixes token files (.bin, .npy) with text. Give one kind or the other.")
@@ -90,8 +93,8 @@ class Source:
         return notices
 
     def tokens(self, tokenizer: Tokenizer | None) -> Tokens:
-        if self.tokenizer and tokenizer and self.tokenizer.backend.get_vocab() != tokenizer.backend.get_vocab():
-            raise UserError(f"{self.name} was prepared with another tokenizer. Prepare it again with this one.")
+        if self.tokenizer and tokenizer:
+            self._compare_tokenizers(self.tokenizer, tokenizer)
         if self.ready is not None:
             return self.ready
         if tokenizer is None:
@@ -102,6 +105,18 @@ class Source:
             shutil.rmtree(folder, ignore_errors=True)
             files.write_json(folder / "notices.json", self.write(folder, tokenizer))
             return self._from_cache(folder)
+
+    def _compare_tokenizers(self, prepared: Tokenizer, asked: Tokenizer) -> None:
+        advice = "Prepare it again with this one."
+        if prepared.backend.get_vocab() != asked.backend.get_vocab():
+            raise UserError(f"{self.name} was prepared with another tokenizer. {advice}")
+        # Only a notice: the ids are still the model's, and a run that began on them must resume.
+        if prepared.backend.encode(PROBE).ids != asked.backend.encode(PROBE).ids:
+            warnings.warn(
+                f"{self.name} was prepared with a tokenizer that has the same tokens but other rules, such as for "
+                f"letter case or spaces. {advice}",
+                stacklevel=2,
+            )
 
     def _from_cache(self, folder: Path) -> Tokens:
         notices = files.read_json(folder / "notices.json", list)

@@ -21,8 +21,10 @@ SEPARATORS = ",\t;|"
 HEADER_LINES = 30  # a title and notes may stand above the header
 SAMPLE_LINES = 60
 SAMPLE_CHARACTERS = 2**20
-NAME = re.compile(r"[^\W\d][\w .-]{0,30}")
+LONGEST_NAME = 31
+NAME = re.compile(rf"[^\W\d][\w .-]{{0,{LONGEST_NAME - 1}}}")
 NUMBER = re.compile(r"[a-z]{0,3}[-+]?\d[\d.,:/ -]*")  # also a date, or an id such as "r17"
+NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "-", "?")  # stand in for a missing number
 ASK_FOR_TEXT = "If this is not a table, pass --data-format text."
 Role = Literal["header", "data", "either"]
 
@@ -89,7 +91,8 @@ class Header:
     def _heads_numbers_in(self, column: int) -> bool:
         numbers_below = all(NUMBER.fullmatch(row.cell(column)) for row in self.below)
         numbers_above = any(row.cell(column).isdigit() for row in self.above)
-        return numbers_below and not numbers_above and not NUMBER.fullmatch(self.row.cell(column))
+        cell = self.row.cell(column)
+        return numbers_below and not numbers_above and not NUMBER.fullmatch(cell) and cell not in NO_VALUE
 
     @property
     def is_one_word(self) -> bool:
@@ -142,7 +145,8 @@ def _role(later: Header, first: Header) -> Role:
     if not is_wider and not later.heads_numbers and (first.is_sure or later.word_recurs):
         return "data"
     if first.fields:  # only a plainly better row replaces one that would serve
-        is_set_apart = has_gap or later.heads_numbers or (is_wider and not first.fits)
+        first_could_be_names = not is_wider and all(name.isidentifier() for name in first.row.names)
+        is_set_apart = has_gap or (later.heads_numbers and not first_could_be_names) or (is_wider and not first.fits)
         is_better = later.is_sure and not first.is_sure and not later.word_recurs and all(map(NAME.fullmatch, names))
         return "header" if is_set_apart and is_better and row.width > 1 else "either"
     if is_wider or later.wanted is not None:
@@ -234,11 +238,15 @@ def looks_like_table(path: Path, head: str, wanted: str | None) -> bool:
         for header in _candidates(lines, separator, wanted)[:5]:
             row, below = header.row, header.below[:9]
             names = row.names[1:] if not row.cell(0) and header.heads_numbers else row.names  # pandas' unnamed index
-            if row.width < 2 or not all(map(NAME.fullmatch, names)) or not below or not below[0].fits(row):
+            if row.width < 2 or not below or not below[0].fits(row):
                 continue
             is_even = all(len(each.cells) == len(row.cells) for each in below)
             is_tight = f"{separator} " not in row.source  # prose has a space after a comma
             opens_tight = is_tight and not header.above
+            # Beside a column that names the text outright, the others may be called "#" or "price ($)".
+            is_plain_table = header.is_sure and opens_tight and is_even and max(map(len, names)) <= LONGEST_NAME
+            if not is_plain_table and not all(map(NAME.fullmatch, names)):
+                continue
             if not header.fields:
                 if opens_tight and is_even and len(below) > 1 and all(each.cells != row.cells for each in below):
                     return True  # `find_header` then asks for the field

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from train.data import files
-from train.data.fields import PAIR, Record, choose_from, find_fields, note_half_a_pair, plain, text_columns
+from train.data.fields import LIKELY, PAIR, Record, choose_from, find_fields, note_half_a_pair, plain, text_columns
 from transformer.errors import UserError
 
 MAX_DOCUMENT = 2**28  # characters
@@ -80,25 +80,30 @@ def _by_line(path: Path, encoding: str | None) -> Iterator[Placed]:
 def _unwrap(value: dict[str, Any], wanted: str | None, path: Path) -> tuple[Any, str | None]:
     """The records in a file's one object, as in {"data": [...]}, and the field that is wanted of them."""
     lists = {key: items for key, items in value.items() if isinstance(items, list) and items}
-    others = {key: item for key, item in value.items() if not isinstance(item, list)}
-    texts = [key for key, item in others.items() if isinstance(item, str)]
-    if not lists or any(find_fields([key], wanted) or plain(key) in PAIR for key in texts):
+    objects = [key for key, item in value.items() if isinstance(item, dict) and item]
+    texts = [key for key, item in value.items() if isinstance(item, str)]
+    own_fields = [key for key in texts if find_fields([key], wanted) or plain(key) in PAIR]
+    holding = [key for key, items in lists.items() if _holds_text(key, items, wanted)]
+    unclear = UserError(f"{path}: it is not clear which key holds the texts. {choose_from([*lists, *texts])}")
+    may_be_a_title = wanted is None and all(plain(key) in LIKELY for key in own_fields)
+    if own_fields and holding and may_be_a_title:
+        raise unclear
+    if own_fields or not lists:
         return value, wanted  # it is a record itself
     if find_fields(list(lists), wanted) == PAIR:
         raise UserError(f"{path} has a list of prompts and a list of completions. Write a record for each pair.")
     if wanted is not None and (named := [key for key in lists if plain(key) == plain(wanted)]):
         holds_itself = _holds_text(named[0], lists[named[0]], wanted)
         return lists[named[0]], wanted if holds_itself else None
-    chosen = [key for key, items in lists.items() if _holds_text(key, items, wanted)]
-    if not chosen and len(lists) == 1 and not texts:
+    chosen = holding
+    if not holding and len(lists) == 1 and not texts and not objects:  # nothing else could be meant
         chosen = list(lists)
     if len(chosen) != 1:
-        keys = [*lists, *texts]
-        raise UserError(f"{path}: it is not clear which key holds the texts. {choose_from(keys)}")
+        raise unclear
     first = lists[chosen[0]][0]
     if wanted is None and isinstance(first, dict) and "role" in first:
         return {chosen[0]: lists[chosen[0]]}, wanted  # a chat's turns are not documents
-    if texts or len(lists) > 1:
+    if texts or objects or len(lists) > 1:
         warnings.warn(f"Only the list {chosen[0]!r} is read from {path}.", stacklevel=2)
     return lists[chosen[0]], wanted
 

@@ -79,6 +79,8 @@ class Table:
 
 def _uses_quotes(table: Table) -> bool:
     """Spreadsheets quote a TSV's cells. Most programs do not, and then a quotation mark is part of the text."""
+    if table.header.row.source.startswith('"'):
+        return True
     if not table.fits(quoted=True):
         return False
     rows = (row for row in table.rows(quoted=True) if row.source.startswith('"') or '\t"' in row.source)
@@ -127,7 +129,7 @@ def _is_header_again(row: Row, table: Table, names: set[str]) -> bool:
     """Joined files repeat their header."""
     heading, where = table.header.row, f"{table.path}, line {row.line}"
     if heading.width == 1:
-        if row.source == heading.source:
+        if row.cells == heading.cells:
             raise UserError(
                 f"{where}: {row.cell(0)!r} could be a text, or the header of a joined file. "
                 "Remove the line, or rename the column."
@@ -153,6 +155,11 @@ def read_csv(path: Path, wanted: str | None, encoding: str | None) -> Iterator[R
     next(rows, None)
     known, repeats = set(map(plain, names)), 0
     for row in rows:
+        if row.width > len(names) == columns[-1] + 1 and row.cells[len(names)].startswith(" "):
+            raise UserError(
+                f"{path}, line {row.line}: the text seems to run on into a column with no name. "
+                f"Name that column, or quote any text that holds {header.separator!r}."
+            )
         values = [row.cells[column] if column < len(row.cells) else "" for column in columns]
         suspect = row.source.startswith(MARK) or (len(values[-1]) < 200 and plain(values[-1]) in known)
         if suspect and _is_header_again(row, table, known):

@@ -1,4 +1,4 @@
-"""How `eval` reads files for a run: as the run read its own, unless a flag says otherwise."""
+"""How `eval` and `embed` read files for a run: as the run read its own, unless a flag says otherwise."""
 
 import dataclasses
 import warnings
@@ -52,13 +52,26 @@ def _choices(run: Recipe, patterns: Sequence[str], reading: Reading, typed: Coll
     return reading
 
 
+def _note_other_field(run: Recipe, patterns: Sequence[str], chosen: Reading) -> None:
+    if run.text_field is None or chosen.text_field is not None:
+        return
+    with warnings.catch_warnings(action="ignore"):
+        has_records = any(_has_field(path, chosen) for path in _text_files(patterns, chosen.encoding))
+    if has_records:
+        warnings.warn(
+            f"The run read the field {run.text_field!r}. This data has none, so another is read.", stacklevel=3
+        )
+
+
 def reading_for(model: str, patterns: Sequence[str], reading: Reading, typed: Collection[str]) -> Reading:
     """`reading`, with the choices of the run in the folder `model` that suit these files and are not `typed`."""
     folder = RunFolder(local_path(model))
     if not (folder.exists and folder.recipe.is_file()):
         return reading
     with warnings.catch_warnings(action="ignore"):  # scoring reads the files again, and gives their notices
-        chosen = _choices(read_recipe(folder.recipe), patterns, reading, typed)
+        run = read_recipe(folder.recipe)
+        chosen = _choices(run, patterns, reading, typed)
+    _note_other_field(run, patterns, chosen)
     taken = {name: value for name, value in vars(chosen).items() if value != getattr(reading, name)}
     if taken:
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in taken.items())

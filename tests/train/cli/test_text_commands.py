@@ -39,7 +39,8 @@ def test_other_files_take_only_those_of_a_runs_choices_that_suit_them(tmp_path):
     assert taken("own.dat") == settings.keys()
     assert taken("own.dat", text_field="text", parse_special=False) == {"encoding", "data_format"}
     assert taken("held.csv") == {"text_field", "parse_special"}
-    assert taken("other.jsonl") == taken("prose.txt") == {"parse_special"}
+    with pytest.warns(UserWarning, match="read the field 'review'. This data has none"):
+        assert taken("other.jsonl") == taken("prose.txt") == {"parse_special"}
     assert reading_for(str(run), [str(tmp_path / "ids.npy")], Reading(), ()) == Reading()
 
 

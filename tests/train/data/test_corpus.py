@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import byte_model, close, command, prose, recipe
 
+from train import fit
 from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import Reading
 from train.data.texts import first_prompt, read_texts
@@ -18,7 +19,7 @@ from train.objectives.language import NextToken
 from train.recipe.file import read_recipe
 from train.start.model import InitialModel
 from train.trainer import Trainer
-from transformer import UserError
+from transformer import Tokenizer, UserError
 from transformer.storage import files
 
 MODEL = byte_model(num_layers=1)
@@ -156,3 +157,28 @@ def test_embed_on_a_full_disk(saved, tmp_path):
     done = subprocess.run(["sh", "-c", limit, "sh", *words], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "the disk is full" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["a.txt"]
+
+
+def test_a_file_that_is_named_twice_gets_a_notice(tmp_path):
+    (book := tmp_path / "book.txt").write_text("Some prose.")
+    with pytest.warns(UserWarning, match="more than once.*book.txt"):
+        assert len(Source([str(tmp_path), str(book)], Reading()).paths) == 2
+
+
+def test_tokens_prepared_under_other_rules_get_a_notice(tmp_path):
+    (tmp_path / "book.txt").write_text("Some prose.")
+    Source([str(tmp_path / "book.txt")], Reading()).write(tmp_path / "tokens", byte_tokenizer(False))
+    lowering = Tokenizer(
+        json.dumps(json.loads(byte_tokenizer(False).definition) | {"normalizer": {"type": "Lowercase"}})
+    )
+    with pytest.warns(UserWarning, match="same tokens but other rules"):
+        Source([str(tmp_path / "tokens")], Reading()).tokens(lowering)
+
+
+@pytest.mark.slow
+def test_embed_reads_the_field_that_its_run_read(cli, tmp_path):
+    (table := tmp_path / "reviews.csv").write_text("text,review\n" + "".join(f"x,good {n}\n" for n in range(99)))
+    model = fit(recipe([str(table)], text_field="review", tokenizer="byte", steps=1, out=tmp_path / "run")).model
+    printed = cli("embed", tmp_path / "run", "--data", table, "--out", tmp_path / "vectors.npy")
+    assert "--text-field review" in printed.err
+    close(np.load(tmp_path / "vectors.npy")[7], model.embed(["good 7"])[0])

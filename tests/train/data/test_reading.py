@@ -393,3 +393,27 @@ def test_a_value_of_any_type_is_taken_or_named(tmp_path_factory, key, value):
         assert isinstance(to_toml(Recipe.load(path)), str)
     except UserError as error:
         assert key.split(".")[-1] in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "author,body,likes\nann,Nice,NA\nbob,Thanks,3\ncy,Agreed,4\n", ["Nice", "Thanks", "Agreed"]),
+        ("a.csv", "content,type,bytes\nhello,text,lost\nsee,image,300\nbye,video,400\n", "line 1 or line 2"),
+        ("a.csv", "message,type,score\nhello,text,n/a\nsee,image,3\nbye,image,4\n", "line 1 or line 2"),
+        ("a.csv", 'text\na\n"text"\n"b"\n', "header of a joined file"),
+        ("a.csv", "id,text,,\n1,Hello, world,\n2,b,,\n", "column with no name"),
+        ("a.tsv", '"id"\t"text"\n1\t"say \\"hi\\" now"\n2\t"b"\n', "Check its quotes"),
+        ("a.txt", "#,text,price ($)\n1,hello,3\n2,bye,4\n", ["hello", "bye"]),
+        ("a.json", '{"posts": {"1": {"text": "a"}}, "languages": ["en", "fr"]}', "which key"),
+        ("a.json", '{"document": "Q3 export", "rows": [{"text": "a"}]}', "which key"),
+        ("a.json", '{"text": "a b", "segments": [{"text": "a"}, {"text": "b"}]}', ["a b"]),
+    ],
+)
+def test_a_file_with_a_misleading_cell_or_key_is_read_rightly_or_asked_about(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    if isinstance(expected, list):
+        assert read_quietly(tmp_path / name)[0] == expected
+    else:
+        with pytest.raises(UserError, match=expected):
+            read_quietly(tmp_path / name)

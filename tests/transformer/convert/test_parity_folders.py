@@ -123,6 +123,7 @@ ADDED = {"content": "<extra>", "lstrip": True, "rstrip": False, "normalized": Fa
         ("distilbert", dict(do_lower_case=False, strip_accents=True, tokenizer_class="DistilBertTokenizerFast"), {}),
         ("bert", dict(do_lower_case=True, tokenizer_class="PreTrainedTokenizerFast"), {}),
         ("bert", dict(sep_token="[MASK]"), {}),
+        ("bert", dict(unk_token="[PAD]"), {}),
         ("gpt2", dict(add_prefix_space=True, add_bos_token=True), {}),
         ("gpt2", dict(pad_token="<extra>", additional_special_tokens=["<more>"]), {}),
         ("gpt2", dict(added_tokens_decoder={"330": ADDED | {"content": "<more>"}}), {}),

@@ -148,6 +148,10 @@ class TokenizerClass:
             for step in _byte_steps(backend):
                 changed = changed or step.add_prefix_space != wanted
                 step.add_prefix_space = wanted
+        if isinstance(backend.model, models.WordPiece):
+            unknown = token_text(settings.get("unk_token", self.tokens["unk_token"]))
+            if unknown not in (None, backend.model.unk_token) and backend.token_to_id(unknown) is not None:
+                backend.model.unk_token, changed = unknown, True
         for name, step in changes.items():
             setattr(backend, name, step)
         return changed or bool(changes)
