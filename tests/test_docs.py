@@ -22,14 +22,15 @@ def examples(page, hub):
     ]
 
 
+def marks(page, hub):
+    if hub:
+        return [pytest.mark.parity]
+    return [] if page == "README.md" else [pytest.mark.slow]
+
+
 @pytest.mark.parametrize(
     ("page", "hub"),
-    [
-        pytest.param(page, hub, marks=[pytest.mark.parity] * hub + [pytest.mark.slow] * (page == "extending.md"))
-        for page in PAGES
-        for hub in (False, True)
-        if examples(page, hub)
-    ],
+    [pytest.param(page, hub, marks=marks(page, hub)) for page in PAGES for hub in (False, True) if examples(page, hub)],
 )
 def test_examples_run(page, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -139,6 +139,7 @@ def test_metrics_are_means_over_counted_targets(way):
     close([row["target"], row["constant"]], [targets[targets >= 0].mean(), 2])
 
 
+@pytest.mark.slow
 def test_own_validation_keeps_the_best_checkpoint(tmp_path):
     scores, seen = iter([3.0, 1.0, float("nan"), 2.0]), []
 

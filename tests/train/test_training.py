@@ -229,6 +229,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted():
     assert run.metrics[-1]["skipped_steps"] == 2 and same_bits(run.model.params, _poisoned((), steps=4).model.params)
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_stops_and_saves_no_broken_state(corpus, tmp_path):
     with pytest.raises(tj.UserError, match="10 steps in a row.*step 14.*learning-rate"):
         _poisoned(range(4, 99), steps=50)
@@ -260,6 +261,7 @@ def test_fine_tuning_on_completions(rank, tmp_path):
     assert same_bits(tuned.params["embed"], base.params["embed"]) == bool(rank)
 
 
+@pytest.mark.slow
 def test_a_different_run_is_refused_with_the_difference_and_a_longer_one_is_not(cli, corpus, tmp_path):
     out = tmp_path / "run"
     fit(recipe(corpus, out=out))

@@ -103,6 +103,7 @@ def test_eval_scores_each_token_once(cli, saved, tmp_path, window, stride):
     )
 
 
+@pytest.mark.slow
 def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     model, texts = byte_model(), ["the cat sat", "on a mat"]
     (data := tmp_path / "a.csv").write_text("text\n" + "\n".join(texts))

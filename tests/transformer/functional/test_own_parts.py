@@ -42,6 +42,7 @@ def test_windows_that_repeat_over_five_layers(way):
     close(through_the_cache(params, config), expected)
 
 
+@pytest.mark.slow
 def test_a_scan_over_periods_gives_the_loops_gradients_captures_and_dropout():
     config = MODERN.replace(num_layers=5, window=(3, None), dropout=0.2)
     edit = tj.Edit.scale("mlp_out", 2.0, layers=[1, 4])
@@ -126,6 +127,7 @@ def router_weights(config):
 ROUTED = MODERN.replace(num_layers=3, window=(3, None), feed_forward_part=tj.Part("routed", router_weights, routed))
 
 
+@pytest.mark.slow
 @each_way
 def test_a_part_adds_a_loss_and_taps_a_site(way):
     config = ROUTED.replace(**way)
