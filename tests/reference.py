@@ -36,6 +36,19 @@ def rotate(x, c):
     return np.hstack([turned.real, turned.imag])
 
 
+def bucket(offset, c):
+    """T5's bucket of a key that stands `offset` places after its query."""
+    count = c.relative_buckets if c.causal else c.relative_buckets // 2
+    first, distance, near = (count if offset > 0 and not c.causal else 0), abs(offset), count // 2
+    if distance >= near:
+        distance = near + int(math.log(distance / near) / math.log(c.relative_distance / near) * (count - near))
+    return first + min(distance, count - 1)
+
+
+def capped(x, cap):
+    return x if cap is None else cap * np.tanh(x / cap)
+
+
 def attention(p, x, c, context=None):
     source = x if context is None else context
     qs = np.split(dense(p["q"], x), c.num_heads, 1)
@@ -47,8 +60,10 @@ def attention(p, x, c, context=None):
             q, k = norm(p["q_norm"], q, c, "rms"), norm(p["k_norm"], k, c, "rms")
         if c.positions == "rotary" and context is None:
             q, k = rotate(q, c), rotate(k, c)
-        scores = q @ k.T / math.sqrt(q.shape[1])
+        scores = capped(q @ k.T * (c.attention_scale or q.shape[1] ** -0.5), c.attention_cap)
         for t, s in np.ndindex(scores.shape):
+            if "relative" in p:
+                scores[t, s] += p["relative"]["table"][bucket(s - t, c), head]
             if c.score_mod:
                 scores[t, s] = c.score_mod(scores[t, s], head, t, s)
             if context is None and ((c.causal and s > t) or (c.window and abs(t - s) >= c.window)):
@@ -66,9 +81,21 @@ def wide(params):
     return jax.tree.map(lambda x: np.asarray(x, np.float64), params)
 
 
-def logits(params, tokens, c):
-    p = wide(params)
-    x = p["embed"]["tokens"][tokens]
+def block(layer, x, c, encoded, is_first):
+    parts = {"attn": attention, "mlp": feed_forward}
+    parts["cross"] = lambda p, x, c: attention(p, x, c.replace(score_mod=None), encoded)
+    for name in ("attn", "mlp") if encoded is None else ("attn", "cross", "mlp"):
+        if c.norm_position == "post":
+            x = norm(layer[f"{name}_norm"], x + parts[name](layer[name], x, c), c)
+            continue
+        is_bare = is_first and name == "attn" and not c.first_norm
+        update = parts[name](layer[name], x if is_bare else norm(layer[f"{name}_norm"], x, c), c)
+        x = x + (norm(layer[f"{name}_out_norm"], update, c) if c.norm_position == "both" else update)
+    return x
+
+
+def hidden(p, rows, c, encoded=None):
+    x = rows * c.embed_scale
     if c.positions == "learned":
         x += p["embed"]["positions"][: len(x)]
     if c.positions == "sinusoidal":
@@ -78,20 +105,27 @@ def logits(params, tokens, c):
         x += p["embed"]["types"][0]
     if c.embed_norm:
         x = norm(p["embed"]["norm"], x, c)
-    windows = c.window if isinstance(c.window, tuple) else (c.window,)
     for index in range(c.num_layers):
         layer = jax.tree.map(lambda w, i=index: w[i], p["blocks"])
-        c = c.replace(window=windows[index % len(windows)])
-        for name, part in (("attn", attention), ("mlp", feed_forward)):
-            if c.norm_position == "pre":
-                x = x + part(layer[name], norm(layer[f"{name}_norm"], x, c), c)
-            else:
-                x = norm(layer[f"{name}_norm"], x + part(layer[name], x, c), c)
-    if c.final_norm:
-        x = norm(p["final_norm"], x, c)
+        if c.relative_buckets:
+            layer["attn"]["relative"] = p["relative"]
+        own = {name: value[index % len(value)] for name, value in vars(c).items() if isinstance(value, tuple)}
+        x = block(layer, x, c.replace(**own), encoded, index == 0)
+    return norm(p["final_norm"], x, c) if c.final_norm else x
+
+
+def encode(params, source, c):
+    p = wide(params)
+    return hidden(p["encoder"], p["embed"]["tokens"][source], c.replace(causal=False, num_layers=c.encoder_layers))
+
+
+def logits(params, tokens, c, source=None):
+    p = wide(params)
+    x = hidden(p, p["embed"]["tokens"][tokens], c, None if source is None else encode(p, source, c)) * c.logit_scale
     if c.head == "mlm":
         x = norm(p["head"]["norm"], ACTIVATIONS[c.activation](dense(p["head"]["transform"], x)), c)
-    return x @ p["embed" if c.tie_embeddings else "head"]["tokens"].T + p.get("head", {}).get("bias", 0)
+    table = p["embed" if c.tie_embeddings else "head"]["tokens"]
+    return capped(x @ table.T + p.get("head", {}).get("bias", 0), c.logit_cap)
 
 
 def log_probs(params, tokens, c):

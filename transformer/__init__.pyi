@@ -13,6 +13,7 @@ from .functional.dot_product import dot_product_attention as dot_product_attenti
 from .functional.forward import Output as Output
 from .functional.forward import apply_blocks as apply_blocks
 from .functional.forward import embed as embed
+from .functional.forward import encode as encode
 from .functional.forward import forward as forward
 from .functional.forward import unembed as unembed
 from .functional.hooks import Edit as Edit

@@ -21,12 +21,15 @@ SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with d
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(Settings):
-    """A causal decoder or a bidirectional encoder. docs/library.md lists the fields."""
+    """A causal decoder, a bidirectional encoder, or the two together. docs/library.md lists the fields."""
 
     vocab_size: int | None = setting(None, "rows of the token table; none: no table or head", 1, 2**26)
     max_len: int = setting(128, "context length", 1, 2**24)
     d_model: int = setting(128, "width of the residual stream", 1, 2**18)
-    num_layers: int = setting(4, "blocks", 1, 4096)
+    num_layers: int = setting(4, "blocks; with an encoder, the decoder's", 1, 4096)
+    encoder_layers: int = setting(0, "blocks of an encoder, which reads a source for the decoder", 0, 4096)
+    cross_attention: bool = setting(False, "attend to a source that you encode yourself")
+    start_token: int | None = setting(None, "with an encoder, the id that the decoder begins with", 0, 2**26)
     num_heads: int = setting(4, "query heads", 1, 4096)
     num_kv_heads: int | None = setting(None, "key/value heads; none: num_heads", 1, 4096)
     head_dim: int | None = setting(None, "size of a head; none: d_model / num_heads", 1, 2**18)
@@ -37,11 +40,16 @@ class Config(Settings):
     )
 
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm")
-    norm_position: Literal["pre", "post"] = setting("pre", "before each sublayer, or after its residual sum")
+    norm_position: Literal["pre", "post", "both"] = setting(
+        "pre", "before each sublayer, after its residual sum, or on both its input and its output"
+    )
+    first_norm: bool = setting(True, "false: the first block's attention has no norm before it")
     norm_eps: float = setting(1e-5, "added to the variance", 1e-30, 1)
     final_norm: bool = setting(True, "a norm after the last block")
     embed_norm: bool = setting(False, "a norm after the embeddings")
     qk_norm: bool = setting(False, "RMSNorm on each head's queries and keys")
+    attention_scale: float | None = setting(None, "factor on q.k; none: 1 / sqrt(head_dim)", 1e-9, 1e3)
+    attention_cap: float | None = setting(None, "scores become cap * tanh(scores / cap)", 1e-3, 1e6)
     activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] = setting("gelu", "gelu is exact")
     gated: bool = setting(False, "a gated feed-forward network, such as SwiGLU")
     bias: bool = setting(True, "biases in linear layers and LayerNorm")
@@ -49,15 +57,22 @@ class Config(Settings):
     mlp_bias: bool | None = setting(None, "biases in the feed-forward network; none: as bias")
 
     positions: Literal["learned", "sinusoidal", "rotary", "none"] = setting("learned", "position encoding")
-    rope_theta: float = setting(10_000.0, "base of the rotary wavelengths", 1, 1e12)
+    relative_buckets: int = setting(0, "learned biases on the scores, by distance, as in T5", 0, 2**12)
+    relative_distance: int = setting(128, "the distance from which all share the last bucket", 2, 2**16)
+    rope_theta: float | tuple[float, ...] = setting(
+        10_000.0, "base of the rotary wavelengths; a list repeats over the layers", 1, 1e12
+    )
     rope_scaling: Literal["none", "linear", "llama3"] = setting("none", "how rotary wavelengths stretch")
-    rope_factor: float = setting(1.0, "by how much they stretch", 1e-3, 1e6)
+    rope_factor: float | tuple[float, ...] = setting(1.0, "by how much they stretch; or a list", 1e-3, 1e6)
     rope_low_freq_factor: float = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
     rope_high_freq_factor: float = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
     rope_original_len: int = setting(8192, "llama3: the context that those turns are counted over", 1, 2**24)
     num_token_types: int = setting(0, "rows of BERT's sentence-pair table", 0, 2**16)
-    head: Literal["linear", "mlm", "none"] = setting("linear", "mlm is BERT's masked-token head")
+    head: Literal["linear", "biased", "mlm", "none"] = setting("linear", "mlm is BERT's masked-token head")
     tie_embeddings: bool = setting(True, "the head reuses the token table")
+    embed_scale: float = setting(1.0, "factor on the token table's rows, as inputs", 1e-6, 1e6)
+    logit_scale: float = setting(1.0, "factor on the head's input", 1e-6, 1e6)
+    logit_cap: float | None = setting(None, "logits become cap * tanh(logits / cap)", 1e-3, 1e6)
 
     dropout: float = setting(0.0, "rate on the embeddings and each sublayer's output", 0, 0.999)
     attention_dropout: float | None = setting(None, "rate on attention weights; none: as dropout", 0, 0.999)
@@ -93,6 +108,14 @@ class Config(Settings):
             raise UserError("rope_factor has no effect unless rope_scaling is linear or llama3.")
         if self.rope_low_freq_factor >= self.rope_high_freq_factor:
             raise UserError("rope_low_freq_factor must be less than rope_high_freq_factor.")
+        if self.relative_buckets and not 4 <= self.relative_buckets < 2 * self.relative_distance:
+            raise UserError("relative_buckets must be 0, or from 4 to less than twice relative_distance.")
+        if not self.first_norm and self.norm_position == "post":
+            raise UserError("first_norm=False leaves out a norm before attention, and norm_position=post has none.")
+        if self.encoder_layers and self.num_token_types:
+            raise UserError("An encoder-decoder model takes no token types. Set num_token_types to 0.")
+        if self.start_token is not None and self.vocab_size is not None and self.start_token >= self.vocab_size:
+            raise UserError(f"start_token={self.start_token} is not below vocab_size={self.vocab_size}.")
         for name in ("attention_part", "feed_forward_part"):
             if not isinstance(getattr(self, name), Part | None):
                 raise UserError(f"{name} must be a Part(name, weights, apply), got {getattr(self, name)!r}.")
@@ -114,6 +137,11 @@ class Config(Settings):
     @property
     def has_head(self) -> bool:
         return self.vocab_size is not None and self.head != "none"
+
+    @property
+    def has_source(self) -> bool:
+        """Whether each block also attends to a source."""
+        return self.cross_attention or self.encoder_layers > 0
 
     def replace(self, **changes: Any) -> "Config":
         """A copy with some fields changed."""
@@ -138,7 +166,13 @@ def idle_fields(config: Config) -> dict[str, str]:
     if config.positions == "rotary" and config.rope_factor == 1:
         idle["rope_scaling"] = "rope_factor is 1, so nothing stretches"
     if config.head == "none":
-        idle["tie_embeddings"] = "the model has no head"
+        idle |= dict.fromkeys(("tie_embeddings", "logit_scale", "logit_cap"), "the model has no head")
+    if not config.relative_buckets:
+        idle["relative_distance"] = "relative_buckets is 0"
+    if config.encoder_layers:
+        idle["cross_attention"] = "a model with an encoder always has it"
+    else:
+        idle["start_token"] = "the model has no encoder"
     return idle
 
 

@@ -1,6 +1,7 @@
 """What each layer of a model does, worked out once from its Config."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from transformer.config import Config
 from transformer.errors import UserError
@@ -28,19 +29,33 @@ class Plan:
 
 def plan_of(config: Config) -> Plan:
     """The plan with the shortest period."""
-    if not isinstance(config.window, tuple):
+    patterns = _patterns(config)
+    if not patterns:
         return Plan((config,), config.num_layers)
-    windows = [config.window[index % len(config.window)] for index in range(config.num_layers)]
-    length = next(n for n in range(1, len(windows) + 1) if windows[n:] == windows[:-n])
-    return Plan(tuple(config.replace(window=window) for window in windows[:length]), config.num_layers)
+    depth = config.num_layers
+    layers = [{name: values[index % len(values)] for name, values in patterns.items()} for index in range(depth)]
+    length = next(n for n in range(1, depth + 1) if layers[n:] == layers[:-n])
+    return Plan(tuple(config.replace(**settings) for settings in layers[:length]), depth)
+
+
+def _patterns(config: Config) -> dict[str, tuple[Any, ...]]:
+    """The settings that differ by layer."""
+    return {name: value for name, value in vars(config).items() if isinstance(value, tuple)}
 
 
 def only_layer(config: Config) -> Config:
     """The Config of a layer that is run on its own, where nothing says which of the model's it is."""
     first, *others = plan_of(config).kinds
     if others:
+        name, values = next(iter(_patterns(config).items()))
         raise UserError(
-            f"The layers of this Config differ (window={config.window}), so one on its own is ambiguous. "
-            "Give that layer's: config.replace(window=...)."
+            f"The layers of this Config differ ({name}={values}), so one on its own is ambiguous. "
+            f"Give that layer's: config.replace({name}=...)."
         )
     return first
+
+
+def encoder_of(config: Config) -> Config:
+    """An encoder-decoder model's encoder, as a model of its own. It has the decoder's widths, windows and parts."""
+    alone = dict(encoder_layers=0, cross_attention=False, start_token=None)
+    return config.replace(num_layers=config.encoder_layers, causal=False, head="none", **alone)

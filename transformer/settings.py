@@ -119,7 +119,8 @@ def _checked_layers(name: str, values: Sequence[Any], field: dataclasses.Field[A
     """One value stands for layers that are all alike, so that equal models have equal settings."""
     if not values:
         raise UserError(f"{name} is empty. Give one value, or several that repeat over the layers.")
-    checked = tuple(None if value is None else _checked(name, value, field) for value in values)
+    may_be_none = type(None) in kinds(field)
+    checked = tuple(None if value is None and may_be_none else _checked(name, value, field) for value in values)
     return checked if len(set(checked)) > 1 else checked[0]
 
 

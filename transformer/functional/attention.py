@@ -22,17 +22,20 @@ from transformer.sharding import constrain
 
 def multi_head(params: Params, x: Hidden, config: Config, call: LayerPass) -> Hidden:
     """Project to heads, attend in each, and project back."""
-
-    def heads(name: str, source: Array) -> Array:
-        return linear(params[name], source).reshape(*source.shape[:2], -1, config.head_size)
-
     source = x if call.context is None else call.context
-    q, k, v = heads("q", x), heads("k", source), heads("v", source)
-    if config.qk_norm:
-        q = normalize(params["q_norm"], q, config.norm_eps, centre=False)
-        k = normalize(params["k_norm"], k, config.norm_eps, centre=False)
+    q = project(params, "q", x, config)
+    k = project(params, "k", source, config)
+    v = project(params, "v", source, config)
     mixed = attend(q, k, v, call.under(config))
     return linear(params["out"], mixed.reshape(*x.shape[:2], -1))
+
+
+def project(params: Params, name: str, x: Hidden, config: Config) -> Float[Array, "B T heads K"]:
+    """Each token's queries, keys or values."""
+    heads = linear(params[name], x).reshape(*x.shape[:2], -1, config.head_size)
+    if config.qk_norm and name != "v":
+        heads = normalize(params[f"{name}_norm"], heads, config.norm_eps, centre=False)
+    return heads
 
 
 def attend(
@@ -43,9 +46,16 @@ def attend(
     q, k = call.rotate(q), call.rotate(k)
     q, k, v = call.tap("q", q), call.tap("k", k), call.tap("v", v)
     keys, values = call.remember(k, v)
+    return apply_formula(q, keys, values, call)
 
+
+def apply_formula(
+    q: Float[Array, "B T H K"], keys: Float[Array, "B G S K"], values: Float[Array, "B G S V"], call: LayerPass
+) -> Float[Array, "B T H V"]:
+    if call.config.attention_scale is not None:  # in place of the formula's 1 / √K
+        q = (q.astype(jnp.float32) * (call.config.attention_scale * q.shape[-1] ** 0.5)).astype(q.dtype)
     # A kernel computes the same formula faster: fused, or a piece at a time.
-    kernel = choose_kernel(call.config, call.needs(q, v))
+    kernel = choose_kernel(call.config, call.needs(q, values))
     mixed = kernel(q, keys, values, call.mask, functools.partial(formula, call))
     return call.tap("head_out", checkpoint_name(mixed, "attention"))
 

@@ -1,8 +1,11 @@
-"""The residual block: attention, then a feed-forward network, each adding its update to the stream."""
+"""The residual block: attention, cross-attention if there is a source, then a feed-forward network."""
+
+import jax.numpy as jnp
 
 from transformer.config import Config
 from transformer.functional.attention import multi_head
 from transformer.functional.call import Call, run_part
+from transformer.functional.cross import cross_attention
 from transformer.functional.layers import ACTIVATIONS, Hidden, linear, norm
 from transformer.parts import Params, Part
 from transformer.sharding import constrain
@@ -10,20 +13,27 @@ from transformer.weights.spec import attention_spec, feed_forward_spec
 
 
 def run_block(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
-    x = call.tap("resid_mid", residual("attn", params, x, config, call))
+    x = residual("attn", params, x, config, call)
+    if config.has_source:
+        x = residual("cross", params, x, config, call)
+    x = call.tap("resid_mid", x)
     return call.tap("resid", residual("mlp", params, x, config, call))
 
 
 def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
     """x + part(norm(x)), or with the norm last, norm(x + part(x))."""
     norm_weights = params[f"{name}_norm"]
-    norm_first = config.norm_position == "pre"
+    norm_last = config.norm_position == "post"
 
-    seen = norm(norm_weights, x, config) if norm_first else x
+    seen = x if norm_last else norm(norm_weights, x, config)
+    if name == "attn" and not config.first_norm:
+        seen = jnp.where(call.layer == 0, x, seen)
     update = run_part(name, part_of(name, config), params.get(name, {}), seen, call)
+    if config.norm_position == "both":
+        update = norm(params[f"{name}_out_norm"], update, config)
     update = call.dropout(f"{name}_out", call.tap(f"{name}_out", update))
     x = constrain(x + update, "batch")
-    return x if norm_first else norm(norm_weights, x, config)
+    return norm(norm_weights, x, config) if norm_last else x
 
 
 def two_layer_network(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
@@ -38,6 +48,7 @@ def two_layer_network(params: Params, x: Hidden, config: Config, call: Call) -> 
 
 
 ATTENTION = Part("multi_head_attention", attention_spec, multi_head)
+CROSS_ATTENTION = Part("cross_attention", attention_spec, cross_attention)
 FEED_FORWARD = Part("feed_forward", feed_forward_spec, two_layer_network)
 
 
@@ -45,4 +56,6 @@ def part_of(name: str, config: Config) -> Part:
     """The user's own sublayer, or else ours."""
     if name == "attn":
         return config.attention_part or ATTENTION
+    if name == "cross":
+        return CROSS_ATTENTION
     return config.feed_forward_part or FEED_FORWARD

@@ -13,6 +13,7 @@ from transformer.explicit import any_mesh
 from transformer.functional.checks import check_range, concrete
 from transformer.functional.exporting import exportable
 from transformer.functional.masks import Side
+from transformer.functional.source import Source
 
 LayerCache = tuple[Array, ...]  # keys and values, [B,G,C,K] each, and then those of any further attend
 
@@ -26,6 +27,7 @@ class Cache:
     layers: tuple[LayerCache, ...]
     positions: Int[Array, "B C"]
     length: Int[Array, " B"]
+    source: Source | None = None  # what cross-attention reads, from the call that gave `source`
 
     @property
     def capacity(self) -> int:
@@ -49,7 +51,7 @@ class Cache:
             raise UserError(f"Cannot truncate rows of length {self.length} to {length}: they only get shorter.")
         keep = (jnp.arange(self.capacity)[None] < length[:, None])[:, None, :, None]
         layers = jax.tree.map(lambda x: jnp.where(keep, x, 0), self.layers)
-        return Cache(layers, self.positions, jnp.where(valid, length, self.capacity + 1))
+        return Cache(layers, self.positions, jnp.where(valid, length, self.capacity + 1), self.source)
 
     def __repr__(self) -> str:
         return f"Cache(layers={len(self.layers)}, capacity={self.capacity}, length={self.length})"
@@ -70,7 +72,8 @@ def reserve(cache: Cache, queries: Side) -> tuple[Cache, Int[Array, "B T"], Side
     length = cache.length + real.sum(1, dtype=jnp.int32)
     rows = jnp.arange(length.shape[0])[:, None]
     positions = cache.positions.at[rows, slots].set(queries.position.astype(jnp.int32), mode="drop")
-    return Cache(cache.layers, positions, length), slots, Side(jnp.arange(cache.capacity)[None], positions)
+    longer = dataclasses.replace(cache, positions=positions, length=length)
+    return longer, slots, Side(jnp.arange(cache.capacity)[None], positions)
 
 
 def write(stored: Float[Array, "B G C K"], new: Float[Array, "B T G K"], slots: Int[Array, "B T"]) -> Array:

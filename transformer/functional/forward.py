@@ -4,23 +4,34 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.cache import Cache, spoil_overflow
+from transformer.functional.encoder import for_cache, read_source
 from transformer.functional.exporting import exportable
-from transformer.functional.hooks import Capture, Captures, Edit, check_capture, check_edits
-from transformer.functional.inputs import Ids, Inputs, Padding, Pattern, RowIds, check_inputs
+from transformer.functional.hooks import Capture, Captures, Edit, check_capture, check_edits, in_encoder
+from transformer.functional.inputs import (
+    Ids,
+    Inputs,
+    Padding,
+    Pattern,
+    RowIds,
+    SourcePadding,
+    Sources,
+    check_inputs,
+    check_source,
+)
 from transformer.functional.layers import Hidden
-from transformer.functional.network import run_blocks, run_embedding, run_head
-from transformer.functional.one_layer import start
-from transformer.functional.passes import LayerPass, begin
+from transformer.functional.network import run_blocks, run_embedding, run_head, run_network
+from transformer.functional.one_layer import start, with_context
+from transformer.functional.passes import Collected, LayerPass, Pass, begin
 from transformer.parts import Params
 from transformer.weights.checks import check_entries, check_model, check_params
 from transformer.weights.spec import model_spec, stack_spec
@@ -55,6 +66,9 @@ def forward(
     segment_ids: RowIds | None = None,
     token_type_ids: RowIds | None = None,
     positions: RowIds | None = None,
+    source: Sources | None = None,
+    source_mask: SourcePadding | None = None,
+    source_segment_ids: Int[ArrayLike, "#B N"] | None = None,
     cache: Cache | None = None,
     logits: Literal["all", "last"] | None = "all",
     capture: Capture = (),
@@ -65,10 +79,12 @@ def forward(
 
     `mask` is true for real tokens. `logits="last"` gives [B,V], at each row's last real token.
     `capture` names sites, or maps them to layers. Dropout runs only with a `dropout_key`.
+    An encoder-decoder model reads `source`, and `tokens` are its decoder's input. A cache remembers the source.
     """
     if logits not in ("all", "last", None):
         raise UserError(f"logits must be 'all', 'last' or None, got {logits!r}.")
     given = Inputs(tokens, embeddings, mask, attention_mask, segment_ids, token_type_ids, positions, cache, dropout_key)
+    given = dataclasses.replace(given, source=source, source_mask=source_mask, source_segment_ids=source_segment_ids)
     inputs = check_inputs(config, given)
     length = inputs.shape[1]
     bounds_positions = cache is None and positions is None and isinstance(length, int)
@@ -82,21 +98,41 @@ def _forward(
     params: Params, inputs: Inputs, edits: tuple[Edit, ...], config: Config, logits: str | None, capture: Captures
 ) -> Output:
     check_model(params, config)
-    shared = begin(config, inputs, capture, edits)
-    call = LayerPass(config, shared)
-    x = run_embedding(params.get("embed", {}), inputs, config, call)
-    hidden, (cached, activations, losses) = run_blocks(params, x, config, shared)
+    shared, of_encoder = _begin_with_source(params, inputs, config, capture, edits)
+    hidden, (cached, activations, losses) = run_network(params, inputs, config, shared)
+    activations |= of_encoder.activations
+    for name, value in of_encoder.losses.items():
+        losses[name] = losses.get(name, 0) + value
 
-    if "embed" in dict(capture):
-        activations["embed"] = call.collector.sites["embed"]
     cache = shared.cache
     if cache is not None:
         cache = dataclasses.replace(cache, layers=cached)
         hidden = spoil_overflow(hidden, cache)
     if logits is None or not config.has_head:
         return Output(None, hidden, cache, activations, losses)
-    scored = hidden if logits == "all" else _last_real(hidden, call.real)
+    scored = hidden if logits == "all" else _last_real(hidden, shared.queries.real)
     return Output(unembed(params, scored, config), hidden, cache, activations, losses)
+
+
+def _begin_with_source(
+    params: Params, inputs: Inputs, config: Config, capture: Captures, edits: tuple[Edit, ...]
+) -> tuple[Pass, Collected]:
+    """The decoder's pass, after the encoder has read the source, if there is one. Each gets its own hooks."""
+    source_capture = tuple(item for item in capture if in_encoder(item[0], config))
+    source_edits = tuple(edit for edit in edits if in_encoder(edit.site, config))
+    source = None if inputs.cache is None else inputs.cache.source
+    of_encoder = Collected((), {}, {})
+    if inputs.source is not None:
+        source, of_encoder = read_source(params, inputs, config, source_capture, source_edits)
+        if inputs.cache is not None:
+            source = for_cache(params, source, config)
+            inputs = dataclasses.replace(inputs, cache=dataclasses.replace(inputs.cache, source=source))
+    elif source_capture or source_edits:
+        raise UserError("The encoder runs only in the call that gives source, so its sites are hooked there.")
+
+    own_capture = tuple(item for item in capture if not in_encoder(item[0], config))
+    own_edits = tuple(edit for edit in edits if not in_encoder(edit.site, config))
+    return dataclasses.replace(begin(config, inputs, own_capture, own_edits), source=source), of_encoder
 
 
 def _last_real(hidden: Hidden, real: Bool[Array, "B T"] | None) -> Float[Array, "B D"]:
@@ -104,6 +140,29 @@ def _last_real(hidden: Hidden, real: Bool[Array, "B T"] | None) -> Float[Array, 
         return hidden[:, -1]
     last = jnp.where(real, jnp.arange(real.shape[1])[None], 0).max(1)
     return jnp.take_along_axis(hidden, last[:, None, None], 1)[:, 0]
+
+
+def encode(
+    params: Params,
+    source: Sources,
+    config: Config,
+    *,
+    mask: SourcePadding | None = None,
+    dropout_key: PRNGKeyArray | None = None,
+) -> Float[Array, "B N D"]:
+    """What an encoder-decoder model's encoder makes of `source`: ids, or vectors in place of their rows."""
+    if not isinstance(config, Config):
+        raise UserError(f"The order is (params, source, config), but config is a {type(config).__name__}.")
+    if not config.encoder_layers:
+        raise UserError("encode is for a model with encoder_layers. For an encoder alone, use forward(...).hidden.")
+    return _encode(params, dataclasses.replace(check_source(config, source, mask), dropout_key=dropout_key), config)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@any_mesh
+def _encode(params: Params, inputs: Inputs, config: Config) -> Any:
+    check_model(params, config)
+    return read_source(params, inputs, config)[0].hidden
 
 
 def embed(
@@ -126,7 +185,7 @@ def embed(
         positions=positions,
         dropout_key=dropout_key,
     )
-    return _embed(params, check_inputs(config, given), config)
+    return _embed(params, check_inputs(config.replace(encoder_layers=0, cross_attention=False), given), config)
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -147,13 +206,15 @@ def apply_blocks(
     segment_ids: RowIds | None = None,
     positions: RowIds | None = None,
     attention_mask: Pattern | None = None,
+    context: Float[Array, "B N D"] | None = None,
+    context_mask: SourcePadding | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
-    """All the blocks, then the final norm if the Config has one."""
+    """All the blocks, then the final norm if the Config has one. Cross-attention reads `context`, already encoded."""
     check_params(params, stack_spec(config))
     given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
     x, shared = start(config, given)
-    return run_blocks(params, x, config, shared)[0]
+    return run_blocks(params, x, config, with_context(shared, config, context, context_mask))[0]
 
 
 @functools.partial(jax.jit, static_argnames="config")

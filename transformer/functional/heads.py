@@ -23,12 +23,16 @@ def token_head(params: Params, x: Float[Array, "*batch D"], config: Config) -> F
     return table_logits(params[owner]["tokens"], x)
 
 
+def biased_head(params: Params, x: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
+    return token_head(params, x, config) + spread(params["head"]["bias"], x)
+
+
 def masked_token_head(params: Params, x: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
     """BERT's: one more layer first, and a bias for each token."""
     head = params["head"]
     activate = ACTIVATIONS[config.activation]
     x = norm(head["norm"], activate(linear(head["transform"], x)), config)
-    return token_head(params, x, config) + spread(head["bias"], x)
+    return biased_head(params, x, config)
 
 
-HEADS: dict[str, Head] = {"linear": token_head, "mlm": masked_token_head}
+HEADS: dict[str, Head] = {"linear": token_head, "biased": biased_head, "mlm": masked_token_head}

@@ -30,6 +30,9 @@ SITES = {
     "mlp_out": "BTD",
     "resid": "BTD",
 }
+CROSS, ENCODER = "cross_", "encoder_"  # an encoder has all the sites above, with its prefix
+CROSS_SITES = {CROSS + site: SITES[site] for site in ("q", "attn_scores", "attn_weights", "head_out")}
+CROSS_SITES["cross_out"] = "BTD"
 Selection = Int[ArrayLike, "..."] | Sequence[int] | None
 Capture = str | Iterable[str] | Mapping[str, int | Sequence[int] | None]
 Captures = tuple[tuple[str, tuple[int, ...] | None], ...]  # (site, its layers or None for all), hashable
@@ -37,14 +40,21 @@ Captures = tuple[tuple[str, tuple[int, ...] | None], ...]  # (site, its layers o
 
 def site_axes(site: str) -> str:
     """Of a part's own site, all that is assumed is that rows and tokens come first."""
-    return SITES.get(site, "BT")
+    return (SITES | CROSS_SITES).get(site.removeprefix(ENCODER), "BT")
 
 
 def _check_site(site: str, config: Config) -> None:
     """Which sites a user's part has is known only once it is traced."""
     has_own_parts = config.attention_part is not None or config.feed_forward_part is not None
-    if site not in SITES and not has_own_parts:
-        raise UserError(f"Unknown site {site!r}. The sites are: {', '.join(SITES)}.")
+    sites = [*SITES, *CROSS_SITES] if config.has_source else list(SITES)
+    if config.encoder_layers:
+        sites += [ENCODER + name for name in SITES]
+    if site not in sites and not has_own_parts:
+        raise UserError(f"Unknown site {site!r}. The sites are: {', '.join(sites)}.")
+
+
+def in_encoder(site: str, config: Config) -> bool:
+    return config.encoder_layers > 0 and site.startswith(ENCODER)
 
 
 def require_sites(wanted: Iterable[str], tapped: Collection[str]) -> None:
@@ -90,8 +100,8 @@ class Edit:
         """Put `function(x)` in place of x, or `function(x, value)` if a value is given."""
         if heads is not None and not {"H", "G"} & set(site_axes(site)):
             raise UserError(f"The site {site!r} has no heads. To edit a head's output, use 'head_out'.")
-        if layers is not None and site == "embed":
-            raise UserError("The site 'embed' comes before the layers, so leave out layers.")
+        if layers is not None and site.removeprefix(ENCODER) == "embed":
+            raise UserError(f"The site {site!r} comes before the layers, so leave out layers.")
         if isinstance(value, list | tuple):
             value = jnp.asarray(value)
         return cls(site, function, value, *(_indices(x) for x in (layers, heads, positions)))
@@ -123,13 +133,14 @@ def _indices(chosen: Any) -> Any:
     return indices.astype(np.int32)
 
 
-def _layers(layers: Any, config: Config) -> Any:
+def _layers(layers: Any, site: str, config: Config) -> Any:
     """Layer numbers from 0, where -1 is the last."""
+    depth = config.encoder_layers if in_encoder(site, config) else config.num_layers
     known = concrete(layers)
     if known is not None:
-        from_the_end = (known < 0) & (known >= -config.num_layers)
-        check_range("Layer", known[~from_the_end], config.num_layers)
-    return layers + config.num_layers * (layers < 0)
+        from_the_end = (known < 0) & (known >= -depth)
+        check_range("Layer", known[~from_the_end], depth)
+    return layers + depth * (layers < 0)
 
 
 def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None) -> tuple[Edit, ...]:
@@ -140,8 +151,10 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
             raise UserError(f"edits must hold Edit values, such as Edit.zero('head_out'), got {edit!r}.")
         _check_site(edit.site, config)
         check_range("Head", edit.heads, config.kv_heads if "G" in site_axes(edit.site) else config.num_heads)
-        check_range("Position", edit.positions, length or 2**31)
-        checked.append(edit if edit.layers is None else dataclasses.replace(edit, layers=_layers(edit.layers, config)))
+        check_range("Position", edit.positions, 2**31 if length is None or in_encoder(edit.site, config) else length)
+        if edit.layers is not None:
+            edit = dataclasses.replace(edit, layers=_layers(edit.layers, edit.site, config))
+        checked.append(edit)
     return tuple(checked)
 
 
@@ -153,7 +166,7 @@ def check_capture(capture: Capture, config: Config) -> Captures:
         _check_site(site, config)
         if layers is not None and not _indices(layers).size:
             raise UserError(f"The capture of {site!r} names no layer. Give some, or None for all.")
-        captures.append((site, None if layers is None else tuple(_layers(_indices(layers), config).tolist())))
+        captures.append((site, None if layers is None else tuple(_layers(_indices(layers), site, config).tolist())))
     return tuple(captures)
 
 
@@ -179,7 +192,7 @@ def apply_edit(edit: Edit, x: Array, layer: Array | int, positions: Int[Array, "
     if edit.heads is not None:
         chosen &= along("H", jnp.isin(jnp.arange(x.shape[axes.index("H")]), edit.heads))
     if edit.positions is not None:
-        if edit.site not in SITES and (x.ndim < 2 or not broadcasts(positions.shape, x.shape[:2])):
+        if site_axes(edit.site) == "BT" and (x.ndim < 2 or not broadcasts(positions.shape, x.shape[:2])):
             raise UserError(f"To edit {edit.site!r} by position, it must be [batch, length, ...], not {x.shape}.")
         chosen &= along("BT", jnp.isin(positions, edit.positions))
     return jnp.where(chosen, new.astype(x.dtype), x)

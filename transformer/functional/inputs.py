@@ -6,17 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Int
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, require_causal
 from transformer.functional.checks import as_array, as_booleans, as_mask, check_hidden, check_ids, check_range, concrete
+from transformer.plan import encoder_of
 
 # As callers may give them: masks may be 0 and 1, and one row may stand for all.
 Ids = Int[ArrayLike, "B T"]
 RowIds = Int[ArrayLike, "#B T"]
 Padding = Bool[ArrayLike, "#B T"] | Int[ArrayLike, "#B T"]
+Sources = Int[ArrayLike, "B N"] | Float[ArrayLike, "B N D"]
+SourcePadding = Bool[ArrayLike, "#B N"] | Int[ArrayLike, "#B N"]
 Pattern = Bool[ArrayLike, "#B T S"] | Int[ArrayLike, "#B T S"]
 
 
@@ -34,6 +37,9 @@ class Inputs:
     positions: Any = None
     cache: Cache | None = None
     dropout_key: Any = None
+    source: Any = None  # [B,S] integers or [B,S,D] vectors
+    source_mask: Any = None  # [B,S] booleans
+    source_segment_ids: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +80,42 @@ def check_inputs(config: Config, given: Inputs) -> Inputs:
     if inputs.cache is not None:
         _check_cache(inputs.cache, config, inputs)
     _check_lengths(config, inputs)
-    return inputs
+    return _check_source(config, inputs)
+
+
+def _check_source(config: Config, inputs: Inputs) -> Inputs:
+    """An encoder-decoder model needs a source, or a cache that has read one. No other model takes one."""
+    if inputs.source is None:
+        if inputs.source_mask is not None or inputs.source_segment_ids is not None:
+            raise UserError("source_mask and source_segment_ids describe a source, and none was given.")
+        if config.has_source and (inputs.cache is None or inputs.cache.source is None):
+            raise UserError("This model attends to a source. Pass source=, with tokens as the decoder's input.")
+        return inputs
+    if (inputs.segment_ids is None) != (inputs.source_segment_ids is None):
+        raise UserError("Packed pairs need both segment_ids and source_segment_ids, with one number for each pair.")
+    checked = check_source(config, inputs.source, inputs.source_mask, inputs.source_segment_ids)
+    if checked.source.shape[0] != inputs.shape[0]:
+        raise UserError(f"There are {inputs.shape[0]} rows of tokens, and {checked.source.shape[0]} of source.")
+    return dataclasses.replace(
+        inputs, source=checked.source, source_mask=checked.source_mask, source_segment_ids=checked.source_segment_ids
+    )
+
+
+def check_source(config: Config, source: Any, mask: Any = None, segment_ids: Any = None) -> Inputs:
+    """Inputs that hold only a source, checked as the encoder's own."""
+    if not config.has_source:
+        raise UserError("This model has no encoder, so it takes no source. Set encoder_layers, or leave source out.")
+    source = as_array("source", source)
+    is_ids = source.ndim != 3
+    if is_ids and not config.encoder_layers:
+        raise UserError("This model has no encoder of its own, so its source is encoded vectors, [B,S,D].")
+    reader = encoder_of(config) if config.encoder_layers else config.replace(cross_attention=False, positions="none")
+    try:
+        given = Inputs(source, mask=mask) if is_ids else Inputs(embeddings=source, mask=mask)
+        own = check_inputs(reader, dataclasses.replace(given, segment_ids=segment_ids))
+    except UserError as error:
+        raise UserError(f"In the source: {error}") from None
+    return Inputs(source=source, source_mask=own.mask, source_segment_ids=own.segment_ids)
 
 
 def _check_ranges(config: Config, inputs: Inputs) -> None:

@@ -43,5 +43,10 @@ def normalize(params: Params, x: Float[Array, "*batch D"], eps: float, centre: b
     return y.astype(x.dtype).reshape(x.shape)
 
 
+def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    """Small values stay as they are, and none gets past `cap`."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 def norm(params: Params, x: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch D"]:
     return normalize(params, x, config.norm_eps, centre=config.norm == "layer")

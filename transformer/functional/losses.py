@@ -69,7 +69,8 @@ def language_model_terms(
     """The cross-entropy alone, and the auxiliary losses by name."""
     if "targets" not in batch:
         raise UserError(f"The batch needs 'tokens' and 'targets', but has {sorted(batch)}.")
-    names = ("embeddings", "mask", "attention_mask", "segment_ids", "token_type_ids", "positions")
+    names: tuple[str, ...] = ("embeddings", "mask", "attention_mask", "segment_ids", "token_type_ids", "positions")
+    names += ("source", "source_mask", "source_segment_ids")
     inputs: dict[str, Any] = {name: batch.get(name) for name in names}
     out = forward(params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs)
     _check_targets(batch["targets"], out.hidden.shape[:2], config.vocab_size or 1)

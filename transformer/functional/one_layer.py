@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -12,11 +13,12 @@ from transformer.explicit import any_mesh
 from transformer.functional.block import part_of, run_block
 from transformer.functional.call import Call, run_part
 from transformer.functional.checks import as_hidden, as_mask
-from transformer.functional.inputs import Inputs, Padding, Pattern, RowIds, check_shapes
+from transformer.functional.inputs import Inputs, Padding, Pattern, RowIds, SourcePadding, check_shapes
 from transformer.functional.layers import Hidden
 from transformer.functional.masks import Side, clear_padding
 from transformer.functional.passes import Pass, begin
 from transformer.functional.positions import count_tokens
+from transformer.functional.source import Source
 from transformer.parts import Params
 from transformer.plan import only_layer
 from transformer.weights.checks import check_params
@@ -30,6 +32,23 @@ def start(config: Config, given: Inputs, num_keys: int | None = None) -> tuple[H
     return clear_padding(x, shared.queries.real), shared
 
 
+def with_context(shared: Pass, config: Config, context: Any, context_mask: Any) -> Pass:
+    """The pass, with encoded vectors for the blocks' cross-attention."""
+    if context is None:
+        if config.has_source:
+            raise UserError("These blocks attend to a source. Pass its encoded vectors as context=.")
+        if context_mask is not None:
+            raise UserError("context_mask was given without a context.")
+        return shared
+    if not config.has_source:
+        raise UserError("These blocks have no cross-attention, so they take no context.")
+    context = as_hidden("context", context, config)
+    if shared.queries.segment is not None or context.shape[0] != shared.rows:
+        raise UserError("Cross-attention needs one context per row here. For packed pairs, use forward.")
+    real = as_mask("context_mask", context_mask, context.shape[:2])
+    return dataclasses.replace(shared, source=Source(clear_padding(context, real), None, real))
+
+
 @functools.partial(jax.jit, static_argnames="config")
 @any_mesh
 def block(
@@ -41,14 +60,16 @@ def block(
     segment_ids: RowIds | None = None,
     positions: RowIds | None = None,
     attention_mask: Pattern | None = None,
+    context: Float[Array, "B N D"] | None = None,
+    context_mask: SourcePadding | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
     """One residual block, with the weights `layer_params(params, i)`."""
-    check_params(params, block_spec(config), ("attn", "mlp"))
+    check_params(params, block_spec(config), ("attn", "mlp", "cross", "attn_out_norm"))
     layer = only_layer(config)
     given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
     x, shared = start(layer, given)
-    return run_block(params, x, layer, Call(layer, shared))
+    return run_block(params, x, layer, Call(layer, with_context(shared, layer, context, context_mask)))
 
 
 @functools.partial(jax.jit, static_argnames="config")

@@ -13,11 +13,20 @@ from transformer.devices import chip_of
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, LayerCache, require_causal, reserve, write
 from transformer.functional.dropout import Seed, dropout, fold, seed_from
-from transformer.functional.hooks import Captures, Edit, apply_edit
+from transformer.functional.hooks import CROSS, Captures, Edit, apply_edit
 from transformer.functional.inputs import Inputs
+from transformer.functional.layers import soft_cap
 from transformer.functional.masks import Mask, Side
-from transformer.functional.positions import Frequencies, count_tokens, rotary_frequencies, rotary_table, rotate
-from transformer.kernels.choice import Needs
+from transformer.functional.positions import (
+    Frequencies,
+    count_tokens,
+    relative_bias,
+    rotary_frequencies,
+    rotary_table,
+    rotate,
+)
+from transformer.functional.source import Source, SourceHeads
+from transformer.kernels.choice import FUSED, Needs
 from transformer.parts import Params
 from transformer.plan import only_layer, plan_of
 
@@ -26,6 +35,7 @@ from transformer.plan import only_layer, plan_of
 class Pass:
     """What is worked out once for all the layers."""
 
+    rows: int
     queries: Side
     keys: Side
     pattern: Bool[Array, "#B T S"] | None
@@ -33,7 +43,9 @@ class Pass:
     seed: Seed | None
     cache: Cache | None  # with room made for the new tokens
     slots: Int[Array, "B T"] | None  # where they go
-    context: Float[Array, "B S D"] | None = None  # for cross-attention
+    context: Float[Array, "B S D"] | None = None  # for `multi_head_attention` alone, in place of x's own keys
+    source: Source | None = None  # for the blocks' cross-attention
+    bias_by_distance: Float[Array, "H distances"] | None = None
     capture: Captures = ()
     edits: tuple[Edit, ...] = ()
 
@@ -68,7 +80,8 @@ def begin(config: Config, inputs: Inputs, capture: Captures = (), edits: tuple[E
     ]
     rotary = {frequencies: rotary_table(positions, frequencies) for frequencies in dict.fromkeys(waves)}
     seed = seed_from(inputs.dropout_key)
-    return Pass(queries, keys, inputs.attention_mask, rotary, seed, cache, slots, capture=capture, edits=edits)
+    rows, pattern = inputs.shape[0], inputs.attention_mask
+    return Pass(rows, queries, keys, pattern, rotary, seed, cache, slots, capture=capture, edits=edits)
 
 
 @dataclass
@@ -97,6 +110,8 @@ class LayerPass:
     shared: Pass
     layer: Array | int = 0
     stored: LayerCache | None = None
+    source_heads: SourceHeads | None = None
+    prefix: str = ""  # before the names of its sites and its dropout
     collector: Collector = field(default_factory=Collector)
 
     @property
@@ -120,8 +135,30 @@ class LayerPass:
         """The same layer with other settings, as when a part hands a changed Config to a built-in one."""
         return dataclasses.replace(self, config=config)
 
+    @property
+    def source_hidden(self) -> Float[Array, "B S D"]:
+        assert self.shared.source is not None and self.shared.source.hidden is not None
+        return self.shared.source.hidden
+
+    def across(self, num_queries: int, num_keys: int) -> Self:
+        """This layer's cross-attention, which hides only padding and other documents."""
+        source, queries = self.shared.source, self.shared.queries
+        assert source is not None
+        if num_queries != queries.index.shape[1]:  # several rows share a source, and attend as one
+            positions = jnp.broadcast_to(queries.position, (self.shared.rows, queries.index.shape[1]))
+            positions = positions.reshape(-1, num_queries)
+            queries = Side(positions, positions)
+        index = jnp.arange(num_keys)[None]
+        keys = Side(index, index, source.real, source.segments)
+        shared = dataclasses.replace(self.shared, queries=queries, keys=keys, pattern=None, bias_by_distance=None)
+        unplaced = self.config.replace(causal=False, window=None, score_mod=None, relative_buckets=0)
+        if unplaced.attention in FUSED.values():  # these serve only self-attention
+            unplaced = unplaced.replace(attention="auto")
+        return dataclasses.replace(self, config=unplaced, shared=shared, prefix=CROSS)
+
     def tap(self, site: str, x: Array) -> Array:
         """The identity, unless the caller edits this site. A capture sees the edited value."""
+        site = self.prefix + site
         for edit in self.shared.edits:
             if edit.site == site:
                 x = apply_edit(edit, x, self.layer, self.positions, self.config.num_layers)
@@ -152,6 +189,12 @@ class LayerPass:
         return rotate(x, rotary_table(self.positions, frequencies) if table is None else table)
 
     def modify_scores(self, scores: Float[Array, "B H T S"], mask: Mask) -> Float[Array, "B H T S"]:
+        """The cap, the bias by distance and the user's score_mod, as far as the model has them."""
+        scores = soft_cap(scores, self.config.attention_cap)
+        if self.config.relative_buckets and self.context is None:
+            if self.shared.bias_by_distance is None:
+                raise UserError("The relative biases belong to the whole stack, so use apply_blocks or forward.")
+            scores += relative_bias(self.shared.bias_by_distance, mask.queries.position, mask.keys.position)
         if self.config.score_mod is None:
             return scores
         head = jnp.arange(scores.shape[1])[None, :, None, None]
@@ -178,7 +221,7 @@ class LayerPass:
         self.collector.written += [keys, values]
         return keys, values
 
-    def needs(self, q: Float[Array, "B T H K"], v: Float[Array, "B S G V"]) -> Needs:
+    def needs(self, q: Float[Array, "B T H K"], v: Float[Array, "B G S V"]) -> Needs:
         """What this layer asks of an attention kernel."""
         return Needs(
             chip_of(q),
@@ -187,11 +230,11 @@ class LayerPass:
             square=self.mask.is_square,
             dropout=self.shared.seed is not None and self._rate(self.config.attention_dropout) > 0,
             pattern=self.shared.pattern is not None,
-            hooks=bool(self.shared.hooked & {"attn_scores", "attn_weights"}),
+            hooks=bool(self.shared.hooked & {f"{self.prefix}attn_scores", f"{self.prefix}attn_weights"}),
         )
 
     def _rate(self, rate: float | None) -> float:
         return self.config.dropout if rate is None else rate
 
     def _seed(self, name: str) -> Seed | None:
-        return None if self.shared.seed is None else fold(self.shared.seed, name, self.layer)
+        return None if self.shared.seed is None else fold(self.shared.seed, self.prefix + name, self.layer)

@@ -1,5 +1,7 @@
 """Where each token stands, and the sinusoidal and rotary encodings of that."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
+from transformer.plan import only_layer
 
 Frequencies = tuple[float, ...]  # radians per position, for each pair of a head's columns
 
@@ -41,16 +44,47 @@ def sinusoids(positions: Int[Array, "B T"], width: int) -> Float[Array, "B T D"]
     return jnp.where(column % 2 == 0, jnp.sin(angles), jnp.cos(angles))
 
 
+def bias_by_distance(table: Float[Array, "buckets H"], config: Config) -> Float[Array, "H distances"]:
+    """T5's bias for a key that is from -relative_distance to +relative_distance places after its query.
+
+    Near keys have a bucket each, and far ones share ever wider buckets. An encoder gives half of them to each side.
+    """
+    offset = np.arange(-config.relative_distance, config.relative_distance + 1)
+    if config.causal:
+        count = config.relative_buckets
+        first, distance = np.zeros_like(offset), np.maximum(-offset, 0)
+    else:
+        count = config.relative_buckets // 2
+        first, distance = count * (offset > 0), abs(offset)
+    near = count // 2
+    # In float32 and in this order, as transformers has it: some distances fall exactly on a bucket's edge.
+    ratio = np.log(np.maximum(distance, 1).astype(np.float32) / np.float32(near))
+    steps = ratio / np.float32(math.log(config.relative_distance / near)) * np.float32(count - near)
+    far = np.minimum(near + steps.astype(int), count - 1)
+    return jnp.asarray(table, jnp.float32)[first + np.where(distance < near, distance, far)].T
+
+
+def relative_bias(
+    by_distance: Float[Array, "H distances"], queries: Int[Array, "#B T"], keys: Int[Array, "#B S"]
+) -> Float[Array, "#B H T S"]:
+    """The bias of each score, given the positions of its query and its key."""
+    reach = by_distance.shape[1] // 2
+    offset = jnp.clip(keys[:, None] - queries[:, :, None], -reach, reach)
+    return by_distance[:, offset + reach].swapaxes(0, 1)
+
+
 def rotary_frequencies(config: Config, head_size: int) -> Frequencies:
     if head_size % 2:
         raise UserError(f"Rotary positions need an even head size, got {head_size}.")
-    frequencies = config.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
+    config = only_layer(config)
+    theta, factor = np.float64(config.rope_theta), np.float64(config.rope_factor)  # type: ignore[arg-type]
+    frequencies = theta ** (-np.arange(0, head_size, 2) / head_size)
     kept = np.zeros_like(frequencies)
     if config.rope_scaling == "llama3":  # short waves stay, long ones stretch, and those between blend
         turns = config.rope_original_len * frequencies / (2 * np.pi)
         low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
         kept = np.clip((turns - low) / (high - low), 0, 1)
-    return tuple(frequencies * (kept + (1 - kept) / config.rope_factor))
+    return tuple(frequencies * (kept + (1 - kept) / factor))
 
 
 def rotary_table(positions: Int[Array, "B T"], frequencies: Frequencies) -> Float[Array, "2 B T 1 half"]:

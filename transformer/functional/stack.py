@@ -15,6 +15,7 @@ from transformer.functional.call import Call
 from transformer.functional.hooks import require_sites
 from transformer.functional.layers import Hidden
 from transformer.functional.passes import Collected, Pass
+from transformer.functional.source import SourceHeads
 from transformer.parts import Params
 from transformer.plan import plan_of
 from transformer.weights.layers import unstack
@@ -38,6 +39,7 @@ class Extras(NamedTuple):
     losses: dict[str, Array]
 
 
+Stored = tuple[LayerCache | None, SourceHeads | None]  # what a cache holds for one layer
 Block = Callable[[Params, Hidden, Config, Call], Hidden]
 Layer = Callable[..., tuple[Hidden, Extras]]  # of x, its weights, its number and its cache
 Chosen = dict[str, tuple[int, ...] | None]  # for each captured site, its layers or None for all
@@ -50,7 +52,10 @@ def run_layers(
     plan = plan_of(config)
     scan = uses_scan(config) and not isinstance(weights, Sequence)
     chosen = {site: layers for site, layers in shared.capture if site != "embed"}
-    stored = [None] * plan.depth if shared.cache is None else shared.cache.layers
+    nothing = (None,) * plan.depth
+    cached = nothing if shared.cache is None else shared.cache.layers
+    across = nothing if shared.source is None else shared.source.layers or nothing
+    stored = list(zip(cached, across, strict=True))
 
     # Layers of one kind share one trace.
     traced = {kind: _layer(block, kind, shared, chosen, scan) for kind in plan.kinds}
@@ -70,8 +75,8 @@ def run_layers(
 
 
 def _layer(block: Block, config: Config, shared: Pass, chosen: Chosen, scan: bool) -> Layer:
-    def layer(x: Hidden, weights: Params, index: Array, stored: LayerCache | None) -> tuple[Hidden, Extras]:
-        call = Call(config, shared, index, stored)
+    def layer(x: Hidden, weights: Params, index: Array, stored: Stored) -> tuple[Hidden, Extras]:
+        call = Call(config, shared, index, *stored)
         x = block(weights, x, config, call)
         found = call.collector
         require_sites(shared.hooked - {"embed"}, found.sites)
@@ -91,7 +96,7 @@ def _total_losses(extras: Sequence[Extras]) -> dict[str, Array]:
 
 
 def _scan(
-    period: Sequence[Layer], weights: Any, x: Hidden, stored: Sequence[LayerCache | None], chosen: Chosen
+    period: Sequence[Layer], weights: Any, x: Hidden, stored: Sequence[Stored], chosen: Chosen
 ) -> tuple[Hidden, Collected]:
     """One step runs one period. The layers left over after the last whole period follow the scan."""
     depth, size = len(stored), len(period)

@@ -67,6 +67,8 @@ def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
     if name in FUSED.values():
         obstacles |= {
             "it has no score_mod": config.score_mod is not None,
+            "it has no relative_buckets": config.relative_buckets,
+            "it has no attention_cap": config.attention_cap is not None,
             "it has no dropout on attention weights (set attention_dropout=0)": needs.dropout,
             "it needs values of the same size as the keys": size != value_size,
             "it serves neither a cache nor cross-attention": not needs.square,

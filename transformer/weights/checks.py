@@ -17,6 +17,7 @@ TELLTALES = {
     "embed": ("tokens", "positions", "types", "norm"),
     "head": ("tokens", "transform"),
     "final_norm": ("scale",),
+    "relative": ("table",),
 }
 
 
@@ -53,6 +54,9 @@ def check_params(params: Params, spec: Spec, reserved: Iterable[str] = ()) -> No
     _require_mapping(params)
     names = {*spec, *reserved, "final_norm"} if "blocks" in spec else {*spec, *reserved}
     ours = {name: entry for name, entry in params.items() if name in names}
+    if "encoder" in spec and isinstance(ours.get("encoder"), Mapping):  # its blocks may be a list too
+        check_params(ours.pop("encoder"), spec["encoder"], TELLTALES)
+        spec = {name: entry for name, entry in spec.items() if name != "encoder"}
     layers = ours.pop("blocks") if isinstance(ours.get("blocks"), list | tuple) else []
     found = {path: tuple(x.shape) for path, x in flatten(ours).items()}
     for layer in layers or [{}]:
@@ -69,7 +73,7 @@ def check_model(params: Params, config: Config) -> None:
     """`check_params` for a whole model. A weight that is unused and yet cannot change a result gets a notice."""
     _require_mapping(params)
     spec = model_spec(config)
-    strays = [name for name in ("embed", "head") if name not in spec and _holds_ours(params, name)]
+    strays = [name for name in ("embed", "head", "relative") if name not in spec and _holds_ours(params, name)]
     harmless = []
     if "head" in strays and not config.has_head:
         harmless.append("head")

@@ -22,7 +22,10 @@ def unstack_params(params: Params) -> Params:
     """The same weights with "blocks" as a list of layers, which saves copying them for each decoded token."""
     if isinstance(params["blocks"], list | tuple):
         return params
-    return {**params, "blocks": unstack(params["blocks"])}
+    unstacked = {**params, "blocks": unstack(params["blocks"])}
+    if "cross" in params["blocks"] and "encoder" in params:
+        unstacked["encoder"] = unstack_params(params["encoder"])
+    return unstacked
 
 
 def unstack(blocks: Params | Sequence[Params]) -> list[Params]:

@@ -6,7 +6,7 @@ from transformer.config import Config
 from transformer.parts import Params, Spec, Weight
 from transformer.trees import flatten, unflatten
 from transformer.weights.init import normal
-from transformer.weights.spec import stack_spec
+from transformer.weights.spec import is_stacked, model_spec
 from transformer.weights.typed import LowRank, as_arrays
 
 
@@ -17,8 +17,8 @@ def _by_fan_in(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
 def lora_spec(config: Config, rank: int) -> Spec:
     """A pair of factors beside each kernel. `b` starts at zero, so they start as no change."""
     spec = {}
-    for path, weight in flatten(stack_spec(config)).items():
-        if path.endswith("/kernel") and len(weight.shape) == 3:
+    for path, weight in flatten(model_spec(config)).items():
+        if path.endswith("/kernel") and is_stacked(weight) and len(weight.shape) == 3:
             depth, rows, columns = weight.shape
             _, down, across = weight.axes
             base = path.removesuffix("kernel")

@@ -7,6 +7,7 @@ import jax
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.parts import Spec, Weight
+from transformer.plan import encoder_of
 from transformer.trees import flatten
 
 
@@ -49,6 +50,10 @@ def block_spec(config: Config) -> Spec:
         "mlp_norm": norm_spec(config),
         "mlp": mlp.weights(config) if mlp else feed_forward_spec(config),
     }
+    if config.has_source:
+        spec |= {"cross_norm": norm_spec(config), "cross": attention_spec(config)}
+    if config.norm_position == "both":
+        spec |= {name.replace("_norm", "_out_norm"): norm_spec(config) for name in spec if name.endswith("_norm")}
     for path, leaf in flatten(spec).items():
         if not isinstance(leaf, Weight):
             raise UserError(f"A part's weights must be a dict of Weight, but {path} is a {type(leaf).__name__}.")
@@ -63,7 +68,11 @@ def stack_spec(config: Config) -> Spec:
         return Weight((config.num_layers, *weight.shape), ("layers", *axes), weight.init)
 
     spec = {"blocks": jax.tree.map(stacked, block_spec(config))}
-    return spec | {"final_norm": norm_spec(config)} if config.final_norm else spec
+    if config.final_norm:
+        spec["final_norm"] = norm_spec(config)
+    if config.relative_buckets:
+        spec["relative"] = {"table": Weight((config.relative_buckets, config.num_heads), (None, None))}
+    return spec
 
 
 def embed_spec(config: Config) -> Spec:
@@ -83,20 +92,25 @@ def _token_head_spec(config: Config) -> Spec:
     return {} if config.tie_embeddings else {"tokens": embed_spec(config)["tokens"]}
 
 
+def _biased_head_spec(config: Config) -> Spec:
+    return _token_head_spec(config) | {"bias": Weight((config.vocab_size or 0,), ("vocab",), "zeros")}
+
+
 def _masked_token_head_spec(config: Config) -> Spec:
-    return _token_head_spec(config) | {
+    return _biased_head_spec(config) | {
         "transform": _linear_spec((config.d_model, config.d_model), ("embed", None), config.bias),
         "norm": norm_spec(config),
-        "bias": Weight((config.vocab_size or 0,), ("vocab",), "zeros"),
     }
 
 
-HEAD_SPECS = {"linear": _token_head_spec, "mlm": _masked_token_head_spec}
+HEAD_SPECS = {"linear": _token_head_spec, "biased": _biased_head_spec, "mlm": _masked_token_head_spec}
 
 
 def model_spec(config: Config) -> Spec:
     head = HEAD_SPECS[config.head](config) if config.has_head else {}
     spec = {"embed": embed_spec(config), **stack_spec(config), "head": head}
+    if config.encoder_layers:
+        spec["encoder"] = model_spec(encoder_of(config).replace(vocab_size=None))  # it shares the token table
     return {name: entry for name, entry in spec.items() if entry}
 
 
