@@ -28,7 +28,7 @@ from transformer.inference.layout import decoding_params
 from transformer.inference.pooling import embed_texts
 from transformer.inference.sampling import checked_sampling
 from transformer.inference.scoring import Score, score_tokens
-from transformer.inspecting.trace import Trace, make_trace
+from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
@@ -112,9 +112,21 @@ class Model:
         copies = self._form("replicas", replicas, self.config, self._mesh)
         return embed_texts(as_texts("texts", texts), self._text, self.config, self.details, copies, self._mesh)
 
-    def trace(self, text: str, *, compare: str | None = None) -> Trace:
-        """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it."""
-        return make_trace(self.params, self.config, self._text, text, compare)
+    def trace(self, text: str, *, compare: str | None = None, target: str | None = None) -> Trace:
+        """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it.
+
+        With an encoder, `text` is the source, and the trace follows the decoder on `target` or on its own greedy reply.
+        """
+        if not self.config.encoder_layers:
+            if target is not None:
+                raise UserError("target is the decoder's text in an encoder-decoder model, and this is not one.")
+            return make_trace(self.params, self.config, self._text, text, compare)
+        if target is None:
+            longest = min(TRACED_REPLY, self.config.max_len - 1)
+            ids = self.generate([text], temperature=0, max_new_tokens=longest)[0].tokens
+        else:
+            ids = self._text.wrapping[0] + self._text.encode(target)
+        return make_pair_trace(self.params, self.config, self._text, text, compare, ids)
 
     def save(self, path: str | os.PathLike[str], *, format: Literal["orbax", "hf"] = "orbax") -> None:
         """Write a new folder that `load` reads. transformers reads the "hf" format too."""

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from train.cli import options
 from train.terminal import say, show
@@ -17,6 +18,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--head", type=int, default=0, metavar="N", help="the head to open up")
     parser.add_argument("--token", type=int, metavar="N", help="the token to follow; default: the last")
     parser.add_argument("--compare", metavar="TEXT", help="a second text that shares a word with the first")
+    parser.add_argument("--target", metavar="TEXT", help="with an encoder: the decoder's text; default: its own reply")
+    parser.add_argument("--encoder", action="store_true", help="with an encoder: follow that, and not the decoder")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page that needs no network")
 
 
@@ -27,8 +30,12 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{args.html} already exists and is not a page. Give --html a name that ends in .html.")
     model = options.load_model(args)
     if model.tokenizer is not None:
-        note_typed_token([args.text, args.compare or ""], model.tokenizer)
-    trace = model.trace(args.text, compare=args.compare)
+        note_typed_token([args.text, args.compare or "", args.target or ""], model.tokenizer)
+    if args.encoder and (args.target is not None or not model.config.encoder_layers):
+        raise UserError("--encoder is for an encoder-decoder model, and takes no --target.")
+    trace: Any = model.trace(args.text, compare=args.compare, target="" if args.encoder else args.target)
+    if args.encoder:
+        trace = trace.source
     view = {"layer": args.layer, "head": args.head, "token": args.token}
     show(trace.render(**view))
     if args.html:

@@ -38,12 +38,17 @@ def read_source(
     return Source(clear_padding(hidden, own.mask), None, own.mask, segments), collected
 
 
-def _encode(
-    params: Params, inputs: Inputs, config: Config, capture: Captures, edits: tuple[Edit, ...]
-) -> tuple[jax.Array, Collected]:
+def encoder_params(params: Params, config: Config) -> Params:
+    """The weights of the model `encoder_of(config)`: the encoder's own, and the shared token table."""
     weights = dict(params["encoder"])
     if config.vocab_size:
         weights["embed"] = {**weights.get("embed", {}), "tokens": params["embed"]["tokens"]}
+    return weights
+
+
+def _encode(
+    params: Params, inputs: Inputs, config: Config, capture: Captures, edits: tuple[Edit, ...]
+) -> tuple[jax.Array, Collected]:
     own_capture = tuple((site.removeprefix(ENCODER), layers) for site, layers in capture)
     own_edits = tuple(dataclasses.replace(edit, site=edit.site.removeprefix(ENCODER)) for edit in edits)
 
@@ -51,7 +56,7 @@ def _encode(
     shared = begin(encoder, inputs, own_capture, own_edits)
     if shared.seed is not None:
         shared = dataclasses.replace(shared, seed=fold(shared.seed, "encoder", 0))
-    hidden, collected = run_network(weights, inputs, encoder, shared)
+    hidden, collected = run_network(encoder_params(params, config), inputs, encoder, shared)
     return hidden, collected._replace(activations={ENCODER + site: x for site, x in collected.activations.items()})
 
 

@@ -72,6 +72,8 @@ def patching_sweep(
     """
     if over not in ("heads", "positions") or site == "embed":
         raise UserError("A sweep is over 'heads' or 'positions', at a site inside the blocks.")
+    if config.has_source:
+        raise UserError("patching_sweep takes no source. For this model, give Edit.replace to forward yourself.")
     if np.shape(clean) != np.shape(corrupted):
         raise UserError(f"clean and corrupted must have one shape, got {np.shape(clean)} and {np.shape(corrupted)}.")
     site = site or ("head_out" if over == "heads" else "resid")

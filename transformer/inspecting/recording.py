@@ -25,6 +25,13 @@ class Recording:
     similarity: dict[str, list[float]]  # for each shared word: the cosine at the input, and after each layer
     last_token: int  # the last one that is not special
     visible_by_layer: Bool[np.ndarray, "L T T"]
+    source: "Recording | None" = None  # in an encoder-decoder model this one is the decoder's, and that the encoder's
+
+
+def updates(recording: Recording) -> dict[str, str]:
+    """The sites that a layer adds to the stream, and then the stream, with their titles."""
+    titles = {"attn_out": "attention", "cross_out": "cross-attention", "mlp_out": "feed-forward", "resid": "stream"}
+    return {site: title for site, title in titles.items() if site in recording.activations}
 
 
 def part_notice(recording: Recording) -> str | None:

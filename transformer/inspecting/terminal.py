@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from rich.cells import cell_len
 
-from transformer.inspecting.recording import Recording, part_notice
+from transformer.inspecting.recording import Recording, part_notice, updates
 from transformer.inspecting.text import piece_label, printable
 
 DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
@@ -14,6 +14,14 @@ DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
 def _vector(x: np.ndarray) -> str:
     shown = " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS])
     return f"[{shown} …]" if len(x) > DIMENSIONS else f"[{shown}]"
+
+
+def _bar(weight: float) -> str:
+    return f"{weight:.3f} {'█' * round(10 * weight)}"
+
+
+def _other_keys(count: int, shown_weights: np.ndarray) -> list[str]:
+    return [f"  and {count} more keys, with weight {max(0, 1 - shown_weights.sum()):.3f} in all"] if count else []
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -54,28 +62,38 @@ def _attention(trace: Recording, layer: int, head: int, token: int, labels: list
             _vector(at["k"][s, group]),
             f"{raw[s]:8.3f}",
             f"{scaled[s]:7.3f}",
-            f"{weights[s]:.3f} {'█' * round(10 * weights[s])}",
+            _bar(weights[s]),
             _vector(at["v"][s, group]),
         ]
         for s in shown
     )
-    rest = []
-    if len(seen) > KEYS:
-        weight = max(0, 1 - weights[shown].sum())
-        rest.append(f"  and {len(seen) - len(shown)} more keys, with weight {weight:.3f} in all")
     return [
         f"Layer {layer}, head {head}, token {token} {labels[token]}",
         f"  query        {_vector(at['q'][token, head])}",
         *_table(["#", "piece", "key", "     q·k", " scaled", "weight", "value"], rows),
-        *rest,
+        *_other_keys(len(seen) - len(shown), weights[shown]),
         f"  mixed value  {_vector(at['head_out'][token, head])}",
     ]
 
 
+def _cross_attention(trace: Recording, source: Recording, layer: int, head: int, token: int) -> list[str]:
+    scores, weights = (trace.activations[f"cross_attn_{name}"][layer, head, token] for name in ("scores", "weights"))
+    shown = np.sort(np.argsort(-weights, kind="stable")[:KEYS])
+    rows = ([s, piece_label(source.pieces[s]), f"{scores[s]:7.3f}", _bar(weights[s])] for s in shown)
+    return [
+        f"Cross-attention of that head to the source: {printable(source.text)}",
+        f"  query        {_vector(trace.activations['cross_q'][layer, token, head])}",
+        *_table(["#", "piece", " scaled", "weight"], rows),
+        *_other_keys(len(weights) - len(shown), weights[shown]),
+        f"  mixed value  {_vector(trace.activations['cross_head_out'][layer, token, head])}",
+    ]
+
+
 def _layers(trace: Recording, token: int, labels: list[str]) -> list[str]:
-    sizes = [np.linalg.norm(trace.activations[site][:, token], axis=-1) for site in ("attn_out", "mlp_out", "resid")]
+    titles = updates(trace)
+    sizes = [np.linalg.norm(trace.activations[site][:, token], axis=-1) for site in titles]
     rows = [[str(layer), *(f"{size[layer]:8.2f}" for size in sizes)] for layer in range(trace.config.num_layers)]
-    header = ["layer", "attention", "feed-forward", "  stream"]
+    header = ["layer", *(title.rjust(8) for title in titles.values())]
     if trace.predictions:
         header.append("top predictions")
         for row, tops in zip(rows, trace.predictions, strict=True):
@@ -87,7 +105,7 @@ def _layers(trace: Recording, token: int, labels: list[str]) -> list[str]:
 
 
 def _comparison(trace: Recording) -> list[str]:
-    stages = ["table", *range(trace.config.num_layers)]
+    stages = ["table", *range((trace.source or trace).config.num_layers)]
     rows = ([stage, *(f"{cosines[i]:.3f}" for cosines in trace.similarity.values())] for i, stage in enumerate(stages))
     return [
         f"Cosine with the same word in: {printable(trace.compared or '')}",
@@ -104,6 +122,8 @@ def render(trace: Recording, layer: int, head: int, token: int) -> str:
     ]
     if notice := part_notice(trace):
         sections[1].append(f"  {printable(notice)}")
+    if trace.source is not None:
+        sections.insert(2, _cross_attention(trace, trace.source, layer, head, token))
     if trace.similarity:
         sections.append(_comparison(trace))
     return "\n\n".join("\n".join(lines) for lines in sections)

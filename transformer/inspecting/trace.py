@@ -1,5 +1,6 @@
 """Trace: the real numbers of one forward pass."""
 
+import dataclasses
 import functools
 import html
 import os
@@ -20,18 +21,21 @@ from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.attention import attention_scores
 from transformer.functional.checks import check_range
+from transformer.functional.encoder import encoder_params
 from transformer.functional.forward import forward
-from transformer.functional.hooks import SITES, Edit
+from transformer.functional.hooks import CROSS_SITES, SITES, Edit
 from transformer.functional.positions import sinusoids
 from transformer.inference.batching import tuned
 from transformer.inspecting import page, terminal
 from transformer.inspecting.analysis import logit_lens
 from transformer.inspecting.recording import Recording
 from transformer.parts import Params
+from transformer.plan import encoder_of
 from transformer.storage.files import write_text
 from transformer.text.tokenizer import REPLACEMENT, Tokenizer
 
 MAX_TOKENS = 256
+TRACED_REPLY = 32  # tokens of a model's own reply, where no target is given
 TOP = 5
 
 
@@ -75,14 +79,19 @@ def _index(name: str, given: Any, count: int) -> int:
 
 
 @any_mesh
-def _numbers(params: Params, tokens: Int[Array, "1 T"], config: Config) -> dict[str, Any]:
-    out = forward(params, tokens, config, capture=[site for site in SITES if site != "mlp_hidden"], logits=None)
+def _numbers(
+    params: Params, tokens: Int[Array, "1 T"], source: Int[Array, "1 S"] | None, config: Config
+) -> dict[str, Any]:
+    wanted = [site for site in SITES if site != "mlp_hidden"]
+    if source is not None:
+        wanted += CROSS_SITES
+    out = forward(params, tokens, config, source=source, capture=wanted, logits=None)
     sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
     sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
     tables = params["embed"]
     numbers = {"sites": sites, "rows": tables["tokens"][tokens[0]], "added": _position_rows(tables, tokens, config)}
     numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
-    numbers["visible"] = _visible(params, tokens, config)
+    numbers["visible"] = _visible(params, tokens, source, config)
 
     def likeliest(resid: Float[Array, "T D"]) -> tuple[Array, ...]:
         chances = jax.nn.softmax(logit_lens(params, resid, config))
@@ -102,19 +111,29 @@ def _position_rows(tables: Params, tokens: Int[Array, "1 T"], config: Config) ->
     return None
 
 
-def _visible(params: Params, tokens: Int[Array, "1 T"], config: Config) -> Bool[Array, "L T T"]:
+def _visible(params: Params, tokens: Int[Array, "1 T"], source: Array | None, config: Config) -> Bool[Array, "L T T"]:
     """A part may choose its own mask, so ask the model: with equal scores, just the visible keys get weight."""
-    even = forward(params, tokens, config, capture="attn_weights", edits=[Edit.zero("attn_scores")], logits=None)
+    edits = [Edit.zero("attn_scores")]
+    even = forward(params, tokens, config, source=source, capture="attn_weights", edits=edits, logits=None)
     return even.activations["attn_weights"][:, 0, 0] > 0
 
 
-def _run(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tuple[Any, dict[str, Any]]:
-    ids, limit = tokenizer.encode(text, add_special=True), min(MAX_TOKENS, config.max_len)
+def _run(params: Params, config: Config, ids: list[int], source: list[int] | None = None) -> dict[str, Any]:
+    limit = min(MAX_TOKENS, config.max_len)
     if not 0 < len(ids) <= limit:
         raise UserError(f"A trace of this model takes 1 to {limit} tokens, and the text has {len(ids)}.")
     check_range("Token id", np.array(ids), config.vocab_size or 0)
-    numbers = tuned(_numbers, "config")(params, np.array([ids]), config.replace(attention="plain"))
-    return tokenizer.backend.encode(text), jax.device_get(numbers)
+    source_row = None if source is None else np.array([source])
+    plain = config.replace(attention="plain")
+    numbers = jax.device_get(tuned(_numbers, "config")(params, np.array([ids]), source_row, plain))
+    if not all(np.isfinite(x).all() for site, x in numbers["sites"].items() if site != "attn_scores"):
+        raise UserError("The model's activations are not finite on this text, so there is nothing to show.")
+    return numbers
+
+
+def _run_text(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tuple[Any, dict[str, Any]]:
+    numbers = _run(params, config, tokenizer.encode(text, add_special=True))
+    return tokenizer.backend.encode(text), numbers
 
 
 def _word_vectors(text: str, encoding: Any, numbers: dict[str, Any]) -> dict[str, Float[np.ndarray, "L+1 D"]]:
@@ -151,35 +170,61 @@ def _predictions(numbers: dict[str, Any], piece: Callable[[int], str]) -> list[l
     return [list(map(named, chances, ids)) for chances, ids in zip(*numbers["top"], strict=True)]
 
 
-def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None) -> Trace:
-    encoding, numbers = _run(params, config, tokenizer, text)
-    if not all(np.isfinite(x).all() for site, x in numbers["sites"].items() if site != "attn_scores"):
-        raise UserError("The model's activations are not finite on this text, so there is nothing to show.")
-    similarity = {}
-    if compare is not None:
-        here = _word_vectors(text, encoding, numbers)
-        there = _word_vectors(compare, *_run(params, config, tokenizer, compare))
-        similarity = {word: _cosines(vectors, there[word]) for word, vectors in here.items() if word in there}
-        if not similarity:
-            raise UserError("The two texts share no word, so there is nothing to compare.")
-
+def _piece_reader(tokenizer: Tokenizer) -> Callable[[int], str]:
     @functools.cache
     def piece(number: int) -> str:
         return tokenizer.backend.decode([number], skip_special_tokens=False) or f"<{number}>"
 
-    ordinary = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
+    return piece
+
+
+def _recorded(text: str, ids: list[int], numbers: dict[str, Any], config: Config, piece: Callable[[int], str]) -> Trace:
     return Trace(
         text=text,
-        pieces=_pieces(text, encoding, piece),
-        ids=encoding.ids,
+        pieces=list(map(piece, ids)),
+        ids=ids,
         config=config,
         token_rows=numbers["rows"],
         position_rows=numbers["added"],
         activations=numbers["sites"],
         visible=numbers["visible"].any(0),
         predictions=_predictions(numbers, piece),
+        compared=None,
+        similarity={},
+        last_token=len(ids) - 1,
+        visible_by_layer=numbers["visible"],
+    )
+
+
+def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None) -> Trace:
+    encoding, numbers = _run_text(params, config, tokenizer, text)
+    similarity = {}
+    if compare is not None:
+        here = _word_vectors(text, encoding, numbers)
+        there = _word_vectors(compare, *_run_text(params, config, tokenizer, compare))
+        similarity = {word: _cosines(vectors, there[word]) for word, vectors in here.items() if word in there}
+        if not similarity:
+            raise UserError("The two texts share no word, so there is nothing to compare.")
+
+    piece = _piece_reader(tokenizer)
+    ordinary = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
+    return dataclasses.replace(
+        _recorded(text, encoding.ids, numbers, config, piece),
+        pieces=_pieces(text, encoding, piece),
         compared=compare,
         similarity=similarity,
         last_token=max(ordinary, default=0),
-        visible_by_layer=numbers["visible"],
     )
+
+
+def make_pair_trace(
+    params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None, target: list[int]
+) -> Trace:
+    """The decoder's pass over its start token and `target`. The encoder's pass over `text` is its `source`."""
+    if config.start_token is None:
+        raise UserError("This model's Config has no start_token, so its decoder has nothing to begin with.")
+    source = make_trace(encoder_params(params, config), encoder_of(config), tokenizer, text, compare)
+    ids = [config.start_token, *target]
+    numbers = _run(params, config, ids, source.ids)
+    trace = _recorded(tokenizer.decode(target), ids, numbers, config, _piece_reader(tokenizer))
+    return dataclasses.replace(trace, source=source, compared=compare, similarity=source.similarity)

@@ -104,3 +104,15 @@ def test_text_stays_text_on_the_page_and_in_a_notebook(page):
 def test_a_gpt2_page_of_64_tokens_is_under_5_mb():
     trace = tj.load("openai-community/gpt2").trace(" river bank" * 32)
     assert len(trace.ids) == 64 and len(trace.html().encode()) < 5_000_000
+
+
+def test_cross_attention_is_shown_with_the_source_as_text(page):
+    model = byte_model(encoder_layers=3, start_token=256)
+    trace = model.trace("<b>a cat</b>", target="chat", compare="the cat")
+    inputs = dict(source=[list(b"<b>a cat</b>")], capture="cross_attn_weights")
+    weights = tj.forward(model.params, [[256, *b"chat"]], model.config, **inputs).activations["cross_attn_weights"]
+    page.set_content(trace.html(layer=1, head=2))
+    page.locator("#tokens button").nth(3).hover()
+    np.testing.assert_allclose(numbers(page, "#cross td:nth-child(3)")[:, 0], weights[1, 0, 2, 3], atol=6e-4, rtol=0)
+    assert page.locator("#source").text_content() == "<b>a cat</b>" and page.locator("b").count() == 0
+    assert page.locator("#similarity th").count() == page.locator("#similarity td").count() == 5

@@ -79,11 +79,21 @@ function showSteps({ layer, head, token }) {
   fill("mixed", [], [labelled("Σ weight × value", at.head_out(layer, token, head), data.valueSize)]);
 }
 
+function showSource({ layer, head, token }) {
+  const scores = at.cross_scores(layer, head, token);
+  const weights = at.cross_weights(layer, head, token);
+  fill("cross", ["source token", "scaled score", "softmax"], data.sourcePieces.map((piece, key) => {
+    const share = weights[key] / 65535;
+    return [cell(isolated(piece)), cell(fixed(scores[key], 3, 7)), cell(share.toFixed(3), "bar", share)];
+  }));
+}
+
 function showLayers({ layer, token }) {
-  const sites = ["attn_out", "mlp_out", "resid"];
+  const sites = data.updates.map(([site]) => site);
+  const titles = data.updates.map(([, title]) => title);
   const longest = sites.map((site) => Math.max(1e-9, ...range(depth).map((i) => at[site](i)[token])));
   const ranks = data.lens.length ? data.lens[0][0].map((_, rank) => (rank ? "" : "top predictions")) : [];
-  fill("layers", ["layer", "attention", "feed-forward", "stream", ...ranks], range(depth).map((i) => [
+  fill("layers", ["layer", ...titles, ...ranks], range(depth).map((i) => [
     cell(String(i), i === layer ? "current" : ""),
     ...sites.map((site, n) => cell(fixed(at[site](i)[token], 2, 7), "bar", at[site](i)[token] / longest[n])),
     ...(data.lens[i]?.[token] ?? []).map(([piece, chance]) => cell([isolated(piece), ` ${percent(chance)}`], "bar", chance)),
@@ -104,6 +114,7 @@ function choose(change) {
     button.tabIndex = i === layer * heads + head ? 0 : -1;
   });
   showSteps(view);
+  if (data.sourcePieces.length) showSource(view);
   showLayers(view);
 }
 
@@ -153,7 +164,8 @@ if (data.lens.length) {
   ]));
 }
 if (data.similarity.length) {
-  fill("similarity", ["word", "table", ...range(depth).map(String)], data.similarity.map(([word, cosines]) => [
+  const layers = range(data.similarity[0][1].length - 1); // with a source, the encoder's
+  fill("similarity", ["word", "table", ...layers.map(String)], data.similarity.map(([word, cosines]) => [
     cell(isolated(word)),
     ...cosines.map((cosine) => cell(cosine.toFixed(3), "shaded", Math.max(0, cosine))),
   ]));
