@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from transformer.errors import UserError
-from transformer.parts import Part
+from transformer.parts import Part, own_function
 
 Code = Part | Callable[..., Any]
 # What a caller supplies. A file of parts gives each under the name of its variable.
@@ -30,6 +30,7 @@ def own_settings(code: Any) -> dict[str, Any]:
     """As JSON values: a partial's arguments, a dataclass's fields, and a Part's `settings` and its functions'."""
     if isinstance(code, Part):
         return _part_settings(code)
+    code = own_function(code)
     if isinstance(code, functools.partial):
         arguments = dict(zip(_argument_names(code), code.args, strict=True)) | code.keywords
         return own_settings(code.func) | _plain(arguments)
@@ -45,7 +46,7 @@ def own_settings(code: Any) -> dict[str, Any]:
 def _part_settings(part: Part) -> dict[str, Any]:
     of_subclass = {name: x for name, x in _fields(part).items() if name not in Part.__dataclass_fields__}
     settings = _plain({**part.settings, **of_subclass})
-    for role, function in (("apply", part.apply), ("weights", part.weights)):
+    for role, function in (("apply", own_function(part.apply)), ("weights", part.weights)):
         if getattr(function, "__self__", None) is part:
             continue
         for name, value in own_settings(function).items():

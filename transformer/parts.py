@@ -31,6 +31,23 @@ class Weight:
             )
 
 
+@dataclass(frozen=True)
+class UnderItsConfig:
+    """A part's function, whose `call` follows the Config handed with it. So a part that wraps another can change it."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, params: Any, x: Any, config: Any, call: Any, *more: Any, **named: Any) -> Any:
+        if hasattr(call, "under"):  # a user's own test may have no call to give
+            call = call.under(config)
+        return self.function(params, x, config, call, *more, **named)
+
+
+def own_function(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """A part's `apply` as its author wrote it."""
+    return apply.function if isinstance(apply, UnderItsConfig) else apply
+
+
 @dataclass(frozen=True, repr=False)
 class Part:
     """A sublayer: `weights(config)` gives a dict of Weight; `apply(params, x, config, call)` keeps x's shape.
@@ -53,6 +70,7 @@ class Part:
                 f"A Part's settings must be a dict of hashable values, such as tuples, got {self.settings!r}."
             ) from None
         object.__setattr__(self, "settings", settings)
+        object.__setattr__(self, "apply", UnderItsConfig(own_function(self.apply)))
 
     def __repr__(self) -> str:
         return f"Part({self.name!r})"

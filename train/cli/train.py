@@ -82,6 +82,7 @@ def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> 
     if sample and model.config.causal:
         opening = _readable(model.tokenizer, *asked, "The" if recipe.init else "\n", " ")
         settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True)
+        model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
         (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
         show(f"\nSample:\n{(opening + completion.text).strip()}\n")
     launched = Path(sys.argv[0])

@@ -31,7 +31,7 @@ def multi_head(params: Params, x: Hidden, config: Config, call: LayerPass) -> Hi
     if config.qk_norm:
         q = normalize(params["q_norm"], q, config.norm_eps, centre=False)
         k = normalize(params["k_norm"], k, config.norm_eps, centre=False)
-    mixed = attend(q, k, v, call.under(config))
+    mixed = attend(q, k, v, call)
     return linear(params["out"], mixed.reshape(*x.shape[:2], -1))
 
 

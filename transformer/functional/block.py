@@ -28,7 +28,6 @@ def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -
 
 def two_layer_network(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
     """down(activate(up(x))), or with a gate, down(activate(gate(x)) * up(x))."""
-    call = call.under(config)
     activate = ACTIVATIONS[config.activation]
 
     up = linear(params["up"], x)

@@ -145,6 +145,13 @@ def test_an_encoder_is_fine_tuned_and_scored(cli, corpus, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_on_a_fused_kernel_ends_with_a_sample(cli, tmp_path):
+    (data := tmp_path / "text.txt").write_text("The cat sat. " * 400)
+    fused = ["--model.max-len", 128, "--model.attention", "splash", "--steps", 1, "--val-fraction", 0]
+    assert "Sample:" in cli("train", "--data", data, "--out", tmp_path / "run", *FLAGS, *fused).out
+
+
+@pytest.mark.slow
 def test_a_run_on_pairs_ends_with_one_answer_to_a_real_prompt(cli, tmp_path):
     (data := tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2=", "completion": "4"}\n' * 60)
     printed = cli(

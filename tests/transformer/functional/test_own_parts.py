@@ -90,6 +90,22 @@ def test_a_part_changes_the_settings_of_the_built_in_attention(change):
     close(through_the_cache(params, config), in_numpy(params, MODERN.replace(**change)))
 
 
+def test_a_part_changes_the_settings_of_another_users_attention():
+    def by_hand(params, x, config, call):
+        q, k, v = ((x @ params[name]["kernel"]).reshape(*x.shape[:2], -1, config.head_size) for name in "qkv")
+        return call.attend(q, k, v).reshape(*x.shape[:2], -1) @ params["out"]["kernel"]
+
+    def narrowed(params, x, config, call):
+        return inner.apply(params, x, config.replace(window=2), call)
+
+    inner = tj.Part("by_hand", tj.ATTENTION.weights, by_hand)
+    assert inner == tj.Part("by_hand", tj.ATTENTION.weights, inner.apply)
+    plain = MODERN.replace(qk_norm=False)
+    config = plain.replace(attention_part=tj.Part("narrowed", inner.weights, narrowed))
+    params = random_params(config)
+    close(through_the_cache(params, config), in_numpy(params, plain.replace(window=2)))
+
+
 def near_minus_far(params, x, config, call):
     near = tj.ATTENTION.apply(params["near"], x, config.replace(window=2), call)
     return near - 0.5 * tj.ATTENTION.apply(params["far"], x, config.replace(num_kv_heads=1), call)
