@@ -66,7 +66,7 @@ def _attention(trace: Recording, layer: int, head: int, token: int, labels: list
     return [
         f"Layer {layer}, head {head}, token {token} {labels[token]}",
         f"  query        {_vector(at['q'][token, head])}",
-        *_table(["#", "piece", "key", "     q·k", " scaled", "weight", "value"], rows),
+        *_table(["#", "piece", "key", "     q·k", "  score", "weight", "value"], rows),
         *rest,
         f"  mixed value  {_vector(at['head_out'][token, head])}",
     ]
