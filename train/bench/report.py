@@ -43,7 +43,7 @@ def print_rows(rows: Sequence[Row], machine: Row) -> None:
     for row in rows:
         if "kernels" in row:
             kernels = [[k["kernel"][:70], k["calls"], f"{k['ms']:,.2f}", f"{k['share']:.1%}"] for k in row["kernels"]]
-            show_table([f"our top kernels in {row['work']}", "calls", "ms a step", "share"], kernels)
+            show_table([f"our top kernels in {row['work']}", "calls", "ms a step, all devices", "share"], kernels)
     if "eager_ms" in (first := rows[0]):
         calls = first["break_even_calls"]
         paid = "never pays for itself" if calls is None else f"has paid for itself after {calls:,} calls"

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from train.data.corpus import choose_tokenizer, open_sources
+from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import reading_of
 from train.data.shards import is_prepared
 from train.data.vocabulary import BPE_SIZE
@@ -54,6 +54,15 @@ def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax
     if not config.causal:
         types["mask"] = np.bool_
     return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding) for name, dtype in types.items()}
+
+
+def _is_packed(recipe: Recipe) -> bool:
+    """Whether a row may hold several documents. Text is not read, and data that is not here yet counts as text."""
+    try:
+        tokens = Source(recipe.data, reading_of(recipe), quiet=True).ready
+    except UserError:
+        return True
+    return tokens is None or tokens.starts is not None
 
 
 def _compile(functions: StepFunctions, batch: Any, options: dict[str, Any]) -> tuple[int, str | None]:
@@ -107,7 +116,10 @@ def make_plan(
     hopeless = limit is not None and memory["weights"] + memory["optimizer"] > limit
     if (target or hlo) and not hopeless:
         options = {} if target is None else target.compiler_options
-        compiled, text = _compile(functions, abstract_batch(layout, length, config), options)
+        batch = abstract_batch(layout, length, config)
+        if not _is_packed(recipe):
+            del batch["segment_ids"]
+        compiled, text = _compile(functions, batch, options)
         if compiled:
             needed, method = compiled, "compiler"
         # Only the TPU compiler refuses what does not fit.

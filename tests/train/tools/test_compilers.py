@@ -118,3 +118,10 @@ def test_an_a100_gets_a_bias_and_is_not_asked_for_its_gradient(tmp_path):
         r"= \((.*?)\) custom-call.*fmhaScaleBiasSoftmaxBackward", (tmp_path / "step.hlo").read_text()
     )
     assert results.count("bf16[") == 3  # for q, k and v
+
+
+@cuda
+def test_tokens_without_boundaries_need_no_bias(tmp_path):
+    (tmp_path / "ids.bin").write_bytes(bytes([1, 0, 2, 0, 3, 0]) * 2000)
+    result = plan(*SMALL, "--data", tmp_path / "ids.bin", "--target", "a100-1")
+    assert set(result["kernels"]) == CUDNN
