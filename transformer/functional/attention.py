@@ -26,7 +26,7 @@ def multi_head(params: Params, x: Hidden, config: Config, call: LayerPass) -> Hi
     q = project(params, "q", x, config)
     k = project(params, "k", source, config)
     v = project(params, "v", source, config)
-    mixed = attend(q, k, v, call.under(config))
+    mixed = attend(q, k, v, call)
     return linear(params["out"], mixed.reshape(*x.shape[:2], -1))
 
 

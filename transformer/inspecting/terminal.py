@@ -70,7 +70,7 @@ def _attention(trace: Recording, layer: int, head: int, token: int, labels: list
     return [
         f"Layer {layer}, head {head}, token {token} {labels[token]}",
         f"  query        {_vector(at['q'][token, head])}",
-        *_table(["#", "piece", "key", "     q·k", " scaled", "weight", "value"], rows),
+        *_table(["#", "piece", "key", "     q·k", "  score", "weight", "value"], rows),
         *_other_keys(len(seen) - len(shown), weights[shown]),
         f"  mixed value  {_vector(at['head_out'][token, head])}",
     ]
@@ -83,7 +83,7 @@ def _cross_attention(trace: Recording, source: Recording, layer: int, head: int,
     return [
         f"Cross-attention of that head to the source: {printable(source.text)}",
         f"  query        {_vector(trace.activations['cross_q'][layer, token, head])}",
-        *_table(["#", "piece", " scaled", "weight"], rows),
+        *_table(["#", "piece", "  score", "weight"], rows),
         *_other_keys(len(weights) - len(shown), weights[shown]),
         f"  mixed value  {_vector(trace.activations['cross_head_out'][layer, token, head])}",
     ]
