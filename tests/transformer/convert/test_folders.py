@@ -102,8 +102,8 @@ def test_a_key_that_cannot_be_applied_is_named(file, settings, message, folder):
 
 
 def test_an_unknown_tokenizer_class_gets_a_notice(folder):
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="MPNetTokenizer")
-    with pytest.warns(UserWarning, match="MPNetTokenizer .* is not applied"):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="FunnelTokenizer")
+    with pytest.warns(UserWarning, match="FunnelTokenizer .* is not applied"):
         assert tj.load(folder).tokenizer.encode("a") == [97]
 
 
@@ -143,7 +143,7 @@ def test_revision_chooses_the_commit(hub, monkeypatch):
         tj.load(newest, revision="v1")
 
 
-@pytest.mark.parametrize("settings", [dict(model_type="t5"), dict(quantization_config={"bits": 4})])
+@pytest.mark.parametrize("settings", [dict(model_type="mamba"), dict(quantization_config={"bits": 4})])
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(settings, hub):
     newest, _, fetched = hub
     byte_model().save(newest, format="hf")

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformer.config import Config
 from transformer.convert.hf.keys import optional
+from transformer.convert.hf.rotary import read_rope, write_rope
 from transformer.convert.hf.tables import SAME, Family, linear, norm, table, third
 from transformer.convert.hf.windows import layer_windows, read_window, write_window
 from transformer.errors import UserError
@@ -56,69 +57,34 @@ GPT2 = Family(
     write=lambda config: {"embd_pdrop": config.dropout},
 )
 
-LLAMA3_ROPE = {
-    "rope_low_freq_factor": "low_freq_factor",
-    "rope_high_freq_factor": "high_freq_factor",
-    "rope_original_len": "original_max_position_embeddings",
-}
 
-
-def _read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    rope = optional(settings, key, dict, "config.json") or {}
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise UserError(f"{key} for each kind of layer is not supported.")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "linear", "llama3"):
-        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear and llama3 are.")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported.")
-    fields = {"rope_theta": rope.get("rope_theta", settings.get("rope_theta", 10_000.0))}
-    if kind != "default":
-        fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
-    if kind == "llama3":
-        fields |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items()}
-        original = settings.get("original_max_position_embeddings") or fields["rope_original_len"]
-        fields["rope_original_len"] = original or settings.get("max_position_embeddings")
-    return fields
-
-
-def _write_rope(config: Config) -> dict[str, Any]:
-    """The older form, which every version of transformers reads."""
-    scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_factor}
-    if config.rope_scaling == "llama3":
-        scaling |= {theirs: getattr(config, ours) for ours, theirs in LLAMA3_ROPE.items()}
-    return {"rope_theta": config.rope_theta, "rope_scaling": None if config.rope_scaling == "none" else scaling}
-
-
-def _write_llama(config: Config) -> dict[str, Any]:
+def write_llama(config: Config) -> dict[str, Any]:
     if config.d_model % config.num_heads:
         raise UserError(f"num_heads={config.num_heads} (it must divide d_model)")
-    return _write_rope(config)
+    return write_rope(config)
 
 
 def _read_mistral(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Given layer_types, transformers builds a Ministral, whose layers slide only where that says so."""
-    return _read_rope(settings) | {"window": read_window(settings, first_sliding=0)}
+    return read_rope(settings) | {"window": read_window(settings, first_sliding=0)}
 
 
 def _write_mistral(config: Config) -> dict[str, Any]:
-    return _write_rope(config) | write_window(config)
+    return write_rope(config) | write_window(config)
 
 
 def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
     if not optional(settings, "use_sliding_window", bool, "config.json"):
-        return _read_rope(settings)
+        return read_rope(settings)
     first = optional(settings, "max_window_layers", int, "config.json")
-    return _read_rope(settings) | {"window": read_window(settings, 28 if first is None else first)}
+    return read_rope(settings) | {"window": read_window(settings, 28 if first is None else first)}
 
 
 def _write_qwen(config: Config) -> dict[str, Any]:
     """Versions of transformers from before layer_types read max_window_layers."""
     sliding = [index for index, window in enumerate(layer_windows(config)) if window is not None]
     switches = {"use_sliding_window": bool(sliding), "max_window_layers": min(sliding, default=0)}
-    return _write_rope(config) | write_window(config) | switches
+    return write_rope(config) | write_window(config) | switches
 
 
 ROTARY_FIXED = {"norm": "rms", "gated": True, "positions": "rotary", "bias": False}
@@ -159,8 +125,8 @@ LLAMA = Family(
     | table("head/tokens", "lm_head"),
     required={"rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True},
     ignored=r".*rotary_emb\.inv_freq",
-    read=_read_rope,
-    write=_write_llama,
+    read=read_rope,
+    write=write_llama,
 )
 
 MISTRAL = dataclasses.replace(

@@ -1,11 +1,17 @@
-"""Encoder families: BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
+"""Encoder families: BERT, RoBERTa, XLM-RoBERTa, DistilBERT, MPNet and ModernBERT."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from transformer.convert.hf.keys import positive
-from transformer.convert.hf.tables import SAME, Family, after_rows, linear, norm, table
+from transformer.config import Config
+from transformer.convert.hf.activations import read_activation, write_activation
+from transformer.convert.hf.keys import optional, positive
+from transformer.convert.hf.rotary import read_rope_by_kind, write_rope_by_kind
+from transformer.convert.hf.tables import SAME, Family, after_rows, fused, linear, norm, table
+from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, narrowest_window, read_kinds, window_by_kind
+from transformer.errors import UserError
+from transformer.plan import plan_of
 
 FIXED = {"causal": False, "norm_position": "post", "final_norm": False, "embed_norm": True, "head": "mlm"}
 
@@ -124,4 +130,128 @@ DISTILBERT = Family(
     required={"is_causal": False},
     ignored=r"embeddings\.position_ids",
     synonyms={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
+)
+
+
+def _read_head(settings: Mapping[str, Any], bare: str, key: str, head_activation: Any) -> dict[str, Any]:
+    """Our masked-token head has the blocks' activation, which `key` names. A bare model may have any."""
+    activation = settings.get(key, "gelu")
+    if settings.get("architectures") == [bare] and activation != head_activation:
+        return {"head": "none"}
+    if read_activation(activation) != read_activation(head_activation):
+        raise UserError(f"{key}={activation!r} is not supported with a head whose activation is {head_activation!r}.")
+    return {}
+
+
+MPNET = Family(
+    "mpnet",
+    ("MPNetModel", "MPNetForMaskedLM"),
+    prefix="mpnet.",
+    fixed=FIXED | {"relative_buckets": 32, "relative_distance": 128},
+    settings={name: row for name, row in BERT.settings.items() if name != "num_token_types"}
+    | {"vocab_size": ("vocab_size", 30527)},
+    tensors=ROBERTA.tensors
+    | table("relative/table", "encoder.relative_attention_bias")
+    | linear("blocks/attn/q", "encoder.layer.{}.attention.attn.q")
+    | linear("blocks/attn/k", "encoder.layer.{}.attention.attn.k")
+    | linear("blocks/attn/v", "encoder.layer.{}.attention.attn.v")
+    | linear("blocks/attn/out", "encoder.layer.{}.attention.attn.o")
+    | norm("blocks/attn_norm", "encoder.layer.{}.attention.LayerNorm"),
+    required={"relative_attention_num_buckets": 32, "is_causal": False},  # transformers uses 32, whatever it says
+    ignored=BERT.ignored,
+    spare=r"pooler\..*",
+    aliases=ROBERTA.aliases,
+    read=lambda settings: _read_roberta(settings) | _read_head(settings, "MPNetModel", "hidden_act", "gelu"),
+    write=lambda config: {"max_position_embeddings": config.max_len + 2},
+)
+
+MODERN_BASES = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
+# Three switches for what is one `bias` here, each with the tensors that it brings.
+MODERN_BIASES = {
+    "norm_bias": r".*norm\.bias",
+    "attention_bias": r".*\.attn\.W(qkv|o)\.bias",
+    "classifier_bias": r"head\.dense\.bias",
+}
+
+
+def _read_modernbert(settings: Mapping[str, Any]) -> dict[str, Any]:
+    period = positive(settings, "global_attn_every_n_layers", "config.json") or 3
+    kinds = read_kinds(settings, 22, slides=lambda layer: layer % period != 0)
+    span = positive(settings, "local_attention", "config.json") or 128  # over both sides
+    reach = positive(settings, "sliding_window", "config.json") or span // 2
+    head_activation = settings.get("classifier_activation", "gelu")
+    return (
+        read_rope_by_kind(settings, kinds, MODERN_BASES, scaled=(FULL, SLIDING))
+        | _read_head(settings, "ModernBertModel", "hidden_activation", head_activation)
+        | {"window": window_by_kind(kinds, reach + 1)}
+        | {"bias": any(optional(settings, key, bool, "config.json") for key in MODERN_BIASES)}
+    )
+
+
+def _write_modernbert(config: Config) -> dict[str, Any]:
+    window = narrowest_window(config)
+    keys = {
+        "local_attention": 128 if window is None else max(2 * (window - 1), 1),
+        "layer_types": layer_kinds(config),
+        "global_attn_every_n_layers": len(plan_of(config).period),  # for versions from before layer_types
+        "classifier_activation": write_activation(config),
+        "decoder_bias": True,
+    }
+    biases = dict.fromkeys(MODERN_BIASES, config.bias or bool(config.qkv_bias))
+    return write_rope_by_kind(config, MODERN_BASES) | keys | biases
+
+
+def _absent_in_modernbert(settings: Mapping[str, Any]) -> str:
+    absent = [r"layers\.0\.attn_norm\..*"]
+    absent += [tensors for key, tensors in MODERN_BIASES.items() if not settings.get(key)]
+    if optional(settings, "decoder_bias", bool, "config.json") is False:
+        absent.append(r"decoder\.bias")
+    return "|".join(absent)
+
+
+MODERNBERT = Family(
+    "modernbert",
+    ("ModernBertModel", "ModernBertForMaskedLM"),
+    prefix="model.",
+    fixed={"causal": False, "embed_norm": True, "first_norm": False, "head": "mlm"}
+    | {"positions": "rotary", "gated": True},
+    settings={
+        "vocab_size": ("vocab_size", 50368),
+        "max_len": ("max_position_embeddings", 8192),
+        "d_model": ("hidden_size", 768),
+        "num_layers": ("num_hidden_layers", 22),
+        "num_heads": ("num_attention_heads", 12),
+        "d_ff": ("intermediate_size", 1152),
+        "activation": ("hidden_activation", "gelu"),
+        "norm_eps": ("norm_eps", 1e-5),
+        "mlp_bias": ("mlp_bias", False),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "dropout": ("embedding_dropout", 0.0),
+        "attention_dropout": ("attention_dropout", 0.0),
+        "mlp_dropout": ("mlp_dropout", 0.0),
+    },
+    tensors=table("embed/tokens", "embeddings.tok_embeddings")
+    | norm("embed/norm", "embeddings.norm")
+    | norm("blocks/attn_norm", "layers.{}.attn_norm")
+    | linear("blocks/attn/q", "layers.{}.attn.Wqkv", fused(0, 3), fused(0, 3))
+    | linear("blocks/attn/k", "layers.{}.attn.Wqkv", fused(1, 3), fused(1, 3))
+    | linear("blocks/attn/v", "layers.{}.attn.Wqkv", fused(2, 3), fused(2, 3))
+    | linear("blocks/attn/out", "layers.{}.attn.Wo")
+    | norm("blocks/mlp_norm", "layers.{}.mlp_norm")
+    | linear("blocks/mlp/gate", "layers.{}.mlp.Wi", fused(0, 2), fused(0, 2))
+    | linear("blocks/mlp/up", "layers.{}.mlp.Wi", fused(1, 2), fused(1, 2))
+    | linear("blocks/mlp/down", "layers.{}.mlp.Wo")
+    | norm("final_norm", "final_norm")
+    | linear("head/transform", "head.dense")
+    | norm("head/norm", "head.norm")
+    | table("head/tokens", "decoder")
+    | {"head/bias": ("decoder.bias", SAME)},
+    required={"is_causal": False, "partial_rotary_factor": 1},
+    absent=_absent_in_modernbert,
+    read=_read_modernbert,
+    write=_write_modernbert,
+    rewritten=(
+        *("local_attention", "global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
+        *("classifier_activation", "decoder_bias", *MODERN_BIASES),
+    ),
 )

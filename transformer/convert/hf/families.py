@@ -1,28 +1,27 @@
 """The list of families, and the translation between a config.json and a Config."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from transformer.config import CODE, Config, to_record
-from transformer.convert.hf import decoders, encoders
+from transformer.config import CODE, Config, idle_fields, to_record
+from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma
+from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
+from transformer.convert.hf.rotary import BY_LAYER
 from transformer.convert.hf.tables import Family
-from transformer.convert.hf.windows import layer_windows, simplest_window
+from transformer.convert.hf.windows import layer_windows, shortest_pattern, simplest_window
 from transformer.errors import UserError
+from transformer.plan import plan_of
 
 FAMILIES = {
-    family.model_type: family
+    family.name: family
     for family in (
         *(decoders.GPT2, decoders.LLAMA, decoders.MISTRAL, decoders.QWEN2, decoders.QWEN3),
         *(encoders.BERT, encoders.ROBERTA, encoders.XLM_ROBERTA, encoders.DISTILBERT),
+        *(gemma.GEMMA2, gemma.GEMMA3, encoders.MPNET, encoders.MODERNBERT),
+        *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART),
     )
-}
-# Their name: ours. An export writes the first that fits.
-ACTIVATIONS = {name: name for name in ("gelu", "relu", "relu2", "silu")} | {
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "swish": "silu",
 }
 TRAINING_ONLY = ("dropout", "attention_dropout", "mlp_dropout", "init_std", "residual_init")
 # Keys of any family that put other code, files or weights in place of the usual ones.
@@ -46,16 +45,25 @@ REWRITTEN = (
 )
 
 
+def _family_of(settings: Mapping[str, Any]) -> Family:
+    model_type = settings.get("model_type")
+    candidates = [family for family in FAMILIES.values() if family.model_type == model_type]
+    if not candidates:
+        known = dict.fromkeys(family.model_type for family in FAMILIES.values())
+        raise UserError(f"The model_type {model_type!r} is not supported. These are: {', '.join(known)}.")
+    declared = optional(settings, "architectures", list, "config.json") or []
+    for family in candidates:
+        if all(name in family.architectures for name in declared):
+            return family
+    known = dict.fromkeys(name for family in candidates for name in family.architectures)
+    raise UserError(
+        f"The architecture {' with '.join(map(str, declared))} is not supported. These are: {', '.join(known)}."
+    )
+
+
 def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
     """A setting that would change the result and is not supported is refused by name. Others are ignored."""
-    family = FAMILIES.get(str(settings.get("model_type")))
-    if family is None:
-        raise UserError(
-            f"The model_type {settings.get('model_type')!r} is not supported. These are: {', '.join(FAMILIES)}."
-        )
-    for name in optional(settings, "architectures", list, "config.json") or ():
-        if name not in family.architectures:
-            raise UserError(f"The architecture {name} is not supported. These are: {', '.join(family.architectures)}.")
+    family = _family_of(settings)
     only_values: dict[str, Any] = {key: {} for key in REFUSED} | dict(family.required)
     for key, only in only_values.items():
         if settings.get(key, only) not in (only, None):
@@ -64,17 +72,14 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
     settings = {**settings, **renamed}
     fields = {"mlp_dropout": 0.0, **family.fixed}
     fields |= {ours: settings.get(key, default) for ours, (key, default) in family.settings.items()}
-    if str(fields["activation"]) not in ACTIVATIONS:
-        raise UserError(
-            f"The activation {fields['activation']!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
-        )
-    fields["activation"] = ACTIVATIONS[fields["activation"]]
-    return family, Config(**fields | family.read(settings))
+    fields |= family.read(settings)
+    fields["activation"] = read_activation(fields["activation"])
+    return family, Config(**fields)
 
 
 def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a config.json that no Config holds, such as its token ids and labels."""
-    ours = {*REWRITTEN, *family.synonyms, *(key for key, _ in family.settings.values())}
+    ours = {*REWRITTEN, *family.rewritten, *family.synonyms, *(key for key, _ in family.settings.values())}
     if "pad_token_id" in family.required:
         ours.add("pad_token_id")
     return {key: value for key, value in settings.items() if key not in ours}
@@ -83,14 +88,20 @@ def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any
 def _explicit(config: Config) -> dict[str, Any]:
     """A Config's fields, with each "same as that one" spelled out."""
     record = to_record(config) | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "d_ff": config.ff_size}
-    record["window"] = simplest_window(layer_windows(config), config.max_len)
-    follows = {"qkv_bias": config.bias, "mlp_bias": config.bias, "attention_dropout": config.dropout}
+    deepest = config.replace(num_layers=max(config.num_layers, config.encoder_layers))
+    record["window"] = simplest_window(layer_windows(deepest), config.max_len)
+    for name in BY_LAYER:
+        record[name] = shortest_pattern([getattr(layer, name) for layer in plan_of(deepest).layers])
+    follows = {
+        **dict.fromkeys(("qkv_bias", "mlp_bias"), config.bias),
+        **dict.fromkeys(("attention_dropout", "mlp_dropout"), config.dropout),
+        "attention_scale": config.head_size**-0.5,
+    }
     return record | {name: value for name, value in follows.items() if record[name] is None}
 
 
 def _write(family: Family, config: Config) -> dict[str, Any]:
-    fields = _explicit(config)
-    fields["activation"] = next(theirs for theirs, ours in ACTIVATIONS.items() if ours == config.activation)
+    fields = _explicit(config) | {"activation": write_activation(config)}
     bare, with_head, *_ = family.architectures
     settings = {"model_type": family.model_type, "architectures": [with_head if config.has_head else bare]}
     return settings | {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)
@@ -103,10 +114,15 @@ def _misfits(family: Family, config: Config) -> list[str]:
     except UserError as error:
         return [str(error)] * len(to_record(config))  # once for each setting, so that it is the worst fit
 
+    idle = idle_fields(config)
+
     def fits(name: str, value: Any) -> bool:
-        is_unused = name in TRAINING_ONLY or (name.startswith("rope_") and config.positions != "rotary")
-        if is_unused or value == theirs[name] or (name, value) == ("head", "none"):
+        if name in TRAINING_ONLY or name in idle or value == theirs[name]:
             return True
+        if name == "head":  # a folder may lack its head, or only that head's bias
+            return value == "none" or (value, theirs[name]) == ("linear", "biased")
+        if name.endswith("_scale"):  # a square root, which can be rounded in more than one way
+            return math.isclose(value, theirs[name])
         zeros_can_stand_in = name.endswith("bias") or (name == "num_token_types" and theirs[name] == 1)
         return zeros_can_stand_in and not value
 

@@ -26,6 +26,7 @@ from transformer.storage.stored import Opened
 from transformer.text.tokenizer import Tokenizer
 
 ADAPTER = "adapter_config.json"
+START = "decoder_start_token_id"
 OLDER_TOKENIZERS = ("tokenizer_config.json", "vocab.txt", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
 
 
@@ -55,13 +56,16 @@ def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any]
 
 def open_hf(folder: Path) -> Opened:
     settings, family, config = _read_model_settings(folder, folder)
-    tensors = Tensors(folder, family)
+    tensors = Tensors(folder, family, settings)
+    config = tensors.settle_bias(config)
     declares_head = settings.get("architectures") == [family.architectures[1]]
     if not declares_head or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
 
     generation = read_generation(folder, settings)
+    if config.encoder_layers:
+        config = config.replace(start_token=_start_token(config, generation))
     tokenizer = None
     if (folder / "tokenizer.json").exists():
         tokenizer = read_tokenizer_folder(folder, config.vocab_size)
@@ -69,7 +73,7 @@ def open_hf(folder: Path) -> Opened:
 
     others = {key: value for key, value in other_settings(family, settings).items() if key not in GENERATION_KEYS}
     details = {
-        "family": family.model_type,
+        "family": family.name,
         "pooling": read_pooling(folder),
         "config": _beyond(others, _token_ids(tokenizer, config) | family.write(config)),
         "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
@@ -78,6 +82,12 @@ def open_hf(folder: Path) -> Opened:
     }
     details = {key: value for key, value in details.items() if value}
     return config, tokenizer, details, functools.partial(tensors.load, config)
+
+
+def _start_token(config: Config, generation: Mapping[str, Any]) -> Any:
+    """The id that transformers' generate begins with."""
+    choices = (generation.get(START), config.start_token, generation.get("bos_token_id"))
+    return next((choice for choice in choices if choice is not None), None)
 
 
 def _beyond(declared: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,6 +109,8 @@ def _generation_ids(tokenizer: Tokenizer | None, config: Config) -> dict[str, An
     ids = _token_ids(tokenizer, config)
     if tokenizer is not None and tokenizer.end_ids:
         ids["eos_token_id"] = tokenizer.end_ids
+    if config.encoder_layers:
+        ids[START] = config.start_token
     return ids
 
 
@@ -114,7 +126,7 @@ def _generation(tokenizer: Tokenizer | None, config: Config, details: Mapping[st
 def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
     settings = write_config(config, details.get("family"))
     family, theirs = read_config(settings)
-    source = details if family.model_type == details.get("family") else {}  # its keys and tensors fit no other
+    source = details if family.name == details.get("family") else {}  # its keys and tensors fit no other
     settings = _token_ids(tokenizer, config) | settings | source.get("config", {})
     if tokenizer is None and details.get("unread_tokenizer"):
         message = f"{path} gets no tokenizer, because its source had no tokenizer.json. Copy the source's files over."
@@ -126,6 +138,6 @@ def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | N
         if tokenizer is not None:
             own_limit = None if "family" in details else config.max_len
             write_tokenizer_folder(folder, tokenizer, family.model_type, own_limit)
-        if config.causal and (tokenizer is not None or "generation" in details):
+        if config.causal and (tokenizer is not None or "generation" in details or config.encoder_layers):
             write_json(folder / GENERATION, _generation(tokenizer, config, details))
-        write_weights(folder, params, family, theirs.replace(head=config.head), source.get("spare"))
+        write_weights(folder, params, family, theirs.replace(head=config.head), settings, source.get("spare"))

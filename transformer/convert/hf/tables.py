@@ -16,15 +16,24 @@ class Layout:
     read: Callable[[np.ndarray], np.ndarray] = lambda x: x
     write: Callable[[np.ndarray], np.ndarray] = lambda x: x
     pieces: int = 1
+    axis: int = -1  # of theirs, along which the pieces lie
 
 
 SAME = Layout()
 TRANSPOSED = Layout(np.transpose, np.transpose)
+ONE_ROW = Layout(lambda x: x[0], lambda x: x[None])
+# Gemma's norms multiply by 1 + w. The sum is taken in float32, whatever the file holds.
+LESS_ONE = Layout(lambda x: x.astype(np.float32) + 1, lambda x: (x.astype(np.float32) - 1).astype(x.dtype))
 
 
 def third(index: int) -> Layout:
     """One of q, k and v, which lie side by side along the last axis. List the three in order."""
     return Layout(lambda x: np.split(x, 3, -1)[index], pieces=3)
+
+
+def fused(index: int, count: int) -> Layout:
+    """The kernel or bias of one of `count` layers that share a torch Linear. List them in order."""
+    return Layout(lambda x: np.split(x, count)[index].T, np.transpose, pieces=count, axis=0)
 
 
 def after_rows(count: int) -> Layout:
@@ -39,12 +48,16 @@ def linear(ours: str, theirs: str, kernel: Layout = TRANSPOSED, bias: Layout = S
     return {f"{ours}/kernel": (f"{theirs}.weight", kernel), f"{ours}/bias": (f"{theirs}.bias", bias)}
 
 
-def norm(ours: str, theirs: str) -> Tensors:
-    return {f"{ours}/scale": (f"{theirs}.weight", SAME), f"{ours}/bias": (f"{theirs}.bias", SAME)}
+def norm(ours: str, theirs: str, scale: Layout = SAME) -> Tensors:
+    return {f"{ours}/scale": (f"{theirs}.weight", scale), f"{ours}/bias": (f"{theirs}.bias", SAME)}
 
 
 def table(ours: str, theirs: str, layout: Layout = SAME) -> Tensors:
     return {ours: (f"{theirs}.weight", layout)}
+
+
+def under(folder: str, tensors: Tensors) -> Tensors:
+    return {f"{folder}/{path}": row for path, row in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -55,11 +68,22 @@ class Family:
     fixed: Mapping[str, Any]  # Config fields that all members share
     settings: Mapping[str, tuple[str, Any]]  # Config field: (their key, its default)
     tensors: Tensors  # a row is used only if the Config has that weight
+    gated_tensors: Tensors = field(default_factory=dict)  # rows that replace those if the Config is gated
     required: Mapping[str, Any] = field(default_factory=dict)  # their key: the only value we compute
     ignored: str = "$^"  # a pattern for tensors that do not change the result
     spare: str = "$^"  # and for those that only other programs use, which an export must still have
     synonyms: Mapping[str, str] = field(default_factory=dict)  # a second name for a key, which wins: its first
     aliases: Mapping[str, str] = field(default_factory=dict)  # a second name for a tensor: its first
+    token_copies: tuple[str, ...] = ()  # the token table again, as each stack's own
+    unties_copies: bool = False  # whether tie_word_embeddings=false makes transformers need those
+    # For a config.json, a pattern for tensors that we have and it lacks. They are read as changing nothing.
+    absent: Callable[[Mapping[str, Any]], str] = lambda settings: "$^"
     # For settings that are not one key each: Config fields from their config.json, and the reverse.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda settings: {}
     write: Callable[[Config], dict[str, Any]] = lambda config: {}
+    rewritten: tuple[str, ...] = ()  # the keys of those two, which an export never takes from its source
+    variant: str = ""  # sets it apart from another family of the same model_type
+
+    @property
+    def name(self) -> str:
+        return f"{self.model_type}-{self.variant}" if self.variant else self.model_type

@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from transformer.convert.hf.keys import optional
 from transformer.text.tokenizer import END
 
 Backend = tokenizers.Tokenizer
@@ -99,19 +100,50 @@ def _llama(backend: Backend, settings: Settings) -> Steps:
     return {"normalizer": None, "pre_tokenizer": split, "decoder": decoders.Sequence(decoding)}
 
 
-def _xlm_roberta(backend: Backend, settings: Settings) -> Steps:
-    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+def _mpnet(backend: Backend, settings: Settings) -> Steps:
+    closing, opening = _pairs(backend, settings, "sep_token", "cls_token")
+    wrap = processors.RobertaProcessing(closing, opening, add_prefix_space=False)
+    return _bert(backend, settings) | {"post_processor": wrap}
+
+
+def _gemma(backend: Backend, settings: Settings) -> Steps:
+    return {
+        "normalizer": normalizers.Replace(" ", SPACE),
+        "pre_tokenizer": pre_tokenizers.Split(" ", "merged_with_previous"),
+        "decoder": decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]),
+    }
+
+
+def _sentencepiece(backend: Backend, scheme: str) -> Steps:
     split = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, scheme)]
     tables = [step for step in _members(backend.normalizer) if isinstance(step, normalizers.Precompiled)]
-    pairs = _pairs(backend, settings, "bos_token", "eos_token")
-    opening, closing = (name for name, _ in pairs)
-    single = [opening, "$A", closing]
     return {
         "normalizer": tables[0] if tables else None,
         "pre_tokenizer": pre_tokenizers.Sequence(split),
         "decoder": decoders.Metaspace(SPACE, scheme),
-        "post_processor": processors.TemplateProcessing(single, [*single, closing, "$B", closing], pairs),
     }
+
+
+def _xlm_roberta(backend: Backend, settings: Settings) -> Steps:
+    pairs = _pairs(backend, settings, "bos_token", "eos_token")
+    opening, closing = (name for name, _ in pairs)
+    single = [opening, "$A", closing]
+    wrap = processors.TemplateProcessing(single, [*single, closing, "$B", closing], pairs)
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    return _sentencepiece(backend, scheme) | {"post_processor": wrap}
+
+
+def _t5(backend: Backend, settings: Settings) -> Steps:
+    pairs = _pairs(backend, settings, "eos_token")
+    closing = pairs[0][0]
+    wrap = processors.TemplateProcessing(["$A", closing], ["$A", closing, "$B", closing], pairs)
+    return _sentencepiece(backend, "always") | {"post_processor": wrap}
+
+
+def _sentinels(settings: Settings) -> list[str]:
+    """The tokens that stand for T5's hidden spans."""
+    count = optional(settings, "extra_ids", int, "tokenizer_config.json")
+    return [f"<extra_id_{number}>" for number in range(100 if count is None else count)]
 
 
 @dataclass(frozen=True)
@@ -121,13 +153,16 @@ class TokenizerClass:
     tokens: Mapping[str, str | None]  # each role's default
     wraps_with: tuple[str, ...] = ()  # the roles that it puts around a text
     byte_level: bool = False
+    unknown_id: int = 3  # in a Unigram vocabulary
+    more_tokens: Callable[[Settings], list[str]] = lambda settings: []  # special tokens that have no role
+    pads_left: bool = False
 
     def fits(self, backend: Backend, settings: Settings) -> bool:
         """Whether the vocabulary is of this class's kind. If not, the class would garble text."""
         if not isinstance(backend.model, self.model) or bool(_byte_steps(backend)) != self.byte_level:
             return False
         needed = [token_text(settings.get(role, self.tokens[role])) for role in self.wraps_with]
-        if self.steps is _llama:
+        if self.steps in (_llama, _gemma):
             needed.append(SPACE)
         return all(name is not None and backend.token_to_id(name) is not None for name in needed)
 
@@ -160,6 +195,9 @@ class TokenizerClass:
         """Whether transformers, with this class, would tokenise as the backend does."""
         if not self.fits(backend, settings) or self.changes(backend, settings):
             return False
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        if not added.issuperset(self.more_tokens(settings)):
+            return False
         model = backend.model
         if isinstance(model, models.WordPiece):
             unknown = token_text(settings.get("unk_token", self.tokens["unk_token"]))
@@ -167,7 +205,7 @@ class TokenizerClass:
             return options == (unknown, "##", 100)
         if isinstance(model, models.Unigram):
             options = _described(model)
-            return (options["unk_id"], options["byte_fallback"]) == (3, False)
+            return (options["unk_id"], options["byte_fallback"]) == (self.unknown_id, False)
         if model.dropout or model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix:
             return False
         if self.byte_level:
@@ -179,6 +217,8 @@ _GPT2 = {"bos_token": END, "eos_token": END, "unk_token": END}
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _ROBERTA = _LLAMA | {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
 _BERT = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_GEMMA = {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
+_T5 = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _ENDS = ("cls_token", "sep_token")
 
 CLASSES = {
@@ -187,11 +227,18 @@ CLASSES = {
         models.BPE, _qwen2, {**_GPT2, "bos_token": None, "pad_token": END}, byte_level=True
     ),
     "RobertaTokenizer": TokenizerClass(models.BPE, _roberta, _ROBERTA, _ENDS, byte_level=True),
-    "LlamaTokenizer": TokenizerClass(models.BPE, _llama, _LLAMA),
+    "LlamaTokenizer": TokenizerClass(models.BPE, _llama, _LLAMA, pads_left=True),
     "BertTokenizer": TokenizerClass(models.WordPiece, _bert, _BERT, _ENDS),
     "XLMRobertaTokenizer": TokenizerClass(models.Unigram, _xlm_roberta, _ROBERTA, ("bos_token", "eos_token")),
 }
 CLASSES |= {f"{name}Tokenizer": CLASSES["BertTokenizer"] for name in ("DistilBert", "Electra", "MobileBert")}
+GENERAL = tuple(CLASSES)  # an export of any family may name these for a tokenizer that names none
+CLASSES |= {
+    "BartTokenizer": CLASSES["RobertaTokenizer"],
+    "GemmaTokenizer": TokenizerClass(models.BPE, _gemma, _GEMMA, pads_left=True),
+    "MPNetTokenizer": TokenizerClass(models.WordPiece, _mpnet, _ROBERTA | {"unk_token": "[UNK]"}, _ENDS),
+    "T5Tokenizer": TokenizerClass(models.Unigram, _t5, _T5, ("eos_token",), unknown_id=2, more_tokens=_sentinels),
+}
 
 USUAL_CLASS = {
     "gpt2": "GPT2Tokenizer",
@@ -201,13 +248,18 @@ USUAL_CLASS = {
     "distilbert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
+    "mpnet": "MPNetTokenizer",
+    "gemma2": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
+    "t5": "T5Tokenizer",
+    "bart": "RobertaTokenizer",
 }
 
 
 def class_used(model_type: str | None, settings: Settings) -> str:
-    """The class that AutoTokenizer picks. For two families it overrules the folder, unless that has an auto_map."""
+    """The class that AutoTokenizer picks. For three families it overrules the folder, unless that has an auto_map."""
     named = settings.get("tokenizer_class")
-    overruled = model_type in ("mistral", "qwen2") and "auto_map" not in settings
+    overruled = model_type in ("mistral", "qwen2", "modernbert") and "auto_map" not in settings
     if overruled or named is None:
         return USUAL_CLASS.get(str(model_type), PLAIN)
     name = named.removesuffix("Fast")

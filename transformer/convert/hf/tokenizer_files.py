@@ -8,7 +8,15 @@ from typing import Any
 from tokenizers import AddedToken
 
 from transformer.convert.hf.keys import checked, optional, read_optional
-from transformer.convert.hf.tokenizer_classes import CLASSES, PLAIN, USUAL_CLASS, Backend, class_used, token_text
+from transformer.convert.hf.tokenizer_classes import (
+    CLASSES,
+    GENERAL,
+    PLAIN,
+    USUAL_CLASS,
+    Backend,
+    class_used,
+    token_text,
+)
 from transformer.errors import UserError
 from transformer.storage.files import write_json, write_text
 from transformer.text.tokenizer import USUAL_NAMES, Tokenizer, read_tokenizer
@@ -49,13 +57,15 @@ def read_tokenizer_folder(folder: Path, rows: int | None = None) -> Tokenizer:
     known = CLASSES.get(name)
     if known is None and name != PLAIN:
         warnings.warn(f"The tokenizer_class {name} of {folder} is not applied: tokenizer.json is used.", stacklevel=2)
+    more = []
     if known is not None and known.fits(backend, settings):
         settings = _defaults(name, backend) | settings
-        if name == "LlamaTokenizer":
+        if known.pads_left:
             settings.setdefault("padding_side", "left")
         changed |= known.apply(backend, settings)
+        more = [AddedToken(text, special=True) for text in known.more_tokens(settings)]
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    named = [token for token in _named_tokens(folder, settings) if token.content not in added]
+    named = [token for token in (*_named_tokens(folder, settings), *more) if token.content not in added]
     changed |= _add_tokens(backend, named, rows)
 
     if changed:
@@ -187,7 +197,7 @@ def write_tokenizer_folder(folder: Path, tokenizer: Tokenizer, model_type: str, 
     backend = tokenizer.backend
     settings = _plain_settings(tokenizer)
     if settings and "tokenizer_class" not in settings:
-        candidates = [USUAL_CLASS.get(model_type), *CLASSES]
+        candidates = [USUAL_CLASS.get(model_type), *GENERAL]
         faithful = (name for name in candidates if name and CLASSES[name].reproduces(backend, settings))
         settings["tokenizer_class"] = next(faithful, PLAIN)
     settings.setdefault("tokenizer_class", PLAIN)

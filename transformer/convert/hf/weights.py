@@ -6,9 +6,9 @@ import errno
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from transformer.parts import Params
 from transformer.storage import files
 from transformer.storage.stored import targets
 from transformer.trees import flatten, unflatten
-from transformer.weights.spec import model_spec
+from transformer.weights.spec import is_stacked, model_spec
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
@@ -60,11 +60,32 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
+class Row(NamedTuple):
+    """One of their tensors, and its place in our tree."""
+
+    path: str
+    layer: int | None  # its index, if our weight is stacked
+    name: str
+    layout: Layout
+
+
+def _rows(family: Family, config: Config) -> Iterator[Row]:
+    spec = flatten(model_spec(config))
+    tensors = family.tensors | family.gated_tensors if config.gated else family.tensors
+    for path, (name, layout) in tensors.items():
+        if path not in spec:
+            continue
+        layers = range(spec[path].shape[0]) if is_stacked(spec[path]) else [None]
+        for layer in layers:
+            yield Row(path, layer, name.format(layer), layout)
+
+
 class Tensors:
     """A folder's tensors, under the names that the family's table uses."""
 
-    def __init__(self, folder: Path, family: Family) -> None:
+    def __init__(self, folder: Path, family: Family, settings: Mapping[str, Any]) -> None:
         self.folder, self.family = folder, family
+        self.absent = re.compile(family.absent(settings))
         self.places: dict[str, tuple[Path, str]] = {}
         self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self.spare: dict[str, tuple[Path, str]] = {}
@@ -83,6 +104,21 @@ class Tensors:
                         self.headers[name] = (tuple(part.get_shape()), part.get_dtype())
         for alias, name in family.aliases.items():
             self._rename(alias, name)
+        self._merge_token_copies()
+
+    def _merge_token_copies(self) -> None:
+        """A stack reads its own copy of the token table if the file has one. We hold one table for both."""
+        table = self.family.tensors["embed/tokens"][0]
+        used = {name if name in self.places else table for name in self.family.token_copies}
+        stored = sorted(used & self.places.keys())
+        for other in stored[1:]:
+            if not np.array_equal(self.read(stored[0]), self.read(other)):
+                raise UserError(
+                    f"{stored[0]} and {other} in {self.folder} differ. "
+                    "An encoder and a decoder with token tables of their own are not supported."
+                )
+        for name in self.family.token_copies:
+            self._rename(name, table)
 
     def _rename(self, old: str, new: str) -> None:
         if old in self.places:
@@ -100,15 +136,22 @@ class Tensors:
         tensors = {name: self.read(name).astype(np.float32) for name in self.spare}
         return base64.b64encode(safetensors.numpy.save(tensors)).decode()
 
+    def settle_bias(self, config: Config) -> Config:
+        """Many a BART folder leaves out the bias of its logits."""
+        lacks_bias = config.head == "biased" and self.family.tensors["head/bias"][0] not in self.places
+        return config.replace(head="linear") if lacks_bias else config
+
     def settle_head(self, config: Config) -> Config:
         """The files, not config.json, show whether there is a head and whether it has a table of its own."""
+        if not config.has_head:
+            return config
         table, head = (self.family.tensors[f"{part}/tokens"][0] for part in ("embed", "head"))
         if config.tie_embeddings and head in self.places:
             if table not in self.places or np.array_equal(self.read(table), self.read(head)):
                 self._rename(head, table)
             else:
                 config = config.replace(tie_embeddings=False)
-        own = {name for path, name, _ in _rows(self.family, config) if path.startswith("head/")}
+        own = {row.name for row in _rows(self.family, config) if row.path.startswith("head/")}
         lacks_head = bool(own) and own.isdisjoint(self.places)
         return config.replace(head="none") if lacks_head else config
 
@@ -116,11 +159,13 @@ class Tensors:
         """Every tensor is needed, is there, and has the right shape, before any is read."""
         spec = flatten(model_spec(config))
         wanted = {}
-        for path, name, layout in _rows(self.family, config):
-            shape = spec[path].shape[1:] if path.startswith("blocks/") else spec[path].shape
-            stand_in = np.broadcast_to(False, shape)  # it takes no memory
-            *leading, last = layout.write(stand_in).shape
-            wanted[name] = (*leading, last * layout.pieces)
+        for path, layer, name, layout in _rows(self.family, config):
+            if self.absent.fullmatch(name):
+                continue
+            stand_in = np.broadcast_to(False, spec[path].shape)  # it takes no memory
+            sizes = list(layout.write(stand_in if layer is None else stand_in[layer]).shape)
+            sizes[layout.axis] *= layout.pieces
+            wanted[name] = tuple(sizes)
         missing, extra = wanted.keys() - self.places, self.places.keys() - wanted
         for problem, names in (("lacks", missing), ("has the unexpected", extra)):
             if names:
@@ -138,42 +183,46 @@ class Tensors:
 
     def load(self, config: Config, dtype: str, mesh: Mesh | None) -> Params:
         """One weight at a time, straight onto its devices."""
+        rows = defaultdict(list)
+        for row in _rows(self.family, config):
+            rows[row.path].append(row)
         params = {}
         for path, target in flatten(targets(model_spec(config), dtype, mesh)).items():
-            name, layout = self.family.tensors[path]
-            if path.startswith("blocks/"):
-                host = np.empty(target.shape, target.dtype)
-                for layer in range(config.num_layers):
-                    host[layer] = layout.read(self.read(name.format(layer)))
+            first = rows[path][0]
+            if first.layer is None and first.name in self.places:
+                host = np.ascontiguousarray(self._ours(first), target.dtype)  # with no copy, if none is needed
             else:
-                host = np.ascontiguousarray(layout.read(self.read(name)), target.dtype)
+                host = np.empty(target.shape, target.dtype)
+                for row in rows[path]:
+                    host[row.layer] = self._ours(row)
             placed = jax.make_array_from_callback(target.shape, target.sharding, host.__getitem__)
             params[path] = placed.block_until_ready()
         return unflatten(params)
 
-
-def _rows(family: Family, config: Config) -> Iterator[tuple[str, str, Layout]]:
-    """(our path, their name, layout) for each tensor of this model, layer by layer."""
-    spec = flatten(model_spec(config))
-    for path, (name, layout) in family.tensors.items():
-        if path in spec:
-            for layer in range(config.num_layers if path.startswith("blocks/") else 1):
-                yield path, name.format(layer), layout
+    def _ours(self, row: Row) -> np.ndarray | float:
+        if self.absent.fullmatch(row.name):
+            return 1.0 if row.path.endswith("/scale") else 0.0
+        return row.layout.read(self.read(row.name))
 
 
-def write_weights(folder: Path, params: Params, family: Family, config: Config, spare: str | None = None) -> None:
-    """`config` is the family's: a bias that it has and `params` lacks is written as zeros."""
+def write_weights(
+    folder: Path, params: Params, family: Family, config: Config, settings: Mapping[str, Any], spare: str | None = None
+) -> None:
+    """`config` and `settings` are the family's: a bias that it has and `params` lacks is written as zeros."""
     flat = {path: np.asarray(x) for path, x in flatten(params).items()}
     spec = flatten(model_spec(config))
     prefix = family.prefix if config.has_head else ""
-    pieces, layers = defaultdict(list), defaultdict[str, int](int)
-    for path, name, layout in _rows(family, config):
+    pieces, axes = defaultdict(list), {}
+    absent = re.compile(family.absent(settings))
+    for path, layer, name, layout in _rows(family, config):
+        if absent.fullmatch(name):
+            continue
         x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
-        if path.startswith("blocks/"):
-            x = x[layers[path]]
-            layers[path] += 1
         stored_name = name if path.startswith("head/") else prefix + name
-        pieces[stored_name].append(layout.write(x))
+        pieces[stored_name].append(layout.write(x if layer is None else x[layer]))
+        axes[stored_name] = layout.axis
+    if family.unties_copies and not config.tie_embeddings:
+        pieces.update({prefix + name: [flat["embed/tokens"]] for name in family.token_copies})
     if spare is not None:
         for name, x in safetensors.numpy.load(base64.b64decode(spare)).items():
             in_body = name.startswith("pooler.")
@@ -188,7 +237,7 @@ def write_weights(folder: Path, params: Params, family: Family, config: Config, 
     for number, names in enumerate(shards.values(), 1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes wrong data for an array that is not contiguous.
-        tensors = {name: np.ascontiguousarray(np.concatenate(pieces[name], -1)) for name in names}
+        tensors = {name: np.ascontiguousarray(np.concatenate(pieces[name], axes.get(name, -1))) for name in names}
         try:
             safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:

@@ -1,0 +1,106 @@
+"""Rotary settings in config.json: one set for the model, or one for each kind of layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformer.config import Config
+from transformer.convert.hf.keys import checked, optional
+from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, shortest_pattern
+from transformer.errors import UserError
+from transformer.plan import plan_of
+
+LLAMA3_ROPE = {
+    "rope_low_freq_factor": "low_freq_factor",
+    "rope_high_freq_factor": "high_freq_factor",
+    "rope_original_len": "original_max_position_embeddings",
+}
+BY_LAYER = ("rope_theta", "rope_factor")  # the fields in which layers may differ
+
+
+def read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    rope = optional(settings, key, dict, "config.json") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise UserError(f"{key} for each kind of layer is not supported.")
+    if original := settings.get("original_max_position_embeddings"):
+        rope = rope | {"original_max_position_embeddings": original}
+    return _fields({"rope_theta": settings.get("rope_theta", 10_000.0)} | rope, settings)
+
+
+def _fields(rope: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear and llama3 are.")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported.")
+    for key in ("rope_theta", "factor"):
+        if isinstance(rope.get(key), list):
+            raise UserError(f"The rotary {key} in config.json must be one number. It is {rope[key]}.")
+    fields = {"rope_theta": rope["rope_theta"]}
+    if kind != "default":
+        fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
+    if kind == "llama3":
+        fields |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items()}
+        fields["rope_original_len"] = fields["rope_original_len"] or settings.get("max_position_embeddings")
+    return fields
+
+
+def _scaling(layer: Config) -> dict[str, Any] | None:
+    if layer.rope_scaling == "none":
+        return None
+    scaling: dict[str, Any] = {"rope_type": layer.rope_scaling, "factor": layer.rope_factor}
+    if layer.rope_scaling == "llama3":
+        scaling |= {theirs: getattr(layer, ours) for ours, theirs in LLAMA3_ROPE.items()}
+    return scaling
+
+
+def write_rope(config: Config) -> dict[str, Any]:
+    """The older form, which every version of transformers reads.
+
+    It holds the first layer's settings, so layers that differ do not survive the round trip that an export checks.
+    """
+    first = plan_of(config).period[0]
+    return {"rope_theta": first.rope_theta, "rope_scaling": _scaling(first)}
+
+
+Bases = Mapping[str, tuple[str, float]]  # a kind of layer: (the older key for its rope_theta, its default)
+
+
+def read_rope_by_kind(
+    settings: Mapping[str, Any], kinds: list[str], bases: Bases, scaled: tuple[str, ...]
+) -> dict[str, Any]:
+    """`kinds` has each layer's kind. The older key rope_scaling applies to the kinds in `scaled`."""
+    declared = optional(settings, "rope_parameters", dict, "config.json") or {}
+    if not declared.keys() <= {FULL, SLIDING}:
+        raise UserError(f"rope_parameters in config.json must have the keys {FULL} and {SLIDING}.")
+    older_scaling = optional(settings, "rope_scaling", dict, "config.json") or {}
+
+    by_kind = {}
+    for kind in set(kinds):
+        rope = checked(declared.get(kind) or {"rope_type": "default"}, dict, f"rope_parameters.{kind}", "config.json")
+        if kind in scaled:
+            rope = rope | older_scaling
+        by_kind[kind] = _fields({"rope_theta": settings.get(*bases[kind])} | rope, settings)
+
+    fields: dict[str, Any] = {}
+    for own in by_kind.values():
+        for name, value in own.items():
+            if name not in BY_LAYER and fields.setdefault(name, value) != value:
+                raise UserError("rope_parameters with another scaling for each kind of layer is not supported.")
+    for name in BY_LAYER:  # a kind with no scaling has a factor of 1
+        fields[name] = shortest_pattern([by_kind[kind].get(name, 1.0) for kind in kinds])
+    return fields
+
+
+def write_rope_by_kind(config: Config, bases: Bases) -> dict[str, Any]:
+    """rope_parameters, and the older keys for the two bases. One layer speaks for all of its kind."""
+    layers = plan_of(config).layers
+    examples = dict(zip(layer_kinds(config), layers, strict=True))
+    keys: dict[str, Any] = {"rope_parameters": {}}
+    for kind, (older_key, _) in bases.items():
+        layer = examples.get(kind, layers[0])
+        scaling = _scaling(layer) if layer.rope_factor != 1 else None
+        keys["rope_parameters"][kind] = {"rope_type": "default", "rope_theta": layer.rope_theta} | (scaling or {})
+        keys[older_key] = layer.rope_theta
+    return keys
