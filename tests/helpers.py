@@ -1,5 +1,6 @@
 """Small models, small corpora and comparisons that many tests share."""
 
+import contextlib
 import json
 import random
 import subprocess
@@ -64,6 +65,17 @@ def close(actual, expected, tolerance=2e-5):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         assert a.shape == b.shape
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * max(1, np.abs(b).max()), equal_nan=False)
+
+
+@contextlib.contextmanager
+def unoptimised():
+    """For a tiny model among the parity tests, where compiling would be nearly all of its time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def same_bits(a, b):

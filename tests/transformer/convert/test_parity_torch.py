@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import normal
+from helpers import normal, unoptimised
 
 import transformer as tj
 from train.bench.harness import started
@@ -67,6 +67,87 @@ def test_outputs_and_gradients_match_pytorch(changes, causal, padded):
     for path, grad in (flatten(by_params) | {"x": by_x}).items():
         scale = np.abs(expected[path.replace("k/bias", "q/bias")]).max()  # a key bias has no gradient but rounding
         assert np.abs(grad - expected[path]).max() < 1e-4 * scale, path
+
+
+def with_decoder(whole, final_norm=True, final_bias=None, **changes):
+    """A Transformer, or only its decoder."""
+    import torch
+
+    torch.manual_seed(0)
+    settings = dict(d_model=32, nhead=4, dim_feedforward=48, dropout=0.0, batch_first=True) | changes
+    module = torch.nn.Transformer(num_encoder_layers=3, num_decoder_layers=2, **settings)
+    for stack in (module.encoder, module.decoder):
+        if not final_norm:
+            stack.norm = None
+        elif final_bias is not None:
+            stack.norm = torch.nn.LayerNorm(32, bias=final_bias)
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight += 0.05 * torch.randn_like(weight)
+    return module if whole else module.decoder
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize(
+    ("whole", "changes", "causal"),
+    [
+        (True, {}, True),
+        (True, dict(norm_first=True, activation="gelu", layer_norm_eps=1e-2), False),
+        (True, dict(bias=False, final_norm=False), True),
+        (False, dict(final_norm=False), True),
+        (False, dict(norm_first=True, final_bias=False), True),
+        (False, dict(bias=False, final_bias=True), False),
+    ],
+    ids=str,
+)
+@unoptimised()
+def test_decoders_and_whole_transformers_match_pytorch(whole, changes, causal):
+    import torch
+
+    module, x, source = with_decoder(whole, **changes), normal(2, 7, 32), normal(2, 11, 32, seed=2)
+    real, real_source = np.arange(7) < np.array([[7], [4]]), np.arange(11) < np.array([[3], [11]])
+    probe = normal(2, 7, 32, seed=1) * real[..., None]
+    params, config = tj.from_torch(module, causal=causal)
+    config = config.replace(scan=True)  # it compiles sooner
+
+    def total(params, x, source):
+        out = tj.forward(params, None, config, embeddings=x, mask=real, source=source, source_mask=real_source).hidden
+        return (out * probe).sum(), out
+
+    (by_params, by_x, by_source), ours = jax.grad(total, (0, 1, 2), has_aux=True)(params, x, source)
+    target, memory = torch.tensor(x, requires_grad=True), torch.tensor(source, requires_grad=True)
+    masks = dict(tgt_key_padding_mask=torch.tensor(~real), memory_key_padding_mask=torch.tensor(~real_source))
+    if causal:
+        masks["tgt_mask"] = torch.tensor(~np.tri(7, dtype=bool))
+    if whole:
+        theirs = module(memory, target, src_key_padding_mask=torch.tensor(~real_source), **masks)
+    else:
+        theirs = module(target, memory, **masks)
+    (theirs * torch.tensor(probe)).sum().backward()
+    assert np.abs(ours - theirs.detach().numpy())[real].max() < 1e-5
+
+    for weight in module.parameters():
+        weight.data = weight.grad
+    expected = flatten(tj.from_torch(module)[0]) | {"x": target.grad.numpy(), "source": memory.grad.numpy()}
+    for path, grad in (flatten(by_params) | {"x": by_x, "source": by_source}).items():
+        scale = np.abs(expected[path.replace("k/bias", "q/bias")]).max()
+        stands_in = "final_bias" in changes and path.endswith("bias") and scale == 0  # PyTorch has no such weight
+        assert stands_in or np.abs(grad - expected[path]).max() < 1e-4 * scale, path
+
+
+def test_a_transformer_that_no_config_describes_is_refused():
+    import torch
+
+    module = with_decoder(whole=True)
+    module.encoder.norm = None
+    with pytest.raises(tj.UserError, match="differ in final_norm"):
+        tj.from_torch(module)
+    module.encoder = torch.nn.Identity()
+    with pytest.raises(tj.UserError, match="own TransformerEncoder here, got a Identity"):
+        tj.from_torch(module)
+    module.decoder.layers[1].norm3.eps = 0.1
+    with pytest.raises(tj.UserError, match="own TransformerDecoderLayer"):
+        tj.from_torch(module.decoder)
 
 
 def test_dropout_has_pytorchs_effect():
