@@ -1,6 +1,7 @@
-"""Encoder-decoder families: T5, its encoder alone, and BART."""
+"""Encoder-decoder families: T5, its encoder alone, BART and Blenderbot."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -86,7 +87,7 @@ def _read_t5(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write_t5(config: Config) -> dict[str, Any]:
     return _write_t5_network(config) | {
-        "num_layers": config.encoder_layers or 1,
+        "num_layers": config.encoder_layers,
         "num_decoder_layers": config.num_layers,
         "scale_decoder_outputs": config.logit_scale != 1,
     }
@@ -166,33 +167,54 @@ def _bart_stack(side: str) -> Tensors:
         | linear("blocks/mlp/up", f"{layer}.fc1")
         | linear("blocks/mlp/down", f"{layer}.fc2")
         | norm("blocks/mlp_norm", f"{layer}.final_layer_norm")
+        | norm("final_norm", f"{side}.layer_norm")
     )
 
 
-def _read_bart(settings: Mapping[str, Any]) -> dict[str, Any]:
-    for size, default in (("attention_heads", 16), ("ffn_dim", 4096)):
-        encoder, decoder = (settings.get(f"{side}_{size}", default) for side in ("encoder", "decoder"))
+def _read_bart(settings: Mapping[str, Any], defaults: Mapping[str, int]) -> dict[str, Any]:
+    """`defaults` has the sizes that transformers takes for keys that are left out."""
+    sizes = {key: positive(settings, key, "config.json") or default for key, default in defaults.items()}
+    for size in ("attention_heads", "ffn_dim"):
+        encoder, decoder = sizes[f"encoder_{size}"], sizes[f"decoder_{size}"]
         if encoder != decoder:
             raise UserError(
                 f"encoder_{size}={encoder} with decoder_{size}={decoder} is not supported: they must agree."
             )
-    width = positive(settings, "d_model", "config.json") or 1024
     is_scaled = optional(settings, "scale_embedding", bool, "config.json")
     return {
-        "encoder_layers": positive(settings, "encoder_layers", "config.json") or 12,
-        "embed_scale": width**0.5 if is_scaled else 1.0,
+        "d_model": sizes["d_model"],
+        "encoder_layers": sizes["encoder_layers"],
+        "num_layers": sizes["decoder_layers"],
+        "num_heads": sizes["decoder_attention_heads"],
+        "d_ff": sizes["decoder_ffn_dim"],
+        "embed_scale": sizes["d_model"] ** 0.5 if is_scaled else 1.0,
+    }
+
+
+def _bart_sizes(width: int, encoder_layers: int, decoder_layers: int, heads: int, units: int) -> dict[str, int]:
+    return {
+        "d_model": width,
+        "encoder_layers": encoder_layers,
+        "decoder_layers": decoder_layers,
+        "encoder_attention_heads": heads,
+        "decoder_attention_heads": heads,
+        "encoder_ffn_dim": units,
+        "decoder_ffn_dim": units,
     }
 
 
 def _write_bart(config: Config) -> dict[str, Any]:
-    return {
-        "encoder_layers": config.encoder_layers or 1,
-        "encoder_attention_heads": config.num_heads,
-        "encoder_ffn_dim": config.ff_size,
-        "scale_embedding": config.embed_scale != 1,
-        "is_encoder_decoder": True,
-    }
+    sizes = _bart_sizes(config.d_model, config.encoder_layers, config.num_layers, config.num_heads, config.ff_size)
+    return sizes | {"scale_embedding": config.embed_scale != 1, "is_encoder_decoder": True}
 
+
+def _write_blenderbot(config: Config) -> dict[str, Any]:
+    """transformers takes no null here, so a model with no start token does not survive the round trip."""
+    return _write_bart(config) | {"decoder_start_token_id": config.start_token or 0}
+
+
+BART_SIZES = _bart_sizes(1024, encoder_layers=12, decoder_layers=12, heads=16, units=4096)
+BLENDERBOT_SIZES = _bart_sizes(2560, encoder_layers=2, decoder_layers=24, heads=32, units=10240)
 
 BART = Family(
     "bart",
@@ -202,10 +224,6 @@ BART = Family(
     settings={
         "vocab_size": ("vocab_size", 50265),
         "max_len": ("max_position_embeddings", 1024),
-        "d_model": ("d_model", 1024),
-        "num_layers": ("decoder_layers", 12),
-        "num_heads": ("decoder_attention_heads", 16),
-        "d_ff": ("decoder_ffn_dim", 4096),
         "activation": ("activation_function", "gelu"),
         "tie_embeddings": ("tie_word_embeddings", True),
         "start_token": ("decoder_start_token_id", 2),
@@ -227,7 +245,26 @@ BART = Family(
     },
     token_copies=TOKEN_COPIES,
     unties_copies=True,
-    read=_read_bart,
+    read=functools.partial(_read_bart, defaults=BART_SIZES),
     write=_write_bart,
-    rewritten=("encoder_layers", "encoder_attention_heads", "encoder_ffn_dim", "scale_embedding"),
+    rewritten=(*BART_SIZES, "scale_embedding"),
+)
+
+# BART with each norm before its sublayer, which is the shape of our own defaults.
+BLENDERBOT = dataclasses.replace(
+    BART,
+    model_type="blenderbot",
+    architectures=("BlenderbotModel", "BlenderbotForConditionalGeneration"),
+    fixed={"head": "biased"},
+    settings={
+        **BART.settings,
+        "vocab_size": ("vocab_size", 8008),
+        "max_len": ("max_position_embeddings", 128),
+        "start_token": ("decoder_start_token_id", 1),
+    },
+    tensors=BART.tensors
+    | table("encoder/embed/positions", "encoder.embed_positions")
+    | table("embed/positions", "decoder.embed_positions"),
+    read=functools.partial(_read_bart, defaults=BLENDERBOT_SIZES),
+    write=_write_blenderbot,
 )

@@ -20,7 +20,7 @@ FAMILIES = {
         *(decoders.GPT2, decoders.LLAMA, decoders.MISTRAL, decoders.QWEN2, decoders.QWEN3),
         *(encoders.BERT, encoders.ROBERTA, encoders.XLM_ROBERTA, encoders.DISTILBERT),
         *(gemma.GEMMA2, gemma.GEMMA3, encoders.MPNET, encoders.MODERNBERT),
-        *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART),
+        *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART, encoder_decoders.BLENDERBOT),
     )
 }
 TRAINING_ONLY = ("dropout", "attention_dropout", "mlp_dropout", "init_std", "residual_init")
@@ -130,19 +130,21 @@ def _misfits(family: Family, config: Config) -> list[str]:
 
 
 def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
-    """The config.json of the first family that computes the same function."""
+    """The config.json of the first family that computes the same function. `preferred` is tried first."""
     for name in CODE:
         if getattr(config, name) is not None:
             raise UserError(f"A model with its own {name} fits no Hugging Face family. Save it with format='orbax'.")
     if config.vocab_size is None:
         raise UserError("A model with vocab_size=None fits no Hugging Face family. Save it with format='orbax'.")
-    misfits = {name: _misfits(family, config) for name, family in FAMILIES.items()}
-    fewest = min(map(len, misfits.values()))
-    nearest = [name for name in misfits if len(misfits[name]) == fewest]
-    closest = preferred if preferred in nearest else nearest[0]
-    if misfits[closest]:
-        raise UserError(
-            f"This model fits no Hugging Face family. The closest is {closest}, "
-            f"which cannot have {', '.join(dict.fromkeys(misfits[closest]))}."
-        )
-    return _write(FAMILIES[closest], config)
+    misfits = {}
+    for family in sorted(FAMILIES.values(), key=lambda family: family.name != preferred):
+        if family.has_encoder != (config.encoder_layers > 0):
+            continue
+        misfits[family.name] = _misfits(family, config)
+        if not misfits[family.name]:
+            return _write(family, config)
+    closest = min(misfits, key=lambda name: len(misfits[name]))
+    raise UserError(
+        f"This model fits no Hugging Face family. The closest is {closest}, "
+        f"which cannot have {', '.join(dict.fromkeys(misfits[closest]))}. Save it with format='orbax'."
+    )

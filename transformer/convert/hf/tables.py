@@ -87,3 +87,8 @@ class Family:
     @property
     def name(self) -> str:
         return f"{self.model_type}-{self.variant}" if self.variant else self.model_type
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it is an encoder and a decoder together."""
+        return any(path.startswith("encoder/") for path in self.tensors)

@@ -253,6 +253,7 @@ USUAL_CLASS = {
     "gemma3_text": "GemmaTokenizer",
     "t5": "T5Tokenizer",
     "bart": "RobertaTokenizer",
+    "blenderbot": "BlenderbotTokenizer",
 }
 
 

@@ -197,8 +197,8 @@ def write_tokenizer_folder(folder: Path, tokenizer: Tokenizer, model_type: str, 
     backend = tokenizer.backend
     settings = _plain_settings(tokenizer)
     if settings and "tokenizer_class" not in settings:
-        candidates = [USUAL_CLASS.get(model_type), *GENERAL]
-        faithful = (name for name in candidates if name and CLASSES[name].reproduces(backend, settings))
+        candidates = [USUAL_CLASS.get(model_type, PLAIN), *GENERAL]
+        faithful = (name for name in candidates if name in CLASSES and CLASSES[name].reproduces(backend, settings))
         settings["tokenizer_class"] = next(faithful, PLAIN)
     settings.setdefault("tokenizer_class", PLAIN)
 

@@ -1,0 +1,58 @@
+"""What the tables of T5, BART, MPNet, Gemma and ModernBERT refuse. test_parity_families.py checks what they compute."""
+
+import pytest
+from helpers import SMALL, byte_model, same_bits
+
+import transformer as tj
+from transformer.convert.hf.families import read_config, write_config
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+TWO_SCALINGS = {
+    SLIDING: dict(rope_type="linear", factor=2.0),
+    FULL: dict(rope_type="llama3", factor=2.0, low_freq_factor=1.0, high_freq_factor=4.0),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("t5", dict(architectures=["T5ForQuestionAnswering"]), "T5ForQuestionAnswering"),
+        ("t5", dict(feed_forward_proj="gated-mish"), "mish"),
+        ("t5", dict(num_decoder_layers="2"), "num_decoder_layers"),
+        ("bart", dict(architectures=["BartForSequenceClassification"]), "BartForSequenceClassification"),
+        ("bart", dict(encoder_ffn_dim=8), "encoder_ffn_dim=8"),
+        ("bart", dict(num_attention_heads=8), "encoder_attention_heads=8"),
+        ("mpnet", dict(relative_attention_num_buckets=64), "relative_attention_num_buckets"),
+        ("mpnet", dict(hidden_act="relu"), "hidden_act"),
+        ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("gemma3", {}, "'gemma3' is not supported.*gemma3_text"),
+        ("gemma3_text", dict(rope_scaling=dict(rope_type="yarn")), "yarn"),
+        ("gemma3_text", dict(rope_parameters=TWO_SCALINGS), "rope_parameters"),
+        ("modernbert", dict(classifier_activation="silu"), "hidden_activation"),
+        ("modernbert", dict(layer_types=[FULL]), "layer_types"),
+    ],
+)
+def test_a_setting_that_cannot_be_applied_is_named(family, settings, message):
+    with pytest.raises(tj.UserError, match=message):
+        read_config({"model_type": family} | settings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(positions="rotary"), "closest is blenderbot, which cannot have positions='rotary'.*format='orbax'"),
+        (dict(norm_position="post", embed_norm=True, final_norm=False, window=3), "closest is bart, .* window=3"),
+        (dict(start_token=None), "cannot have start_token=None"),
+        (dict(encoder_layers=0, cross_attention=True), "cannot have cross_attention=True"),
+    ],
+)
+def test_an_encoder_decoder_that_fits_no_family_is_told_why(changes, message):
+    with pytest.raises(tj.UserError, match=message):
+        write_config(SMALL.replace(**dict(encoder_layers=1, start_token=0) | changes), None)
+
+
+def test_an_encoder_decoder_with_our_defaults_comes_back_from_an_export(tmp_path):
+    model = byte_model(encoder_layers=3, start_token=256)
+    model.save(tmp_path, format="hf")
+    back = tj.load(tmp_path)
+    assert same_bits(back.params, model.params) and (back.config.encoder_layers, back.config.start_token) == (3, 256)
