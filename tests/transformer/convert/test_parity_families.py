@@ -239,4 +239,5 @@ def test_real_mpnet_sentence_vectors():
     name = "sentence-transformers/all-mpnet-base-v2"
     model, reference = tj.load(name), sentence_transformers.SentenceTransformer(name, device="cpu")
     assert_same_tokens(model.tokenizer, name, TEXTS)
-    close(model.embed(TEXTS), reference.encode(TEXTS))
+    texts = [TEXTS[0], "A café."]  # with no typed special token, which embed keeps as text
+    close(model.embed(texts), reference.encode(texts))

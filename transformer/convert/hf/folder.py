@@ -27,7 +27,10 @@ from transformer.text.tokenizer import Tokenizer
 
 ADAPTER = "adapter_config.json"
 START = "decoder_start_token_id"
-OLDER_TOKENIZERS = ("tokenizer_config.json", "vocab.txt", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
+OLDER_TOKENIZERS = (
+    *("tokenizer_config.json", "vocab.txt", "vocab.json"),
+    *("tokenizer.model", "sentencepiece.bpe.model", "spiece.model"),
+)
 
 
 def download_hf(name: str, revision: str | None) -> Path:
