@@ -20,6 +20,7 @@ from transformer.convert.hf.folder import save_hf
 from transformer.convert.hf.generation import notice_unapplied
 from transformer.convert.sources import open_model
 from transformer.errors import UserError, suggest
+from transformer.functional.encoder import encoder_params
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.batching import replicas
 from transformer.inference.completions import Completion, Decoder, Reply, plan_replies
@@ -27,9 +28,11 @@ from transformer.inference.decoding import require_decoder
 from transformer.inference.layout import decoding_params
 from transformer.inference.pooling import embed_texts
 from transformer.inference.sampling import checked_sampling
-from transformer.inference.scoring import Score, score_tokens
+from transformer.inference.scoring import Score, score_targets, score_tokens
+from transformer.inference.sources import require_own_encoder, target_ids
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
+from transformer.plan import encoder_of
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
 from transformer.storage.files import local_path
@@ -75,6 +78,7 @@ class Model:
 
         Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
         fits. `chat` wraps a text as a user's message. With `slide`, a full context drops its older half.
+        With an encoder, the prompt is the source, and the reply is its target.
         """
         decoder = self._decoder(temperature, top_k, top_p, seed, stop, stop_at_eos, edits)
         return decoder.complete(self._replies(as_list("prompts", prompts), max_new_tokens, chat, slide))
@@ -95,22 +99,37 @@ class Model:
         return self._decoder(**options).stream(*self._replies([prompt], max_new_tokens, chat, slide))
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
-        """The log-probability of each continuation after its context. One context may serve them all."""
+        """The log-probability of each continuation after its context. One context may serve them all.
+
+        With an encoder, the context is the source, and the continuation is a whole target, with its end token.
+        """
         require_decoder(self.config, "Scoring")
+        require_own_encoder(self.config)
         continuations = as_texts("continuations", continuations)
         contexts = [contexts] * len(continuations) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(continuations):
             raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
         for text in (*contexts, *continuations):
             self._text.check_characters(text)
+        copies = self._form("replicas", replicas, self.config, self._mesh)
+        if self.config.encoder_layers:
+            sources = [self._checked(self._prompt_ids(text, chat=False)) for text in contexts]
+            targets = [self._checked(target_ids(self._text, text)) for text in continuations]
+            return score_targets(sources, targets, copies, self.config, self._mesh)
         joins = encode_joins(list(zip(contexts, continuations, strict=True)), self._text.encode_batch)
         pairs = [(self._checked(self._context(first)), self._checked(rest)) for first, rest in joins]
-        return score_tokens(pairs, self._form("replicas", replicas, self.config, self._mesh), self.config, self._mesh)
+        return score_tokens(pairs, copies, self.config, self._mesh)
 
     def embed(self, texts: str | Sequence[str]) -> Float[np.ndarray, "N D"]:
-        """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean."""
-        copies = self._form("replicas", replicas, self.config, self._mesh)
-        return embed_texts(as_texts("texts", texts), self._text, self.config, self.details, copies, self._mesh)
+        """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean.
+
+        An encoder-decoder model pools its encoder's states.
+        """
+        require_own_encoder(self.config)
+        config, copies = self.config, self._form("replicas", replicas, self.config, self._mesh)
+        if config.encoder_layers:
+            config, copies = encoder_of(config), [encoder_params(copy, config) for copy in copies]
+        return embed_texts(as_texts("texts", texts), self._text, config, self.details, copies, self._mesh)
 
     def trace(self, text: str, *, compare: str | None = None, target: str | None = None) -> Trace:
         """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it.
@@ -140,8 +159,9 @@ class Model:
 
     def __repr__(self) -> str:
         config = self.config
+        kind = "decoder" if config.causal else "encoder"
         return (
-            f"Model({'decoder' if config.causal else 'encoder'}, {count_params(config):,} parameters, "
+            f"Model({'encoder-decoder' if config.encoder_layers else kind}, {count_params(config):,} parameters, "
             f"layers={config.num_layers}, d_model={config.d_model}, vocab_size={config.vocab_size})"
         )
 
@@ -184,6 +204,8 @@ class Model:
 
     def _prompt_ids(self, prompt: Any, chat: bool) -> list[int]:
         if isinstance(prompt, str) and not chat:
+            if self.config.encoder_layers:
+                return self._text.encode(prompt, add_special=True)
             return self._context(self._text.encode(prompt))
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
@@ -202,7 +224,7 @@ class Model:
 
     def _replies(self, prompts: list[Any], max_new_tokens: int | None, chat: bool, slide: bool) -> list[Reply]:
         rows = [self._checked(self._prompt_ids(prompt, chat)) for prompt in prompts]
-        return plan_replies(rows, max_new_tokens, self.config.max_len, slide)
+        return plan_replies(rows, max_new_tokens, self.config, slide)
 
     def _decoder(
         self,
@@ -215,6 +237,7 @@ class Model:
         edits: Iterable[Edit] = (),
     ) -> Decoder:
         require_decoder(self.config, "Generation")
+        require_own_encoder(self.config)
         sampling = checked_sampling(temperature, top_k, top_p)
         notice_unapplied(self.details, temperature, top_k, top_p)
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)

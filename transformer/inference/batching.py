@@ -32,6 +32,14 @@ def bucket(length: int) -> int:
     return math.ceil(length / step) * step
 
 
+def pad_left(sequences: Sequence[Sequence[int]], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
+    """Padding is -1, and so are the rows past the sequences."""
+    tokens = np.full((rows, length), -1, np.int32)
+    for row, sequence in enumerate(sequences):
+        tokens[row, length - len(sequence) :] = sequence
+    return tokens
+
+
 def shapes_of(arguments: Any) -> tuple[Any, ...]:
     """What a program is compiled for: the arguments' structure, and each array's shape, type and place."""
     leaves, structure = jax.tree.flatten(arguments)
@@ -91,9 +99,7 @@ def map_sequences(
         rows = multiple * math.ceil(wanted / multiple)
         for start in range(0, len(group), rows):
             indices = group[start : start + rows]
-            tokens = np.full((rows, length), -1, np.int32)
-            for row, index in enumerate(indices):
-                tokens[row, length - len(sequences[index]) :] = sequences[index]
+            tokens = pad_left([sequences[index] for index in indices], rows, length)
             placed: Any = tokens if by_rows is None else jax.device_put(tokens, by_rows)
             params = copies[len(pending) % len(copies)]
             pending.append((indices, function(params, placed, indices)))

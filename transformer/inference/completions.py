@@ -17,11 +17,13 @@ from transformer.inference.batching import shapes_of
 from transformer.inference.decoding import Request
 from transformer.inference.programs import BATCH_SIZES, batch_size, cache_size, compiled_advance, initial_state
 from transformer.inference.sampling import Sampling
+from transformer.inference.sources import check_sources, decoder_edits, read_sources, start_of
 from transformer.inference.streaming import TextStream
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer
 
 BATCH = BATCH_SIZES[-1]
+SOURCE_TOKENS = 8192  # in a batch, since every layer keeps keys and values for each
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Reply:
     number: int
     prompt: list[int]
     budget: int
+    source: list[int] = field(default_factory=list)  # with an encoder; the prompt is then the start token
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     stop_reason: Literal["length", "eos", "stop"] | None = None
@@ -66,10 +69,7 @@ class Decoder:
     edits: tuple[Edit, ...]
 
     def complete(self, replies: list[Reply]) -> list[Completion]:
-        by_length = sorted(replies, key=lambda reply: len(reply.prompt))
-        for start in range(0, len(replies), BATCH):
-            # An edit may hold a value for each row, so the rows keep the prompts' order.
-            batch = sorted(by_length[start : start + BATCH], key=lambda reply: reply.number)
+        for batch in self._batches(replies):
             stride = 8 if self.stops else 2**30  # only the host can see a stop string
             for _ in self._grow(batch, stride):
                 pass
@@ -80,6 +80,24 @@ class Decoder:
         for _ in self._grow([reply], 1):
             yield from filter(None, reply.pieces)
             reply.pieces.clear()
+
+    def _batches(self, replies: list[Reply]) -> Iterator[list[Reply]]:
+        """Replies of like length. An edit may hold a value for each row, so the rows keep the prompts' order."""
+        batch: list[Reply] = []
+        for reply in sorted(replies, key=lambda reply: len(reply.prompt) + len(reply.source)):
+            holds_enough = len(batch) in BATCH_SIZES and len(batch) * len(reply.source) >= SOURCE_TOKENS
+            if len(batch) == BATCH or (holds_enough and not self.edits):
+                yield sorted(batch, key=lambda reply: reply.number)
+                batch = []
+            batch.append(reply)
+        if batch:
+            yield sorted(batch, key=lambda reply: reply.number)
+
+    def _text_of(self, reply: Reply) -> TextStream:
+        if not reply.source:
+            return TextStream(self.tokenizer, reply.prompt, self.stops)
+        # A target is a text of its own, and the tokens that open one are no part of it.
+        return TextStream(self.tokenizer, [], self.stops, unseen={*reply.prompt, *self.tokenizer.wrapping[0]})
 
     def _add(self, reply: Reply, text: TextStream, tokens: list[int]) -> None:
         """Take new tokens, of which only the last can be an end token."""
@@ -101,12 +119,12 @@ class Decoder:
     def _grow(self, replies: list[Reply], stride: int) -> Iterator[None]:
         """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
         longest = max(len(reply.prompt) + reply.budget for reply in replies)
-        size = cache_size(min(longest, self.config.max_len))
+        size = cache_size(min(longest - 1, self.config.max_len))  # the last token is never fed
         rows = len(replies) if self.edits else batch_size(len(replies))  # an edit sees the caller's own batch
-        advance = compiled_advance(self.config, self.mesh, (rows, size, shapes_of(self.edits)))
-        texts = [TextStream(self.tokenizer, reply.prompt, self.stops) for reply in replies]
+        texts = [self._text_of(reply) for reply in replies]
         while any(r.stop_reason is None and r.budget for r in replies):
             request = self._request(replies, rows, size)
+            advance = compiled_advance(self.config, self.mesh, shapes_of(request))
             state, step = initial_state(self.config, rows, size, self.mesh), 0
             while True:
                 state = advance(self.params, state, request, np.int32(min(step + stride, size)))
@@ -137,12 +155,24 @@ class Decoder:
         decodable = np.isin(np.arange(vocab), self.tokenizer.ids)
         ends = np.isin(np.arange(vocab), self.ends)
         request = jax.device_put(Request(prompt, lengths, budgets, keys, drawn, decodable, ends, self.sampling, ()))  # type: ignore[arg-type]
-        return dataclasses.replace(request, edits=self.edits)
+        source = None
+        if self.config.encoder_layers:
+            source = read_sources(self.params, [reply.source for reply in replies], rows, self.edits, self.config)
+        return dataclasses.replace(request, edits=decoder_edits(self.edits, self.config), source=source)
 
 
-def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, limit: int, slide: bool) -> list[Reply]:
+def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, config: Config, slide: bool) -> list[Reply]:
     """Refuse what does not fit the context, unless the caller asked to slide."""
     budget = 128 if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, least=0)
+    limit = config.max_len
+    if config.encoder_layers:
+        check_sources(prompts, config)
+        if slide:
+            raise UserError("slide is for decoders alone: an encoder-decoder model writes one target from its start.")
+        if max_new_tokens is not None and budget > limit:
+            raise UserError(f"The model writes at most {limit} tokens, not {budget}. Ask for fewer.")
+        return [Reply(number, start_of(config), min(budget, limit), ids) for number, ids in enumerate(prompts)]
+
     replies = [Reply(number, prompt, budget) for number, prompt in enumerate(prompts)]
     if slide:
         return replies

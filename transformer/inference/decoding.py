@@ -16,6 +16,7 @@ from transformer.functional.cache import Cache, require_causal
 from transformer.functional.forward import forward, unembed
 from transformer.functional.hooks import Edit
 from transformer.functional.new_cache import empty_cache
+from transformer.functional.source import Source
 from transformer.inference.sampling import Sampling, draw, logprob_of
 from transformer.parts import Params
 
@@ -35,7 +36,8 @@ class Request:
     decodable: Bool[Array, " V"] | None  # None: any id may be drawn
     ends: Bool[Array, " V"]
     sampling: Sampling
-    edits: tuple[Edit, ...]
+    edits: tuple[Edit, ...]  # the decoder's
+    source: Source | None = None  # cross-attention's keys and values
 
 
 @jax.tree_util.register_dataclass
@@ -82,27 +84,31 @@ def prefill(params: Params, state: State, request: Request, config: Config, chun
     def read_chunk(state: State) -> State:
         tokens = jax.lax.dynamic_slice_in_dim(request.prompt, state.fed, chunk, axis=1)
         real = (state.fed + jnp.arange(chunk))[None] < request.prompt_length[:, None]
-        state = _read(params, state, tokens, real, config, request.edits)
+        state = _read(params, state, tokens, real, request, config)
         return dataclasses.replace(state, fed=state.fed + chunk)
 
     return jax.lax.while_loop(has_unread, read_chunk, state)
 
 
 def decode(params: Params, state: State, request: Request, config: Config, until: Array | int) -> State:
-    """Write tokens until step `until`, or until every row is done. The last one is not fed."""
+    """Write tokens until step `until`, or until every row is done. The last one is not fed.
+
+    Prompts of one token need no `prefill`.
+    """
 
     def is_behind(state: State) -> Array:
         return (~state.done & (state.cache.length < request.prompt_length + state.step)).any()
 
     def feed_latest(state: State) -> State:
         latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
-        return _read(params, state, latest, ~state.done[:, None], config, request.edits)
+        latest = jnp.where(state.step == 0, request.prompt[:, :1], latest)
+        return _read(params, state, latest, ~state.done[:, None], request, config)
 
     def goes_on(state: State) -> Array:
         return (state.step < until) & ~state.done.all()
 
     def write_one(state: State) -> State:
-        # This loop runs once, or not at all for the first token. Unlike cond, it never copies the cache.
+        # This loop runs once, or not at all after a prefill. Unlike cond, it never copies the cache.
         state = jax.lax.while_loop(is_behind, feed_latest, state)
         return _choose(params, state, request, config)
 
@@ -114,14 +120,16 @@ def _read(
     state: State,
     tokens: Int[Array, "B T"],
     real: Bool[Array, "B T"],
+    request: Request,
     config: Config,
-    edits: tuple[Edit, ...],
 ) -> State:
     """Put tokens in the cache. A row that gets none keeps its hidden state."""
-    out: Any = forward(params, tokens, config, mask=real, cache=state.cache, logits=None, edits=edits)
+    cache = dataclasses.replace(state.cache, source=request.source)
+    out: Any = forward(params, tokens, config, mask=real, cache=cache, logits=None, edits=request.edits)
+    cache = dataclasses.replace(out.cache, source=None)  # it never changes, so the loop does not carry it
     last = jnp.maximum(real.sum(1) - 1, 0)
     hidden = jnp.take_along_axis(out.hidden, last[:, None, None], axis=1)[:, 0]
-    return dataclasses.replace(state, cache=out.cache, hidden=jnp.where(real[:, :1], hidden, state.hidden))
+    return dataclasses.replace(state, cache=cache, hidden=jnp.where(real[:, :1], hidden, state.hidden))
 
 
 def _choose(params: Params, state: State, request: Request, config: Config) -> State:

@@ -1,5 +1,6 @@
 """generate: arrays in, arrays out, for weights that keep changing."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,8 +19,10 @@ from transformer.explicit import any_mesh
 from transformer.functional.checks import as_array, as_mask, check_ids, check_range, concrete
 from transformer.functional.exporting import exportable
 from transformer.functional.hooks import Edit, check_edits
+from transformer.functional.inputs import Sources, check_source
 from transformer.inference.decoding import LONGEST_CHUNK, Request, decode, empty_state, prefill, require_decoder
 from transformer.inference.sampling import Sampling, checked_sampling
+from transformer.inference.sources import decoder_edits, remember_source, start_of
 from transformer.parts import Params
 from transformer.weights.checks import check_model
 from transformer.weights.layers import unstack_params
@@ -45,6 +48,8 @@ def generate(
     *,
     max_new_tokens: int,
     mask: Any = None,
+    source: Any = None,
+    source_mask: Any = None,
     temperature: ArrayLike = 1.0,
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
@@ -56,11 +61,17 @@ def generate(
 
     Temperature 0 is greedy. A row ends with any of `end_ids`. Only `config`, `max_new_tokens` and shapes are
     compiled in. The results have no gradient: to train on them, run `forward` on the tokens.
+    An encoder-decoder model reads `source`, and `tokens` begin its decoder's input; None is the start token.
     """
     if not isinstance(config, Config):
         raise UserError(f"The order is (params, tokens, config, key), but config is a {type(config).__name__}.")
     require_decoder(config, "Generation")
+    source, source_real = _checked_source(source, source_mask, config)
+    if tokens is None and source is not None:
+        tokens = jnp.broadcast_to(np.array([start_of(config)]), (source.shape[0], 1))
     tokens, real = _checked_prompts(tokens, mask, config)
+    if source is not None and source.shape[0] != tokens.shape[0]:
+        raise UserError(f"There are {tokens.shape[0]} rows of tokens, and {source.shape[0]} of source.")
     count = _checked_count(max_new_tokens, real, config)
     sampling = checked_sampling(temperature, top_k, top_p)
     ends, pad = _whole_numbers("end_ids", () if end_ids is None else end_ids), _whole_numbers("pad_id", pad_id)
@@ -68,7 +79,8 @@ def generate(
     if pad.size != 1:
         raise UserError(f"pad_id must be one number, got {pad_id!r}.")
     edits = check_edits(edits, config, config.max_len)
-    return _generate(params, tokens, real, _checked_key(key), sampling, ends, pad, edits, config, count)
+    key = _checked_key(key)
+    return _generate(params, tokens, real, source, source_real, key, sampling, ends, pad, edits, config, count)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "count"))
@@ -77,6 +89,8 @@ def _generate(
     params: Params,
     tokens: Int[Array, "B T"],
     real: Bool[Array, "B T"],
+    source: Sources | None,
+    source_real: Bool[Array, "B S"] | None,
     key: Array,
     sampling: Sampling,
     end_ids: Int[Array, " E"],
@@ -100,11 +114,16 @@ def _generate(
         decodable=None,
         ends=jnp.isin(jnp.arange(config.vocab_size or 0), end_ids),
         sampling=sampling,
-        edits=edits,
+        edits=decoder_edits(edits, config),
     )
+    differentiable = params, source, sampling, edits
     weights, request = jax.lax.stop_gradient((params, request))
     if not config.scan:
         weights = unstack_params(weights)  # once, not for each token
+    if source is not None:
+        source, source_edits = jax.lax.stop_gradient((source, edits))
+        remembered = remember_source(weights, source, source_real, source_edits, config)
+        request = dataclasses.replace(request, source=remembered)
 
     state = empty_state(config, batch, width + count, count, with_logprobs=True, arrays=jnp)
     state = _varying_as(state, (weights, request))
@@ -115,7 +134,7 @@ def _generate(
     assert state.logprobs is not None
     logprobs = jnp.where(sampling.is_valid(), state.logprobs, jnp.nan)  # under jit a bad setting cannot raise
     logprobs = jnp.where(written[None], logprobs, 0)
-    own, sampled = _without_gradient(logprobs, (params, sampling, edits))
+    own, sampled = _without_gradient(logprobs, differentiable)
     return Generation(jnp.where(written, state.tokens, pad_id[0]), own, written, sampled)
 
 
@@ -157,6 +176,24 @@ def _checked_prompts(tokens: Any, mask: Any, config: Config) -> tuple[Any, Any]:
     if (known := concrete(real)) is not None and not known.any(1).all():
         raise UserError(f"Row {known.any(1).argmin()} of mask has no real token, so there is nothing to continue.")
     return tokens, real
+
+
+def _checked_source(source: Any, mask: Any, config: Config) -> tuple[Any, Any]:
+    if source is None:
+        if config.has_source:
+            raise UserError("This model attends to a source. Pass source=, with tokens as the decoder's input or None.")
+        if mask is not None:
+            raise UserError("source_mask describes a source, and none was given.")
+        return None, None
+    checked = check_source(config, source, mask)
+    known = concrete(checked.source_mask)
+    if known is not None and not known.any(1).all():
+        raise UserError(f"Row {known.any(1).argmin()} of source_mask has no real token, so there is nothing to read.")
+    longest = checked.source.shape[1] if known is None else int(known.sum(1).max())
+    if config.encoder_layers and isinstance(longest, int) and longest > config.max_len:
+        hint = " Under jit, padding counts too." if known is None and mask is not None else ""
+        raise UserError(f"A source has {longest} tokens, but the model reads at most {config.max_len}.{hint}")
+    return checked.source, checked.source_mask
 
 
 def _checked_count(max_new_tokens: Any, real: Any, config: Config) -> int:

@@ -6,10 +6,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float
 
-from transformer.config import Config
+from transformer.config import Config, uses_scan
 from transformer.kernels.products import MOST_SLABS
 from transformer.parts import Params
+from transformer.plan import encoder_of
 from transformer.trees import flatten, unflatten
+from transformer.weights.layers import unstack_params
 from transformer.weights.typed import PaddedTable, Transposed
 
 
@@ -25,6 +27,8 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
         for layer, weight in zip(layers, weights, strict=True):
             layer[path] = jax.device_put(Transposed(np.ascontiguousarray(weight.T)) if transpose else weight)
     ready = {**params, "blocks": [unflatten(layer) for layer in layers]}
+    if config.encoder_layers and not uses_scan(encoder_of(config)):
+        ready["encoder"] = unstack_params(params["encoder"])
     if on_host and config.dtype == "float32":
         owner = "embed" if config.tie_embeddings else "head"
         ready[owner] = {**params[owner], "tokens": _in_slabs(params[owner]["tokens"])}

@@ -63,7 +63,8 @@ def compiled_advance(
 def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
     """Read what is left of the prompts, then decode until step `until` or until every row is done."""
     chunk = min(max(state.cache.capacity // 8, 16), LONGEST_CHUNK)
-    state = prefill(params, state, request, config, chunk)
+    if request.source is None:  # with one, the prompt is the start token
+        state = prefill(params, state, request, config, chunk)
     state = decode(params, state, request, config, until)
     if mesh is None or mesh.explicit_axes:  # there, any_mesh gives the state back as it came
         return state

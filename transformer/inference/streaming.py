@@ -1,6 +1,6 @@
 """A reply's text as its tokens arrive, at a fixed cost for each."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from transformer.text.joins import shared_length
 from transformer.text.tokenizer import REPLACEMENT, Tokenizer
@@ -12,8 +12,10 @@ UNFINISHED = 3  # bytes that a character may have without being whole; each deco
 class TextStream:
     """Half a character, or what may become a stop string, waits for the next token."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.tokenizer, self.stops = tokenizer, stops
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], unseen: Collection[int] = ()
+    ) -> None:
+        self.tokenizer, self.stops, self.unseen = tokenizer, stops, unseen
         self.recent = list(prompt[-LOOKBACK:])
         self.known = tokenizer.decode(self.recent)  # the part of `recent`'s text that is accounted for
         self.waiting = ""  # whole characters that a stop string starts with
@@ -39,7 +41,7 @@ class TextStream:
         return len(text)
 
     def _characters(self, tokens: Sequence[int], last: bool) -> str:
-        self.recent += tokens
+        self.recent += [token for token in tokens if token not in self.unseen]
         text = self.tokenizer.decode(self.recent)
         unfinished = 0 if last else min(UNFINISHED, len(text) - len(text.rstrip(REPLACEMENT)))
         whole = text[: len(text) - unfinished]
