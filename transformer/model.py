@@ -17,17 +17,18 @@ from jaxtyping import Float
 from transformer.arguments import as_list, as_texts, whole_number
 from transformer.config import Config
 from transformer.convert.hf.folder import save_hf
-from transformer.convert.hf.generation import notice_unapplied
+from transformer.convert.hf.generation import notice_unapplied, with_folder_settings
 from transformer.convert.sources import open_model
 from transformer.errors import UserError, suggest
 from transformer.functional.encoder import encoder_params
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.batching import replicas
-from transformer.inference.completions import Completion, Decoder, Reply, plan_replies
+from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
 from transformer.inference.layout import decoding_params
+from transformer.inference.options import TEMPERATURE, Options, checked_options
 from transformer.inference.pooling import embed_texts
-from transformer.inference.sampling import checked_sampling
+from transformer.inference.replies import Reply, plan_replies
 from transformer.inference.scoring import Score, score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder, target_ids
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
@@ -64,9 +65,19 @@ class Model:
         prompts: str | Sequence[Prompt],
         *,
         max_new_tokens: int | None = None,
-        temperature: float = 1.0,
+        temperature: float = TEMPERATURE,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+        early_stopping: bool | Literal["never"] | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        min_new_tokens: int | None = None,
+        first_tokens: Sequence[int] | None = None,
+        last_token: int | None = None,
+        folder_settings: bool = False,
         seed: int | None = 0,
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
@@ -79,9 +90,30 @@ class Model:
         Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
         fits. `chat` wraps a text as a user's message. With `slide`, a full context drops its older half.
         With an encoder, the prompt is the source, and the reply is its target.
+        `beams` searches for the likeliest reply. `folder_settings` takes what is not given here from the model's
+        generation_config.json. docs/generating.md describes the rest.
         """
-        decoder = self._decoder(temperature, top_k, top_p, seed, stop, stop_at_eos, edits)
-        return decoder.complete(self._replies(as_list("prompts", prompts), max_new_tokens, chat, slide))
+        decoder = self._decoder(
+            seed,
+            stop,
+            stop_at_eos,
+            edits,
+            folder_settings,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            beams=beams,
+            length_penalty=length_penalty,
+            early_stopping=early_stopping,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            min_new_tokens=min_new_tokens,
+            first_tokens=first_tokens,
+            last_token=last_token,
+        )
+        return decoder.complete(self._replies(as_list("prompts", prompts), decoder.options, chat, slide))
 
     def stream(
         self,
@@ -92,11 +124,15 @@ class Model:
         slide: bool = False,
         **options: Any,
     ) -> Iterator[str]:
-        """`generate`'s text for one prompt, in pieces as it is written. No piece splits a character."""
+        """`generate`'s text for one prompt, in pieces as it is written. No piece splits a character.
+
+        A beam search knows its text only at the end, so it gives one piece.
+        """
         known = inspect.signature(self.generate).parameters.keys() - {"prompts"}
         if unknown := sorted(options.keys() - known):
             raise UserError(f"stream has no argument {unknown[0]!r}. {suggest(unknown[0], sorted(known))}")
-        return self._decoder(**options).stream(*self._replies([prompt], max_new_tokens, chat, slide))
+        decoder = self._decoder(max_new_tokens=max_new_tokens, **options)
+        return decoder.stream(*self._replies([prompt], decoder.options, chat, slide))
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
         """The log-probability of each continuation after its context. One context may serve them all.
@@ -222,32 +258,37 @@ class Model:
             raise UserError("The model's chat template wrote nothing for these messages. Check their roles.")
         return ids
 
-    def _replies(self, prompts: list[Any], max_new_tokens: int | None, chat: bool, slide: bool) -> list[Reply]:
+    def _replies(self, prompts: list[Any], options: Options, chat: bool, slide: bool) -> list[Reply]:
         rows = [self._checked(self._prompt_ids(prompt, chat)) for prompt in prompts]
-        return plan_replies(rows, max_new_tokens, self.config, slide)
+        return plan_replies(rows, options, self.config, slide)
 
     def _decoder(
         self,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
         seed: int | None = 0,
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
         edits: Iterable[Edit] = (),
+        folder_settings: bool = False,
+        **settings: Any,
     ) -> Decoder:
         require_decoder(self.config, "Generation")
         require_own_encoder(self.config)
-        sampling = checked_sampling(temperature, top_k, top_p)
-        notice_unapplied(self.details, temperature, top_k, top_p)
+        given = Options(**settings)
+        options = with_folder_settings(given, self.details, self.config) if folder_settings else given
+        options = checked_options(options, self.config.vocab_size or 0)
+        notice_unapplied(self.details, self.config, given, folder_settings)
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)
         stops = [] if stop is None else as_texts("stop", stop)
         if "" in stops:
             raise UserError("A stop string cannot be empty.")
+        if stops and options.has_beams:
+            raise UserError(
+                "A beam search ends only at end tokens, so it cannot honour stop. Leave out stop, or beams."
+            )
         ends = self._text.end_ids if stop_at_eos else []
         params = self._form("decoding", decoding_params, self.config, self._mesh)
         edits = check_edits(edits or (), self.config, self.config.max_len)
-        return Decoder(params, self.config, self._text, self._mesh, sampling, seed, stops, ends, edits)
+        return Decoder(params, self.config, self._text, self._mesh, options, seed, stops, ends, edits)
 
 
 def load(

@@ -2,28 +2,38 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.hooks import Edit
 from transformer.inference.batching import shapes_of
+from transformer.inference.beams import slots_needed
 from transformer.inference.decoding import Request
-from transformer.inference.programs import BATCH_SIZES, batch_size, cache_size, compiled_advance, initial_state
-from transformer.inference.sampling import Sampling
-from transformer.inference.sources import check_sources, decoder_edits, read_sources, start_of
+from transformer.inference.options import Options
+from transformer.inference.programs import (
+    BATCH_SIZES,
+    batch_size,
+    cache_size,
+    compiled_advance,
+    compiled_search,
+    initial_state,
+)
+from transformer.inference.replies import Reply
+from transformer.inference.rules import Rules
+from transformer.inference.sources import decoder_edits, read_sources
 from transformer.inference.streaming import TextStream
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer
 
 BATCH = BATCH_SIZES[-1]
 SOURCE_TOKENS = 8192  # in a batch, since every layer keeps keys and values for each
+BEAMS = 128  # in a batch
 
 
 @dataclass(frozen=True)
@@ -35,25 +45,6 @@ class Completion:
     stop_reason: Literal["length", "eos", "stop"]
 
 
-@dataclass
-class Reply:
-    """One prompt's completion as it grows."""
-
-    number: int
-    prompt: list[int]
-    budget: int
-    source: list[int] = field(default_factory=list)  # with an encoder; the prompt is then the start token
-    tokens: list[int] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-    stop_reason: Literal["length", "eos", "stop"] | None = None
-
-    def context(self, limit: int) -> list[int]:
-        """The prompt and the reply so far, or their latest `limit` / 2 tokens once they fill the context."""
-        latest = self.prompt[-limit:] + self.tokens[-limit:]
-        half = max(1, limit // 2)
-        return latest if len(latest) < limit else latest[-half:]
-
-
 @dataclass(frozen=True)
 class Decoder:
     """One call's settings, and the weights in their per-layer form."""
@@ -62,7 +53,7 @@ class Decoder:
     config: Config
     tokenizer: Tokenizer
     mesh: Mesh | None
-    sampling: Sampling
+    options: Options
     seed: int
     stops: Sequence[str]
     ends: Sequence[int]
@@ -70,6 +61,9 @@ class Decoder:
 
     def complete(self, replies: list[Reply]) -> list[Completion]:
         for batch in self._batches(replies):
+            if self.options.has_beams:
+                self._search(batch)
+                continue
             stride = 8 if self.stops else 2**30  # only the host can see a stop string
             for _ in self._grow(batch, stride):
                 pass
@@ -77,6 +71,9 @@ class Decoder:
 
     def stream(self, reply: Reply) -> Iterator[str]:
         """Pieces of text. Half a character, or what may become a stop string, waits for the next token."""
+        if self.options.has_beams:
+            yield from filter(None, [self.complete([reply])[0].text])
+            return
         for _ in self._grow([reply], 1):
             yield from filter(None, reply.pieces)
             reply.pieces.clear()
@@ -85,7 +82,10 @@ class Decoder:
         """Replies of like length. An edit may hold a value for each row, so the rows keep the prompts' order."""
         batch: list[Reply] = []
         for reply in sorted(replies, key=lambda reply: len(reply.prompt) + len(reply.source)):
-            holds_enough = len(batch) in BATCH_SIZES and len(batch) * len(reply.source) >= SOURCE_TOKENS
+            is_large = (
+                len(batch) * len(reply.source) >= SOURCE_TOKENS or len(batch) * (self.options.beams or 1) >= BEAMS
+            )
+            holds_enough = is_large and len(batch) in BATCH_SIZES
             if len(batch) == BATCH or (holds_enough and not self.edits):
                 yield sorted(batch, key=lambda reply: reply.number)
                 batch = []
@@ -108,7 +108,8 @@ class Decoder:
             new = tokens[start : start + step]
             reply.tokens += new
             if new[-1] in self.ends:
-                reply.stop_reason = "eos"
+                is_cut = len(reply.tokens) == reply.budget and self.options.last_token is not None
+                reply.stop_reason = "length" if is_cut else "eos"
                 new = new[:-1]
             elif len(reply.tokens) == reply.budget:
                 reply.stop_reason = "length"
@@ -120,17 +121,15 @@ class Decoder:
         """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
         longest = max(len(reply.prompt) + reply.budget for reply in replies)
         size = cache_size(min(longest - 1, self.config.max_len))  # the last token is never fed
-        rows = len(replies) if self.edits else batch_size(len(replies))  # an edit sees the caller's own batch
         texts = [self._text_of(reply) for reply in replies]
         while any(r.stop_reason is None and r.budget for r in replies):
-            request = self._request(replies, rows, size)
+            request = self._request(replies, size)
             advance = compiled_advance(self.config, self.mesh, shapes_of(request))
-            state, step = initial_state(self.config, rows, size, self.mesh), 0
+            state, step = initial_state(self.config, len(request.prompt), size, self.mesh), 0
             while True:
                 state = advance(self.params, state, request, np.int32(min(step + stride, size)))
-                tokens, reached, done, broken = jax.device_get((state.tokens, state.step, state.done, state.broken))
-                if broken:
-                    raise UserError("The model's logits are NaN. Its weights, or an edit, are not finite.")
+                tokens, reached, done = jax.device_get((state.tokens, state.step, state.done))
+                _report(*jax.device_get((state.broken, state.stuck)))
                 for reply, text, row in zip(replies, texts, tokens[:, step:reached].tolist(), strict=False):
                     self._add(reply, text, [token for token in row if token >= 0])
                 step = int(reached)
@@ -138,9 +137,37 @@ class Decoder:
                 if all(over or reply.stop_reason for over, reply in zip(done, replies, strict=False)):
                     break
 
-    def _request(self, replies: list[Reply], rows: int, size: int) -> Request:
+    def _search(self, replies: list[Reply]) -> None:
+        beams, budget = self.options.beams or 1, max(reply.budget for reply in replies)
+        if not budget:
+            return
+        request = self._request(replies, cache_size(slots_needed(max(len(r.prompt) for r in replies), budget, beams)))
+        search = compiled_search(self.config, beams, len(self.ends), shapes_of(request))
+        tokens, broken = jax.device_get(search(self.params, request, self.options.search))
+        _report(broken, stuck=(tokens[: len(replies), 0] < 0).any())
+        for reply, row in zip(replies, tokens.tolist(), strict=False):
+            self._add(reply, self._text_of(reply), [token for token in row if token >= 0])
+
+    def _rules(self, replies: list[Reply], rows: int, size: int) -> Rules | None:
+        """Steps count from what each reply already holds."""
+        options = self.options
+        if not options.has_rules:
+            return None
+        least, forced = np.zeros(rows, np.int32), np.full((rows, size), -1, np.int32)
+        for row, reply in enumerate(replies):
+            written = len(reply.tokens)
+            least[row] = min(reply.least - written, size)
+            first = (options.first_tokens or [])[written:][:size]
+            forced[row, : len(first)] = first
+            if options.last_token is not None and 0 < reply.budget - written <= size:
+                forced[row, reply.budget - written - 1] = options.last_token
+        ngram_size = min(options.no_repeat_ngram_size or 0, size + 1)
+        return Rules(np.float32(options.repetition_penalty or 1), np.int32(ngram_size), least, forced)
+
+    def _request(self, replies: list[Reply], size: int) -> Request:
         """Rows past the replies are padding: the first prompt's first token, with nothing to write."""
         limit, vocab = self.config.max_len, self.config.vocab_size or 0
+        rows = len(replies) if self.edits else batch_size(len(replies))  # an edit sees the caller's own batch
         prompt = np.zeros((rows, size), np.int32)
         prompt[:, 0] = replies[0].prompt[0]
         lengths, budgets = np.ones(rows, np.int32), np.zeros(rows, np.int32)
@@ -154,36 +181,16 @@ class Decoder:
             drawn[row] = len(reply.tokens)
         decodable = np.isin(np.arange(vocab), self.tokenizer.ids)
         ends = np.isin(np.arange(vocab), self.ends)
-        request = jax.device_put(Request(prompt, lengths, budgets, keys, drawn, decodable, ends, self.sampling, ()))  # type: ignore[arg-type]
+        sampling, rules = self.options.sampling, self._rules(replies, rows, size)
+        request = Request(prompt, lengths, budgets, keys, drawn, decodable, ends, sampling, (), rules=rules)  # type: ignore[arg-type]
         source = None
         if self.config.encoder_layers:
             source = read_sources(self.params, [reply.source for reply in replies], rows, self.edits, self.config)
-        return dataclasses.replace(request, edits=decoder_edits(self.edits, self.config), source=source)
+        return dataclasses.replace(jax.device_put(request), edits=decoder_edits(self.edits, self.config), source=source)
 
 
-def plan_replies(prompts: list[list[int]], max_new_tokens: int | None, config: Config, slide: bool) -> list[Reply]:
-    """Refuse what does not fit the context, unless the caller asked to slide."""
-    budget = 128 if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, least=0)
-    limit = config.max_len
-    if config.encoder_layers:
-        check_sources(prompts, config)
-        if slide:
-            raise UserError("slide is for decoders alone: an encoder-decoder model writes one target from its start.")
-        if max_new_tokens is not None and budget > limit:
-            raise UserError(f"The model writes at most {limit} tokens, not {budget}. Ask for fewer.")
-        return [Reply(number, start_of(config), min(budget, limit), ids) for number, ids in enumerate(prompts)]
-
-    replies = [Reply(number, prompt, budget) for number, prompt in enumerate(prompts)]
-    if slide:
-        return replies
-    if max_new_tokens is None:
-        for reply in replies:
-            room = max(1, limit - len(reply.prompt))
-            reply.budget = min(reply.budget, room)
-    for reply in replies:
-        if (total := len(reply.prompt) + reply.budget) > limit:
-            raise UserError(
-                f"A prompt of {len(reply.prompt)} tokens and {reply.budget} new ones make {total}, but the model's "
-                f"context holds {limit}. Ask for fewer, or let it forget the oldest with slide=True (--slide)."
-            )
-    return replies
+def _report(broken: np.ndarray, stuck: np.ndarray | np.bool_) -> None:
+    if broken:
+        raise UserError("The model's logits are NaN. Its weights, or an edit, are not finite.")
+    if stuck:
+        raise UserError("no_repeat_ngram_size and min_new_tokens leave no token that may come next. Relax them.")

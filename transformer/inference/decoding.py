@@ -17,6 +17,7 @@ from transformer.functional.forward import forward, unembed
 from transformer.functional.hooks import Edit
 from transformer.functional.new_cache import empty_cache
 from transformer.functional.source import Source
+from transformer.inference.rules import Rules, apply_rules
 from transformer.inference.sampling import Sampling, draw, logprob_of
 from transformer.parts import Params
 
@@ -38,6 +39,7 @@ class Request:
     sampling: Sampling
     edits: tuple[Edit, ...]  # the decoder's
     source: Source | None = None  # cross-attention's keys and values
+    rules: Rules | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +53,7 @@ class State:
     logprobs: Float[Array, "2 B N"] | None  # under the model, and as sampled; None if they are not wanted
     done: Bool[Array, " B"]
     broken: Bool[Array, ""]  # a logit was NaN
+    stuck: Bool[Array, ""]  # the rules left a row no token
 
 
 def require_decoder(config: Config, what: str) -> None:
@@ -72,7 +75,12 @@ def empty_state(
         logprobs=arrays.zeros((2, batch, steps), np.float32) if with_logprobs else None,
         done=arrays.zeros(batch, bool),
         broken=arrays.zeros((), bool),
+        stuck=arrays.zeros((), bool),
     )
+
+
+def chunk_size(capacity: int) -> int:
+    return min(max(capacity // 8, 16), LONGEST_CHUNK)
 
 
 def prefill(params: Params, state: State, request: Request, config: Config, chunk: int) -> State:
@@ -135,6 +143,13 @@ def _read(
 def _choose(params: Params, state: State, request: Request, config: Config) -> State:
     logits = unembed(params, state.hidden, config)
     allowed = logits if request.decodable is None else jnp.where(request.decodable[None], logits, -jnp.inf)
+    stuck = state.stuck
+    if request.rules is not None:
+        allowed = apply_rules(
+            allowed, request.rules, request.prompt, request.prompt_length, state.tokens, state.step, request.ends
+        )
+        is_writing = ~state.done & (request.budget > 0)
+        stuck |= (is_writing & (allowed.max(-1) == -jnp.inf)).any()
     row_keys = jax.random.wrap_key_data(request.keys, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(row_keys, request.drawn + state.step)
     token, as_sampled = draw(keys, allowed, request.sampling)
@@ -148,4 +163,5 @@ def _choose(params: Params, state: State, request: Request, config: Config) -> S
         step=state.step + 1,
         done=state.done | request.ends[token] | (state.step + 1 >= request.budget),
         broken=state.broken | jnp.isnan(logits).any(),
+        stuck=stuck,
     )

@@ -37,7 +37,7 @@ class Generation:
     tokens: Array  # `pad_id` after a row has ended
     logprobs: Array  # log_softmax of the model's logits, whatever the sampling settings; 0 after the end
     mask: Array  # true up to and including a row's end token
-    sampling_logprobs: Array  # of the distribution drawn from, after temperature, top_k and top_p; 0 if greedy
+    sampling_logprobs: Array  # of the distribution drawn from, after all the sampling settings; 0 if greedy
 
 
 def generate(
@@ -53,6 +53,7 @@ def generate(
     temperature: ArrayLike = 1.0,
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
     end_ids: ArrayLike | Sequence[int] | None = None,
     pad_id: ArrayLike = 0,
     edits: Edit | Iterable[Edit] = (),
@@ -73,7 +74,7 @@ def generate(
     if source is not None and source.shape[0] != tokens.shape[0]:
         raise UserError(f"There are {tokens.shape[0]} rows of tokens, and {source.shape[0]} of source.")
     count = _checked_count(max_new_tokens, real, config)
-    sampling = checked_sampling(temperature, top_k, top_p)
+    sampling = checked_sampling(temperature, top_k, top_p, min_p)
     ends, pad = _whole_numbers("end_ids", () if end_ids is None else end_ids), _whole_numbers("pad_id", pad_id)
     check_range("The end id", ends, config.vocab_size or 0)
     if pad.size != 1:

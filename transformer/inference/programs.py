@@ -11,7 +11,8 @@ from jaxtyping import Array
 from transformer.config import Config
 from transformer.explicit import any_mesh
 from transformer.inference.batching import power_of_two
-from transformer.inference.decoding import LONGEST_CHUNK, Request, State, decode, empty_state, prefill
+from transformer.inference.beams import Search, beam_search
+from transformer.inference.decoding import Request, State, chunk_size, decode, empty_state, prefill
 from transformer.parts import Params
 from transformer.runtime import quick_options
 from transformer.sharding import partition
@@ -59,12 +60,21 @@ def compiled_advance(
     return jax.jit(functools.partial(advance, config=config, mesh=mesh), donate_argnums=1, compiler_options=options)
 
 
+@functools.lru_cache(KEPT_PROGRAMS)
+def compiled_search(
+    config: Config, beams: int, num_ends: int, shapes: Hashable
+) -> Callable[[Params, Request, Search], tuple[Array, Array]]:
+    """`beam_search`, jitted for one set of `shapes`."""
+    options = quick_options(jax.default_backend(), count_params(config), 0)
+    search = functools.partial(beam_search, config=config, beams=beams, num_ends=num_ends)
+    return jax.jit(search, compiler_options=options)
+
+
 @any_mesh
 def advance(params: Params, state: State, request: Request, until: Array, config: Config, mesh: Mesh | None) -> State:
     """Read what is left of the prompts, then decode until step `until` or until every row is done."""
-    chunk = min(max(state.cache.capacity // 8, 16), LONGEST_CHUNK)
     if request.source is None:  # with one, the prompt is the start token
-        state = prefill(params, state, request, config, chunk)
+        state = prefill(params, state, request, config, chunk_size(state.cache.capacity))
     state = decode(params, state, request, config, until)
     if mesh is None or mesh.explicit_axes:  # there, any_mesh gives the state back as it came
         return state

@@ -12,17 +12,19 @@ from transformer.functional.checks import concrete
 
 
 class Sampling(NamedTuple):
-    """Three float32 scalars."""
+    """Four float32 scalars."""
 
     temperature: Any  # 0 is greedy
     top_k: Any  # 0 keeps all
     top_p: Any
+    min_p: Any  # 0 keeps all
 
     def is_valid(self) -> Array:
         """What `checked_sampling` asks, for values that it could not see."""
         temperature_fits = (self.temperature >= 0) & (self.temperature < 1e30)
         top_k_fits = (self.top_k >= 0) & (self.top_k % 1 == 0)
-        return temperature_fits & top_k_fits & (self.top_p > 0) & (self.top_p <= 1)
+        min_p_fits = (self.min_p >= 0) & (self.min_p <= 1)
+        return temperature_fits & top_k_fits & (self.top_p > 0) & (self.top_p <= 1) & min_p_fits
 
 
 def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[Array, "B V"]:
@@ -51,12 +53,13 @@ def draw(
     keys: Shaped[PRNGKeyArray, " B"], logits: Float[Array, "B V"], sampling: Sampling
 ) -> tuple[Int[Array, " B"], Float[Array, " B"]]:
     """`sample` with one key per row. Also each token's log-probability in the distribution that it came from."""
-    temperature, top_k, top_p = sampling
+    temperature, top_k, top_p, min_p = sampling
 
     def random() -> tuple[Array, Array]:
         x = (logits - logits.max(-1, keepdims=True)) / temperature
         x = jax.lax.cond(top_k > 0, lambda: _keep_top(x, jnp.ones_like(x), top_k), lambda: x)
         x = jax.lax.cond(top_p < 1, lambda: _keep_top(x, jax.nn.softmax(x), top_p), lambda: x)
+        x = jnp.where(x < jnp.log(min_p), -jnp.inf, x)  # the likeliest token's x is 0
         token = jax.vmap(jax.random.categorical)(keys, x).astype(jnp.int32)
         return token, logprob_of(token, x)
 
@@ -66,10 +69,10 @@ def draw(
     return jax.lax.cond(temperature > 1e-30, random, greedy)
 
 
-def checked_sampling(temperature: Any, top_k: Any, top_p: Any) -> Sampling:
+def checked_sampling(temperature: Any, top_k: Any, top_p: Any, min_p: Any = None) -> Sampling:
     if temperature is None:
         raise UserError("temperature must be a number, got None. 0 is greedy, and 1 leaves the chances as they are.")
-    for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p)):
+    for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p), ("min_p", min_p)):
         number = value if isinstance(value, jax.Array) else np.asarray(value)
         if value is not None and (number.size != 1 or number.dtype.kind in "OSUc"):
             raise UserError(f"{name} must be one number, got {value!r}.")
@@ -79,13 +82,14 @@ def checked_sampling(temperature: Any, top_k: Any, top_p: Any) -> Sampling:
         raise UserError(f"top_k must be a positive whole number, or None for no filter, got {top_k}.")
     if (known := concrete(top_p)) is not None and not 0 < known <= 1:
         raise UserError(f"top_p must be above 0 and at most 1, got {top_p}.")
-    return Sampling(
-        _scalar(temperature), _scalar(0 if top_k is None else top_k), _scalar(1 if top_p is None else top_p)
-    )
+    if (known := concrete(min_p)) is not None and not 0 <= known <= 1:
+        raise UserError(f"min_p must be from 0 to 1, got {min_p}.")
+    return Sampling(_scalar(temperature, 1), _scalar(top_k, 0), _scalar(top_p, 1), _scalar(min_p, 0))
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Any, default: float) -> Any:
     """One type for ints, floats and arrays, so that they share a program."""
+    value = default if value is None else value
     arrays = np if concrete(value) is not None else jnp
     return arrays.asarray(value, np.float32).reshape(())
 
@@ -97,9 +101,13 @@ def sample(
     temperature: float | Array = 1.0,
     top_k: int | Array | None = None,
     top_p: float | Array | None = None,
+    min_p: float | Array | None = None,
 ) -> Int[Array, "*batch"]:
-    """One token per row: scale by temperature (0 is greedy), keep the top k, then the top p, and draw."""
-    sampling = checked_sampling(temperature, top_k, top_p)
+    """One token per row: scale by temperature (0 is greedy), keep the top k, then the top p, and draw.
+
+    `min_p` also drops the tokens whose chance is under that share of the likeliest one's.
+    """
+    sampling = checked_sampling(temperature, top_k, top_p, min_p)
     rows = jnp.asarray(logits, jnp.float32).reshape(-1, logits.shape[-1])
     tokens, _ = draw(jax.random.split(key, len(rows)), rows, sampling)
     return tokens.reshape(logits.shape[:-1])

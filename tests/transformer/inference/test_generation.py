@@ -127,7 +127,15 @@ def test_on_a_mesh():
 
 @pytest.mark.parametrize(
     ("settings", "kept"),
-    [({}, 5), ({"temperature": 0.5}, 5), ({"top_k": 3}, 3), ({"top_p": 0.65}, 2), ({"top_k": 2, "top_p": 0.55}, 1)],
+    [
+        ({}, 5),
+        ({"temperature": 0.5}, 5),
+        ({"top_k": 3}, 3),
+        ({"top_p": 0.65}, 2),
+        ({"top_k": 2, "top_p": 0.55}, 1),
+        ({"min_p": 0.3}, 3),
+        ({"min_p": 0.3, "temperature": 0.5}, 2),
+    ],
     ids=str,
 )
 def test_the_sampler_draws_from_the_right_distribution(settings, kept):

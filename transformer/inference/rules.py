@@ -1,0 +1,60 @@
+"""Rules on the next token that depend on the text so far. Sampling and beam search both follow them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+Scores = Float[Array, "B V"]  # logits, or in a beam search log-probabilities
+
+
+class Rules(NamedTuple):
+    """All of it is data, so a new value compiles nothing."""
+
+    repetition_penalty: Any  # 1 is none
+    ngram_size: Any  # 0 lets every n-gram repeat
+    least: Any  # [B]: new tokens before an end token is allowed
+    forced: Any  # [B,N]: the token that each step must write, or -1
+
+
+def apply_rules(
+    scores: Scores,
+    rules: Rules,
+    prompt: Int[Array, "B T"],
+    prompt_length: Int[Array, " B"],
+    tokens: Int[Array, "B N"],
+    step: Int[Array, ""],
+    ends: Bool[Array, " V"],
+) -> Scores:
+    """The scores of token number `step`. T must leave room for the `tokens` so far after each prompt."""
+    since_prompt = jnp.arange(prompt.shape[1])[None] - prompt_length[:, None]
+    text = jnp.where(since_prompt < 0, prompt, jnp.take_along_axis(tokens, since_prompt, axis=1, mode="clip"))
+    text = jnp.where(since_prompt < step, text, -1)
+
+    scores = _change_seen(scores, text, prompt_length + step, rules)
+    scores = jnp.where(ends[None] & (step < rules.least)[:, None], -jnp.inf, scores)
+    forced = rules.forced[:, step, None]
+    only_forced = jnp.where(jnp.arange(scores.shape[1])[None] == forced, 0.0, -jnp.inf)
+    return jnp.where(forced >= 0, only_forced, scores)
+
+
+def _change_seen(scores: Scores, text: Int[Array, "B T"], length: Int[Array, " B"], rules: Rules) -> Scores:
+    """Penalise the tokens of `text` as CTRL does (Keskar et al., 2019), and forbid those that repeat an n-gram."""
+    seen = jnp.take_along_axis(scores, text, axis=1, mode="clip")
+    penalised = jnp.where(seen < 0, seen * rules.repetition_penalty, seen / rules.repetition_penalty)
+    rows, nowhere = jnp.arange(len(text))[:, None], scores.shape[1]
+    scores = scores.at[rows, jnp.where(text >= 0, text, nowhere)].set(penalised, mode="drop")
+    repeats = _would_repeat(text, length, rules.ngram_size)
+    return scores.at[rows, jnp.where(repeats, text, nowhere)].set(-jnp.inf, mode="drop")
+
+
+def _would_repeat(text: Int[Array, "B T"], length: Int[Array, " B"], size: Int[Array, ""]) -> Bool[Array, "B T"]:
+    """The tokens that follow the same `size` - 1 tokens as the next one will."""
+
+    def also_equal(back: Array, equal: Array) -> Array:
+        latest = jnp.take_along_axis(text, length[:, None] - back, axis=1, mode="clip")
+        return equal & (jnp.roll(text, back, axis=1) == latest)
+
+    ends_an_ngram = (text >= 0) & (size > 0) & (jnp.arange(text.shape[1])[None] >= size - 1)
+    return jax.lax.fori_loop(1, jnp.minimum(size, text.shape[1]), also_equal, ends_an_ngram)
