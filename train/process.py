@@ -17,7 +17,8 @@ def set_up(recipe: Recipe) -> None:
     """For a process that is ours alone: also its allocator, and the compilation cache."""
     model = recipe.model
     tokens = recipe.batch_size // recipe.micro_batches * model.max_len
-    scratch = 110 * tokens * model.num_layers * model.d_model / runtime.usable_cores()  # bytes per core, roughly
+    layers = model.num_layers + model.encoder_layers
+    scratch = 110 * tokens * layers * model.d_model / runtime.usable_cores()  # bytes per core, roughly
     if (recipe.init or scratch > LARGE_SCRATCH) and not runtime.has_started():
         runtime.keep_freed_memory()
     split_cpu(recipe)

@@ -117,7 +117,7 @@ class StepFunctions:
         else:
             measured, grads = accumulate(self._loss, self._share, weights, frozen, batch, key)
         if by_layer:
-            grads["blocks"] = jax.tree.map(lambda *layers: jnp.stack(layers), *grads["blocks"])
+            grads = _restacked(grads)
         if self.chip.platform == "tpu":
             grads = jax.tree.map(scatter_by_row, grads, spec_shardings(self.spec, self.mesh))
         return measured, grads
@@ -156,6 +156,15 @@ class StepFunctions:
         """The model's weights with any adapters merged in, and the extra weights."""
         own, extra = self.split(weights)
         return own if frozen is None else lora.merge(frozen, own, self.lora_scale), extra
+
+
+def _restacked(tree: Params) -> Params:
+    """Each list of layers as one tree with a layer axis."""
+
+    def stack(entry: Any) -> Any:
+        return jax.tree.map(lambda *layers: jnp.stack(layers), *entry) if isinstance(entry, list) else entry
+
+    return jax.tree.map(stack, tree, is_leaf=lambda entry: isinstance(entry, list))
 
 
 def _key_of(seed: Array) -> PRNGKeyArray:

@@ -42,18 +42,22 @@ class Trainer:
         idle.report_unused(recipe, self.initial.config, self.own.given, self.batch_size)
         self._make_layout(may_fill=True)  # a wrong mesh need not wait for tokenising
         self.data, self.initial = self.objective.open(self.initial, folder)
+        self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
+        longest = max(self.length, self.initial.source_length or 0)
         self.layout = self._make_layout(self.objective.takes_fillers(self.initial.config))
         self.mesh = self.layout.mesh
 
         inputs = self.data.example.keys() if isinstance(self.data.example, Mapping) else ()
-        self.config, fault = with_sound_kernel(self.initial.config, self.length, inputs, self.mesh)
+        self.config, fault = with_sound_kernel(self.initial.config, longest, inputs, self.mesh)
         if fault is not None:
             self.backend = (self.config.attention, fault)
         self.functions = StepFunctions(recipe, self.config, self.mesh, self.objective, self.own.optimizer)
         state_bytes = cost.bytes_per_device(self.functions.abstract)
         cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
         # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
-        activations = cost.activation_bytes(self.config, self.length, self.layout, self.backend[0])
+        activations = cost.activation_bytes(
+            self.config, self.length, self.layout, self.backend[0], self.initial.source_length
+        )
         cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
         self.state: State = {}
         self.frozen: Params | None = None

@@ -1,18 +1,21 @@
-"""Measure loss, perplexity and bits per byte on a file, or accuracy on last words."""
+"""Measure loss, perplexity and bits per byte on texts or pairs, or accuracy on last words."""
 
 import argparse
 import dataclasses
 import json
 import warnings
+from typing import Any
 
 from train.cli import options
+from train.recipe.schema import Recipe
 from train.terminal import show
+from transformer.errors import UserError
 from transformer.settings import warn_idle
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_settings(parser, ("data", *options.READING), required=["data"])
+    options.add_settings(parser, ("data", *options.READING, "source_field", "target_field"), required=["data"])
     parser.add_argument("--window", type=int, metavar="N", help="tokens of context; default: the model's, up to 1,024")
     parser.add_argument("--stride", type=int, metavar="N", help="tokens between windows; default: half a window")
     parser.add_argument("--last-word", action="store_true", help="predict each record's last word, as in LAMBADA")
@@ -24,25 +27,48 @@ def _note_idle_flags(args: argparse.Namespace, parse_special: bool) -> None:
     warn_idle({flag: "--last-word reads each text whole, and as plain text" for flag in given if given[flag]})
 
 
-def run(args: argparse.Namespace) -> None:
-    from train.data.corpus import Source
+def _last_words(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     from train.data.records import reading_of
     from train.data.texts import read_texts
     from train.tools.eval_reading import reading_for
-    from train.tools.evaluate import evaluate, last_word
+    from train.tools.evaluate import last_word
 
-    chosen = options.settings(args)
-    reading, typed = reading_of(chosen), set(options.typed_settings(args))
-    if args.last_word:
-        _note_idle_flags(args, chosen.parse_special)
-        reading = dataclasses.replace(reading, parse_special=False)
-        texts = read_texts(chosen.data, reading_for(args.model, chosen.data, reading, typed | {"parse_special"}))
-        result = last_word(options.load_model(args), texts)
-    else:
-        source = Source(chosen.data, reading_for(args.model, chosen.data, reading, typed))
-        result = evaluate(options.load_model(args), source, args.window, args.stride, chosen.mesh)
-        if args.stride not in (None, result["stride"]):
-            warnings.warn(f"--stride is cut to {result['stride']}, for the tokenizer's own tokens.", stacklevel=2)
+    _note_idle_flags(args, chosen.parse_special)
+    if chosen.source_field is not None or chosen.target_field is not None:
+        raise UserError("--last-word reads single texts, and not pairs. Leave out --source-field and --target-field.")
+    reading = dataclasses.replace(reading_of(chosen), parse_special=False)
+    typed = {*options.typed_settings(args), "parse_special"}
+    texts = read_texts(chosen.data, reading_for(args.model, chosen.data, reading, typed))
+    return last_word(options.load_model(args), texts)
+
+
+def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
+    from train.data.corpus import Source
+    from train.data.pairs import fields_in
+    from train.data.records import reading_of
+    from train.objectives.language import refuse_pair_fields
+    from train.tools.eval_pairs import evaluate_pairs
+    from train.tools.eval_reading import pairs_for, reading_for
+    from train.tools.evaluate import evaluate
+
+    reading = reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args))
+    source = Source(chosen.data, reading)  # a wrong path need not wait for the model
+    model = options.load_model(args)
+    if model.config.encoder_layers:
+        if args.stride is not None:
+            warn_idle({"--stride": "each pair is scored in one piece"})
+        pairs = pairs_for(args.model, chosen.data, reading, fields_in(chosen))
+        return evaluate_pairs(model, pairs, args.window, chosen.mesh)
+    refuse_pair_fields(chosen)
+    result = evaluate(model, source, args.window, args.stride, chosen.mesh)
+    if args.stride not in (None, result["stride"]):
+        warnings.warn(f"--stride is cut to {result['stride']}, for the tokenizer's own tokens.", stacklevel=2)
+    return result
+
+
+def run(args: argparse.Namespace) -> None:
+    measure = _last_words if args.last_word else _loss
+    result = measure(args, options.settings(args))
     lines = (
         f"{name:<14}{value:{',' if isinstance(value, int) else '.4f'}}"
         for name, value in result.items()

@@ -1,4 +1,4 @@
-"""Train a model on text, fine-tune one, or resume a run."""
+"""Train a model on text or on pairs, fine-tune one, or resume a run."""
 
 import argparse
 import contextlib
@@ -17,6 +17,7 @@ from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from train.run.result import Run
+    from transformer.model import Model
     from transformer.text.tokenizer import Tokenizer
 
 
@@ -69,17 +70,21 @@ def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> 
     if model.tokenizer is None:
         say(f"Saved in {out}. Next, in Python: transformer.load({str(recipe.out)!r})")
         return
+    from train.data.pairs import first_source
     from train.data.texts import first_prompt
 
-    asked = first_prompt(recipe)
-    prompt = shlex.quote(_readable(model.tokenizer, *asked, "The", "the", "a"))
-    command = (
-        f"generate {out} --prompt {prompt} --max-new-tokens 300 --slide"
-        if model.config.causal
-        else f"trace {out} {prompt}"
-    )
+    asked = first_source(recipe) if model.config.encoder_layers else first_prompt(recipe)
+    prompt = _readable(model.tokenizer, *asked, "The", "the", "a")
+    if model.config.encoder_layers:
+        command = f"generate {out} --prompt {shlex.quote(prompt)} --temperature 0"
+    elif model.config.causal:
+        command = f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
+    else:
+        command = f"trace {out} {shlex.quote(prompt)}"
     command += "".join(f" --parts {shlex.quote(path)}" for path in parts)
-    if sample and model.config.causal:
+    if sample and model.config.encoder_layers:
+        _show_pair(model, prompt)
+    elif sample and model.config.causal:
         opening = _readable(model.tokenizer, *asked, "The" if recipe.init else "\n", " ")
         settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True)
         (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
@@ -89,6 +94,12 @@ def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> 
         "transformer" if shutil.which("transformer") or launched.name != "transformer" else shlex.quote(str(launched))
     )
     say(f"Saved in {out}. Next:\n  {program} {command}")
+
+
+def _show_pair(model: "Model", source: str) -> None:
+    with contextlib.suppress(UserError):  # the source may be too long, and the run has ended well all the same
+        (completion,) = model.generate(source, max_new_tokens=min(64, model.config.max_len - 1), temperature=0)
+        show(f"\nSample:\n{source}\n{completion.text}\n")
 
 
 def _readable(tokenizer: "Tokenizer", *prompts: str) -> str:

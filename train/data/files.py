@@ -47,12 +47,13 @@ def _compression(path: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def _open(path: Path, mode: str, encoding: str | None = None) -> Iterator[IO]:
+def _open(path: Path, mode: str, encoding: str | None = None, newline: str | None = None) -> Iterator[IO]:
     import fsspec.core  # here, so that --help answers at once
 
     compression = _compression(path)
     # This is `fsspec.open` without its reading of "[1]" and "::" in a file's name as patterns.
-    opener = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path.absolute()), mode, compression, encoding)
+    local = fsspec.filesystem("file")
+    opener = fsspec.core.OpenFile(local, str(path.absolute()), mode, compression, encoding, newline=newline)
     try:
         with opener as file:
             yield file
@@ -80,9 +81,12 @@ def states_its_encoding(path: Path) -> bool:
 
 @contextlib.contextmanager
 def open_text(
-    path: Path, encoding: str | None = None, advice: str = "Name its encoding, as in --encoding cp1252."
+    path: Path,
+    encoding: str | None = None,
+    advice: str = "Name its encoding, as in --encoding cp1252.",
+    newline: str | None = None,
 ) -> Iterator[IO[str]]:
-    """A file's text: decompressed, without a byte-order mark, and with every line ending as a newline."""
+    """A file's text: decompressed, and without a byte-order mark. `newline` is as for `open`."""
     head = _head(path)
     encoding = _marked_encoding(head) or encoding or "utf-8"
     try:
@@ -92,7 +96,7 @@ def open_text(
                 f"{path} is a binary file, or text with NUL characters in it. "
                 "Save it as plain text, or if it is UTF-16, pass --encoding utf-16-le."
             )
-        with _open(path, "rt", encoding) as file:
+        with _open(path, "rt", encoding, newline) as file:
             yield file
     except UnicodeDecodeError as error:
         near = error.object[: error.end + 20][-50:].decode(error.encoding, "replace")
@@ -108,8 +112,8 @@ def read_blocks(path: Path, encoding: str | None) -> Iterator[str]:
             yield block
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    with open_text(path, encoding) as file:
+def read_lines(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[str]:
+    with open_text(path, encoding, newline=newline) as file:
         for number in itertools.count(1):
             line = file.readline(MAX_RECORD + 1)
             if not line:
@@ -117,6 +121,13 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
             if len(line) > MAX_RECORD:
                 raise UserError(f"{path}, line {number}: a record is limited to {MAX_RECORD:,} characters. Split it.")
             yield line
+
+
+def read_aligned_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """The lines that `wc -l` counts, without their endings. A stray carriage return must not shift all below it."""
+    has_line_feed = any(line.endswith("\n") for line in itertools.islice(read_lines(path, encoding, "\n"), 1))
+    for line in read_lines(path, encoding, "\n" if has_line_feed else "\r"):
+        yield line.removeprefix(MARK).rstrip("\r\n")
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:

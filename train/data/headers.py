@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from train.data import files
-from train.data.fields import LIKELY, choose_from, find_fields, plain
+from train.data.fields import LIKELY, Wanted, choose_from, find_fields, plain, why_no_field
 from transformer.errors import UserError
 
 SEPARATORS = ",\t;|"
@@ -61,7 +61,7 @@ class Header:
     separator: str
     above: list[Row]
     below: list[Row]
-    wanted: str | None
+    wanted: Wanted
 
     @cached_property
     def fields(self) -> list[str]:
@@ -110,7 +110,7 @@ def _sample(path: Path, encoding: str | None) -> list[str]:
     return lines
 
 
-def _candidates(lines: Sequence[str], separator: str, wanted: str | None) -> list[Header]:
+def _candidates(lines: Sequence[str], separator: str, wanted: Wanted) -> list[Header]:
     csv.field_size_limit(files.MAX_RECORD)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
@@ -174,7 +174,7 @@ def _gap(row: Row, below: Row) -> bool:
     return below.line > row.line + row.source.count("\n")
 
 
-def find_header(path: Path, wanted: str | None, encoding: str | None) -> Header | None:
+def find_header(path: Path, wanted: Wanted, encoding: str | None) -> Header | None:
     """None for a file with nothing in it."""
     lines = _sample(path, encoding)
     separators = "\t,;|" if files.suffix(path) == ".tsv" else SEPARATORS
@@ -199,7 +199,7 @@ def find_header(path: Path, wanted: str | None, encoding: str | None) -> Header 
         rival = others[roles.index("either")].row
         raise UserError(
             f"{path}: the header could be line {first.row.line} or line {rival.line}. Remove any lines above it, or "
-            f"name a column that only it has. {choose_from([*first.row.cells, *rival.cells])}"
+            f"name a column that only it has. {choose_from([*first.row.cells, *rival.cells], wanted)}"
         )
     if not first.fields:
         _accept_only_column(first, path)
@@ -224,13 +224,13 @@ def _accept_only_column(header: Header, path: Path) -> None:
     if wanted is None and header.is_one_word and header.below and not _gap(row, header.below[0]):
         warnings.warn(f"{row.cells[0]!r}, in line {row.line} of {path}, is taken as the column's name.", stacklevel=2)
         return
-    problem = "it is not clear which field holds the text" if wanted is None else f"there is no field {wanted!r}"
+    problem = why_no_field(row.cells, wanted)
     widest = max([row, *header.below[:HEADER_LINES]], key=lambda each: each.width)  # `row` may be a title
-    choices = choose_from(row.cells + widest.cells)
+    choices = choose_from(row.cells + widest.cells, wanted)
     raise UserError(f"{path} is a table, and in line {row.line} {problem}. {choices} {ASK_FOR_TEXT}")
 
 
-def looks_like_table(path: Path, head: str, wanted: str | None) -> bool:
+def looks_like_table(path: Path, head: str, wanted: Wanted) -> bool:
     """Whether a file with another extension starts with short names, over rows of as many cells."""
     sample = head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]
     lines = [f"{line}\n" for line in sample if line.strip()][:15]

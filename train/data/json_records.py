@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from train.data import files
-from train.data.fields import LIKELY, PAIR, Record, choose_from, find_fields, note_half_a_pair, plain, text_columns
+from train.data.fields import (
+    LIKELY,
+    PAIR,
+    PairFields,
+    Record,
+    Wanted,
+    choose_from,
+    find_fields,
+    note_half_a_pair,
+    plain,
+    text_columns,
+)
 from transformer.errors import UserError
 
 MAX_DOCUMENT = 2**28  # characters
@@ -17,7 +28,7 @@ JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\{\s*"[^"\n]*"\s*:|"[^"\n
 Placed = tuple[str, Any]  # as in ("line 3", value)
 
 
-def read_json(path: Path, wanted: str | None, encoding: str | None, by_line: bool) -> Iterator[Record]:
+def read_json(path: Path, wanted: Wanted, encoding: str | None, by_line: bool) -> Iterator[Record]:
     """`by_line` is what the file's name suggests."""
     if _is_one_value(path, encoding, by_line):
         value = _whole(path, encoding)
@@ -77,14 +88,16 @@ def _by_line(path: Path, encoding: str | None) -> Iterator[Placed]:
             yield f"line {number}", _parse(line.rstrip("\n"), path, number)
 
 
-def _unwrap(value: dict[str, Any], wanted: str | None, path: Path) -> tuple[Any, str | None]:
+def _unwrap(value: dict[str, Any], wanted: Wanted, path: Path) -> tuple[Any, Wanted]:
     """The records in a file's one object, as in {"data": [...]}, and the field that is wanted of them."""
     lists = {key: items for key, items in value.items() if isinstance(items, list) and items}
     objects = [key for key, item in value.items() if isinstance(item, dict) and item]
     texts = [key for key, item in value.items() if isinstance(item, str)]
     own_fields = [key for key in texts if find_fields([key], wanted) or plain(key) in PAIR]
+    if isinstance(wanted, PairFields):
+        own_fields = find_fields(texts, wanted)
     holding = [key for key, items in lists.items() if _holds_text(key, items, wanted)]
-    unclear = UserError(f"{path}: it is not clear which key holds the texts. {choose_from([*lists, *texts])}")
+    unclear = UserError(f"{path}: it is not clear which key holds the texts. {choose_from([*lists, *texts], wanted)}")
     may_be_a_title = wanted is None and all(plain(key) in LIKELY for key in own_fields)
     if own_fields and holding and may_be_a_title:
         raise unclear
@@ -92,7 +105,9 @@ def _unwrap(value: dict[str, Any], wanted: str | None, path: Path) -> tuple[Any,
         return value, wanted  # it is a record itself
     if find_fields(list(lists), wanted) == PAIR:
         raise UserError(f"{path} has a list of prompts and a list of completions. Write a record for each pair.")
-    if wanted is not None and (named := [key for key in lists if plain(key) == plain(wanted)]):
+    if len(find_fields(list(lists), wanted)) == 2:
+        raise UserError(f"{path} has a list of sources and a list of targets. Write a record for each pair.")
+    if isinstance(wanted, str) and (named := [key for key in lists if plain(key) == plain(wanted)]):
         holds_itself = _holds_text(named[0], lists[named[0]], wanted)
         return lists[named[0]], wanted if holds_itself else None
     chosen = holding
@@ -108,14 +123,14 @@ def _unwrap(value: dict[str, Any], wanted: str | None, path: Path) -> tuple[Any,
     return lists[chosen[0]], wanted
 
 
-def _holds_text(key: str, items: list[Any], wanted: str | None) -> bool:
+def _holds_text(key: str, items: list[Any], wanted: Wanted) -> bool:
     """Whether a list's records have a text field, or it is one of strings with a name such as "texts"."""
     if isinstance(items[0], dict):
         return bool(find_fields(list(items[0]), wanted))
     return wanted is None and bool(find_fields([key, plain(key).removesuffix("s")], None))
 
 
-def _records(values: Iterable[Placed], wanted: str | None, path: Path) -> Iterator[Record]:
+def _records(values: Iterable[Placed], wanted: Wanted, path: Path) -> Iterator[Record]:
     """All of a file's objects must have their text in the same field."""
     fields: list[str] = []
     first_place = ""
@@ -139,11 +154,11 @@ def _records(values: Iterable[Placed], wanted: str | None, path: Path) -> Iterat
             names = list(value)
             keys = _keys(value, fields, wanted, f"{path}, {place}", first_place)
         yield Record(place, [value[key] for key in keys])
-    if wanted is not None and has_strings and not has_objects:
+    if isinstance(wanted, str) and has_strings and not has_objects:
         warnings.warn(f"--text-field has no effect on {path}, which holds strings without fields.", stacklevel=2)
 
 
-def _keys(record: dict[str, Any], fields: list[str], wanted: str | None, where: str, first_place: str) -> list[str]:
+def _keys(record: dict[str, Any], fields: list[str], wanted: Wanted, where: str, first_place: str) -> list[str]:
     """How this record spells `fields`."""
     names = list(record)
     known = set(map(plain, names))
@@ -155,6 +170,6 @@ def _keys(record: dict[str, Any], fields: list[str], wanted: str | None, where: 
     else:  # the first record had a single field, so it shows nothing about which of several is the text
         agrees = all(plain(key) in fields or isinstance(item, int | float) for key, item in record.items())
     if not agrees:
-        advice = "Give every record a prompt, if only an empty one." if own == PAIR else choose_from(names)
+        advice = "Give every record a prompt, if only an empty one." if own == PAIR else choose_from(names, wanted)
         raise UserError(f"{where}: this record has other fields than {first_place}, which has {fields[0]!r}. {advice}")
     return [names[text_columns(names, field, where)[0]] for field in fields]

@@ -1,5 +1,6 @@
 """The one reader: documents from text, JSONL, JSON, CSV, TSV and Parquet files."""
 
+import dataclasses
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from train.data import files, tables
-from train.data.fields import Record
+from train.data.fields import Record, Wanted
 from train.data.headers import looks_like_table
 from train.data.json_records import JSON_START, read_json
 from train.recipe.schema import Recipe, given_keys
@@ -31,6 +32,9 @@ class Reading:
     def given(self) -> list[str]:
         changed = [name for name in CHOICES if getattr(self, name) != getattr(Reading, name)]
         return [name for name in changed if name not in self.inherited]
+
+    def without(self, name: str) -> "Reading":
+        return dataclasses.replace(self, **{name: getattr(Reading, name)})
 
 
 def reading_of(recipe: Recipe) -> Reading:
@@ -60,8 +64,8 @@ def read_documents(
                 yield Document(path, files.read_blocks(path, reading.encoding))
             continue
         blank = 0
-        for place, values in _records(path, kind, reading):
-            texts = [_checked(value, path, place) for value in values]
+        for place, values in read_records(path, kind, reading.text_field, reading.encoding):
+            texts = [checked_text(value, path, place) for value in values]
             has_text = bool(texts[-1]) and not texts[-1].isspace()
             found = found or has_text
             blank += not has_text
@@ -76,7 +80,7 @@ def read_documents(
         raise UserError(f"{files.listed(paths)} holds no text: it is empty, or its text field is.")
 
 
-def detect_format(path: Path, reading: Reading) -> str:
+def detect_format(path: Path, reading: Reading, wanted: Wanted = None) -> str:
     """By name, and then by content, so that records are never silently read as prose."""
     if reading.data_format != "auto":
         return reading.data_format
@@ -86,26 +90,26 @@ def detect_format(path: Path, reading: Reading) -> str:
         head = file.read(files.BLOCK)
     if JSON_START.match(head):
         return "json"
-    return "csv" if looks_like_table(path, head, reading.text_field) else "text"
+    return "csv" if looks_like_table(path, head, wanted or reading.text_field) else "text"
 
 
-def _records(path: Path, kind: str, reading: Reading) -> Iterator[Record]:
+def read_records(path: Path, kind: str, wanted: Wanted, encoding: str | None) -> Iterator[Record]:
     if kind == "parquet":
-        return tables.read_parquet(path, reading.text_field)
+        return tables.read_parquet(path, wanted)
     if kind == "csv":
-        return tables.read_csv(path, reading.text_field, reading.encoding)
+        return tables.read_csv(path, wanted, encoding)
     if kind in ("json", "jsonl"):
-        return read_json(path, reading.text_field, reading.encoding, by_line=kind == "jsonl")
-    lines = enumerate(files.read_lines(path, reading.encoding), 1)
+        return read_json(path, wanted, encoding, by_line=kind == "jsonl")
+    lines = enumerate(files.read_lines(path, encoding), 1)
     return (Record(f"line {number}", [line.removesuffix("\n")]) for number, line in lines)
 
 
-def _checked(value: Any, path: Path, place: str) -> str:
+def checked_text(value: Any, path: Path, place: str, advice: str = "See --text-field") -> str:
     if value is None:
         return ""
     if not isinstance(value, str):
         is_chat = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-        fix = "Write chats as records with a prompt and a completion" if is_chat else "See --text-field"
+        fix = "Write chats as records with a prompt and a completion" if is_chat else advice
         raise UserError(f"{path}, {place}: expected text, found {type(value).__name__} {str(value)[:40]}. {fix}.")
     if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise UserError(f"{path}, {place}: the text holds half of a surrogate pair, which is not valid Unicode.")

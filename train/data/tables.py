@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from train.data.fields import Record, note_half_a_pair, plain, text_columns
+from train.data.fields import Record, Wanted, note_half_a_pair, plain, text_columns
 from train.data.files import MARK, read_lines
 from train.data.headers import NUMBER, Header, Row, find_header
 from transformer.errors import UserError
@@ -143,7 +143,7 @@ def _is_header_again(row: Row, table: Table, names: set[str]) -> bool:
     return False
 
 
-def read_csv(path: Path, wanted: str | None, encoding: str | None) -> Iterator[Record]:
+def read_csv(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Record]:
     header = find_header(path, wanted, encoding)
     if header is None:
         return
@@ -170,7 +170,7 @@ def read_csv(path: Path, wanted: str | None, encoding: str | None) -> Iterator[R
         warnings.warn(f"Skipped {repeats:,} rows that repeat the header of {path}.", stacklevel=2)
 
 
-def read_parquet(path: Path, wanted: str | None) -> Iterator[Record]:
+def read_parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet

@@ -16,7 +16,7 @@ from transformer.devices import Chip, chip_of_mesh
 from transformer.errors import UserError
 from transformer.functional.head_loss import chunk_tokens
 from transformer.kernels.choice import Needs, choose_backend
-from transformer.plan import plan_of
+from transformer.plan import encoder_of, plan_of
 from transformer.trees import flatten
 from transformer.weights.spec import is_stacked, model_spec
 
@@ -34,18 +34,32 @@ MEMORY_ADVICE = (
 )
 
 
-def flops_per_token(config: Config, length: int) -> int:
-    """Forward and backward: 6 per weight in a product, plus 12 L H K T for attention (PaLM's formula)."""
-    in_products = 0
+def flops_per_token(config: Config, length: int, source_length: int | None = None) -> int:
+    """Forward and backward: 6 per weight in a product, plus 12 L H K T for attention (PaLM's formula).
+
+    An encoder-decoder's tokens are its targets'. Each bears its share of the work on a row's `source_length` others.
+    """
+    in_products = on_source = 0
     for path, weight in flatten(model_spec(config)).items():
         is_matrix = len(weight.shape) - is_stacked(weight) >= 2
-        if is_matrix and not path.startswith("embed/"):
+        if not is_matrix or path.startswith(("embed/", "relative/", "encoder/")):
+            continue
+        if path.startswith(("blocks/cross/k/", "blocks/cross/v/")):
+            on_source += math.prod(weight.shape)
+        else:
             in_products += math.prod(weight.shape)
     if config.has_head and config.tie_embeddings:
         in_products += (config.vocab_size or 0) * config.d_model
     windows = [layer.window for layer in plan_of(config).layers]
     spans = sum(min(length, window) if isinstance(window, int) else length for window in windows)
-    return 6 * in_products + 12 * config.num_heads * config.head_size * spans
+    source_length = source_length or length
+    if config.has_source:
+        spans += config.num_layers * source_length
+    per_source_token = 6 * on_source
+    if config.encoder_layers:
+        per_source_token += flops_per_token(encoder_of(config), source_length)
+    own = 6 * in_products + 12 * config.num_heads * config.head_size * spans
+    return own + per_source_token * source_length // length
 
 
 def peak_flops(device_kind: str) -> float | None:
@@ -67,24 +81,41 @@ def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def activation_bytes(config: Config, length: int, layout: Layout, backend: str) -> int:
+def activation_bytes(
+    config: Config, length: int, layout: Layout, backend: str, source_length: int | None = None
+) -> int:
     """A rough count of what the backward pass keeps."""
-    mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
+    mesh, source_length = layout.mesh.shape, source_length or length
     rows = layout.rows.shape[1] // (mesh["data"] * mesh["fsdp"])
+    row = _row_bytes(config, length, source_length, layout, backend)
+    if config.encoder_layers:
+        row += _row_bytes(encoder_of(config), source_length, 0, layout, backend)
+    vocab = max(1, (config.vocab_size or 0) // mesh["tensor"])
+    logits = 12 * vocab * min(rows * length, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
+    return int(rows * row + logits)
+
+
+def _row_bytes(config: Config, length: int, source_length: int, layout: Layout, backend: str) -> float:
+    """What one stack of layers keeps of one row."""
+    mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
     products = (
         (config.num_heads + config.kv_heads) * 2 * config.head_size + (1 + config.gated) * config.ff_size
     ) / mesh["tensor"]
     scores = 8 * config.num_heads * length / mesh["tensor"] * ("plain" in backend)
-    whole = item * (4 * config.d_model + 1.5 * products) + scores
+    streams = 4 * config.d_model
+    if config.has_source:  # cross-attention is always plain
+        heads = config.num_heads + config.kv_heads * source_length / length
+        products += 2 * heads * config.head_size / mesh["tensor"]
+        scores += 8 * config.num_heads * source_length / mesh["tensor"]
+        streams += 2 * config.d_model
+    whole = item * (streams + 1.5 * products) + scores
     kept = {
         "none": whole,
         "dots": item * (2 * config.d_model + products),
         "attention": 2 * item * config.d_model,
         "full": item * config.d_model,
     }
-    vocab = max(1, (config.vocab_size or 0) // mesh["tensor"])
-    logits = 12 * vocab * min(rows * length, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
-    return int(rows * length * (config.num_layers * kept[config.remat] + whole) + logits)
+    return length * (config.num_layers * kept[config.remat] + whole)
 
 
 def device_memory(mesh: jax.sharding.Mesh) -> int | None:

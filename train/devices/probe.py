@@ -18,7 +18,7 @@ from transformer.functional.inputs import Inputs
 from transformer.functional.masks import clear_padding
 from transformer.functional.passes import begin
 from transformer.kernels.choice import FUSED, Needs, choose_backend, unfused_backend
-from transformer.plan import plan_of
+from transformer.plan import encoder_of, plan_of
 from transformer.sharding import batch_sharding
 
 LONGEST = 1024  # tokens: two of splash's blocks
@@ -54,7 +54,7 @@ def _disagreement(config: Config, length: int, inputs: Collection[str], mesh: Me
     for window in dict.fromkeys(probed):
         if fault := _layer_disagreement(config.replace(window=window), length, inputs, mesh):
             return fault
-    return None
+    return _disagreement(encoder_of(config), length, inputs, mesh) if config.encoder_layers else None
 
 
 def _layer_disagreement(config: Config, length: int, inputs: Collection[str], mesh: Mesh) -> str | None:

@@ -2,13 +2,14 @@
 
 from train.objectives.base import Objective
 from train.objectives.language import Masked, NextToken, language_objective
+from train.objectives.pairs import Pairs
 from train.recipe.schema import Recipe
 from transformer.config import Config
 
-OBJECTIVES: dict[str, type[Objective]] = {"next_token": NextToken, "masked": Masked}
+OBJECTIVES: dict[str, type[Objective]] = {"next_token": NextToken, "masked": Masked, "pairs": Pairs}
 
 
 def choose_objective(recipe: Recipe, config: Config) -> Objective:
     if recipe.objective == "auto":
-        return language_objective(recipe, config)
+        return Pairs(recipe) if config.encoder_layers else language_objective(recipe, config)
     return OBJECTIVES[recipe.objective](recipe)

@@ -24,22 +24,14 @@ from transformer.text.tokenizer import Tokenizer
 from transformer.weights.spec import model_spec
 
 
-class LanguageObjective(Objective):
-    """The cross-entropy of tokens in windows of a corpus, plus the losses that the model's parts add."""
+class TokenObjective(Objective):
+    """The cross-entropy of a batch's `targets`, plus the losses that the model's parts add."""
 
-    overlap: ClassVar[int]  # tokens at the end of a window that are only targets
-
-    @abc.abstractmethod
-    def batch_maker(self, tokenizer: Tokenizer | None) -> MakeBatch:
-        """How windows become a batch."""
+    inputs: ClassVar[tuple[str, ...]] = ("tokens",)  # the ids that the model cannot run without
 
     def check(self, config: Config) -> None:
         if config.head == "none":
             raise UserError("This model has no head, so it cannot predict tokens. Use a model with one.")
-
-    def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[Corpus, InitialModel]:
-        self.check(initial.config)
-        return open_corpus(self.recipe, initial, folder, self.overlap, self.batch_maker)
 
     def loss(self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None) -> Measured:
         cross_entropy, added = language_model_terms(params, batch, config, key)
@@ -67,7 +59,38 @@ class LanguageObjective(Objective):
         def added(params: Params, batch: Batch) -> dict[str, Any]:
             return language_model_terms(params, batch, config, jax.random.key(0))[1]
 
-        return not jax.eval_shape(added, targets(model_spec(config), "float32", None), {"tokens": ids, "targets": ids})
+        batch = dict.fromkeys((*self.inputs, "targets"), ids)
+        return not jax.eval_shape(added, targets(model_spec(config), "float32", None), batch)
+
+
+class LanguageObjective(TokenObjective):
+    """Tokens in windows of a corpus."""
+
+    overlap: ClassVar[int]  # tokens at the end of a window that are only targets
+
+    @abc.abstractmethod
+    def batch_maker(self, tokenizer: Tokenizer | None) -> MakeBatch:
+        """How windows become a batch."""
+
+    def check(self, config: Config) -> None:
+        if config.encoder_layers:
+            raise UserError("An encoder-decoder model learns from pairs. Leave out --objective, or set it to pairs.")
+        if config.cross_attention:
+            raise UserError("model.cross_attention needs sources that you encode. Set model.encoder_layers instead.")
+        refuse_pair_fields(self.recipe)
+        super().check(config)
+
+    def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[Corpus, InitialModel]:
+        self.check(initial.config)
+        return open_corpus(self.recipe, initial, folder, self.overlap, self.batch_maker)
+
+
+def refuse_pair_fields(recipe: Recipe) -> None:
+    if recipe.source_field is not None or recipe.target_field is not None:
+        raise UserError(
+            "--source-field and --target-field are for an encoder-decoder, and this model has no encoder. See the "
+            "translate recipe. A decoder alone takes records with a prompt and a completion."
+        )
 
 
 def _batch(**arrays: np.ndarray | None) -> Batch:

@@ -7,11 +7,12 @@ from train.recipe.file import to_flat
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.sections import NEW_WEIGHTS, Optimizer
 from transformer.config import Config, idle_fields
-from transformer.plan import plan_of
+from transformer.plan import encoder_of, plan_of
 from transformer.settings import settings_of, warn_idle
 
 Reasons = dict[str, str]  # for each idle key, why
 CORPUS = ("tokenizer", "text_field", "encoding", "data_format", "parse_special", "objective", "mask_rate")
+PAIR_FIELDS = ("source_field", "target_field")
 # These values ask for nothing, so where the setting is idle the user has what they asked for.
 OFF = {
     "model.rope_scaling": "none",
@@ -27,7 +28,8 @@ OFF = {
 
 def _idle_in_model(config: Config) -> Reasons:
     idle = {f"model.{name}": reason for name, reason in idle_fields(config).items()}
-    windows = [layer.window for layer in plan_of(config).kinds]
+    stacks = [config, encoder_of(config)] if config.encoder_layers else [config]
+    windows = [layer.window for stack in stacks for layer in plan_of(stack).kinds]
     if config.window is not None and not any(isinstance(size, int) and size < config.max_len for size in windows):
         idle["model.window"] = f"it spans the whole context, model.max_len={config.max_len}"
     return idle
@@ -89,9 +91,10 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
     warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
     if "optimizer.warmup_steps" in chosen and warmup > half:
         warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=2)
-    if "model.window" in chosen and isinstance(config.window, tuple) and len(config.window) > config.num_layers:
-        kept = config.window[: config.num_layers]
-        warnings.warn(f"model.window={config.window} is cut to {kept}, one for each layer.", stacklevel=2)
+    depth = max(config.num_layers, config.encoder_layers)
+    for name, values in vars(config).items():
+        if f"model.{name}" in chosen and isinstance(values, tuple) and len(values) > depth:
+            warnings.warn(f"model.{name}={values} is cut to {values[:depth]}, one for each layer.", stacklevel=2)
     if "model.max_len" in chosen and recipe.model.max_len > config.max_len:
         warnings.warn(
             f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.",
@@ -118,7 +121,7 @@ def _idle_with_own_batches(recipe: Recipe, config: Config, rows: int, own: Colle
     if rows != recipe.batch_size:
         idle["batch_size"] = f"your own batches have {rows} rows"
     if not recipe.data:
-        unread = [*CORPUS, *_validation_keys(own), "val_fraction"]
+        unread = [*CORPUS, *PAIR_FIELDS, *_validation_keys(own), "val_fraction"]
         if recipe.init is not None:
             unread.append("model.max_len")
         idle |= dict.fromkeys(unread, "you passed your own batches, and no data")

@@ -21,6 +21,13 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "n
 Fields = Mapping[str, dataclasses.Field[Any]]  # by dotted key
 PartNames = dict[str, str | None]  # for fields of Config that hold code, the name that was typed. None clears one
 CODE_KEYS = tuple(f"model.{name}" for name in CODE)
+# What the recipe.toml of any release holds outside [model]. A newer key does not belong here: older files lack it.
+ALWAYS_WRITTEN = """
+    data val_data val_fraction data_format objective mask_rate lora_rank lora_alpha steps batch_size micro_batches seed
+    dtype log_every eval_every eval_batches checkpoint_every keep_checkpoints profile mesh.fsdp mesh.tensor
+    optimizer.name optimizer.learning_rate optimizer.weight_decay optimizer.beta1 optimizer.beta2 optimizer.clip
+    optimizer.schedule optimizer.warmup_steps optimizer.decay_fraction optimizer.final_fraction
+""".split()  # noqa: SIM905
 S = TypeVar("S", bound=Settings)
 
 
@@ -141,8 +148,7 @@ def _chosen(path: Path, values: Mapping[str, Any], fields: Fields) -> set[str]:
         return set()
     if path in built_in().values():  # whoever names one asks for its shape, and may overrule the rest
         return {f"model.{name}" for name in SHAPE} & values.keys()
-    always_written = [key for key, field in fields.items() if field.default is not None and "model." not in key]
-    if is_listing(values, always_written):  # a copy of a run's recipe
+    if is_listing(values, ALWAYS_WRITTEN):  # a copy of a run's recipe
         return {key for key, value in values.items() if value not in (fields[key].default, [])}
     return set(values)
 

@@ -39,6 +39,8 @@ class Report:
         if extra:
             weights += f", and {count_spec(extra):,} extra weights"
         layers = "1 layer" if config.num_layers == 1 else f"{config.num_layers} layers"
+        if config.encoder_layers:
+            layers = f"{config.encoder_layers} encoder and {config.num_layers} decoder layers"
         self.say(f"Model: {weights}; {layers} of width {config.d_model}; {config.dtype}")
         if trainer.data.summary is not None:
             self.say(f"Data: {trainer.data.summary}")
@@ -88,4 +90,5 @@ def _peak_tokens_per_second(trainer: Trainer) -> float | None:
     peak = cost.peak_flops(jax.devices()[0].device_kind)
     if peak is None or trainer.config.dtype != "bfloat16":
         return None
-    return peak * trainer.mesh.size / cost.flops_per_token(trainer.config, trainer.length)
+    work = cost.flops_per_token(trainer.config, trainer.length, trainer.initial.source_length)
+    return peak * trainer.mesh.size / work

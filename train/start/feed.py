@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,18 +59,23 @@ class Corpus:
 
     def validation(self, layout: Layout, limit: int | None = None) -> Iterator[Any]:
         """The whole split, or `limit` evenly spaced windows of it. Neither depends on the seed."""
-        val, width = self.val, layout.rows.shape[1]
+        val = self.val
         if val is None:
             return
-        count = min(val.count, limit or val.count)
-        for first in range(0, count, width):
-            places = np.arange(first, first + width)[None]
-            index = np.where(places < count, places * val.count // count, -1)
+        for index in evenly_spaced(val.count, limit, layout):
             yield layout.place(lambda rows: self._batch(val, val.in_order(rows), scramble(rows)), index)
 
     def _batch(self, windows: Windows, rows: Any, keys: np.ndarray) -> Batch:
         windows.tokens.check_ids(self.vocab_size, rows.ids)
         return self.make_batch(rows, keys)
+
+
+def evenly_spaced(total: int, limit: int | None, layout: Layout) -> Iterator[Int[np.ndarray, "1 M"]]:
+    """The numbers of all rows, or of `limit` of them, a micro-batch at a time. The last is filled with -1."""
+    count, width = min(total, limit or total), layout.rows.shape[1]
+    for first in range(0, count, width):
+        places = np.arange(first, first + width)[None]
+        yield np.where(places < count, places * total // count, -1)
 
 
 def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
@@ -111,8 +116,8 @@ def _began_in_version_1(folder: RunFolder) -> bool:
     return folder.exists and folder.read().get("data_rules", 1) == 1
 
 
-def _with_tokenizer(
-    initial: InitialModel, recipe: Recipe, sources: list[Source], folder: RunFolder | None
+def with_tokenizer(
+    initial: InitialModel, recipe: Recipe, sources: Sequence[Source], folder: RunFolder | None
 ) -> InitialModel:
     if initial.read is None:
         tokenizer = None if folder is None else known_tokenizer(folder, recipe)
@@ -132,6 +137,14 @@ def _describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
     return f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}"
 
 
+def data_identity(described: Sequence[str], tokenizer: Tokenizer | None) -> dict[str, str | None]:
+    """`described` is the training data, and then the validation data if there is any."""
+    data, val_data = described[0], described[1] if len(described) > 1 else None
+    if data == val_data:
+        warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
+    return {"data": data, "val_data": val_data, "tokenizer": _describe_vocabulary(tokenizer)}
+
+
 def open_corpus(
     recipe: Recipe,
     initial: InitialModel,
@@ -142,7 +155,7 @@ def open_corpus(
     """The data, and `initial` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
     legacy = folder is not None and _began_in_version_1(folder)
     sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy)
-    initial = _with_tokenizer(initial, recipe, sources, folder)
+    initial = with_tokenizer(initial, recipe, sources, folder)
     vocab_size = initial.config.vocab_size or 0
     make_batch = batch_maker(initial.tokenizer)
     tokens = [source.tokens(initial.tokenizer) for source in sources]
@@ -151,11 +164,5 @@ def open_corpus(
     train = tokens[0]
     val = tokens[1] if recipe.val_data else None
     training, validation = split(train, val, recipe.val_fraction, initial.length, overlap)
-    identity = {
-        "data": train.describe(),
-        "val_data": None if val is None else val.describe(),
-        "tokenizer": _describe_vocabulary(initial.tokenizer),
-    }
-    if identity["data"] == identity["val_data"]:
-        warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
+    identity = data_identity([each.describe() for each in tokens], initial.tokenizer)
     return Corpus(sources[0].name, training, validation, make_batch, vocab_size, identity), initial

@@ -30,6 +30,7 @@ class InitialModel:
     tokenizer: Tokenizer | None = None
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     read: Callable[[str, Mesh | None], Params] | None = None
+    source_length: int | None = None  # of a row's sources, once an encoder-decoder's data has settled it
 
 
 def compute_dtype(recipe: Recipe, chip: Chip) -> str:

@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from train.data.fields import PairFields
 from train.data.files import TOKEN_SUFFIXES, find_files, suffix
+from train.data.pairs import PairSource, note_idle_fields
 from train.data.records import Reading, detect_format, read_documents
 from train.data.shards import is_prepared
 from train.recipe.file import read_recipe
@@ -63,13 +65,32 @@ def _note_other_field(run: Recipe, patterns: Sequence[str], chosen: Reading) -> 
         )
 
 
-def reading_for(model: str, patterns: Sequence[str], reading: Reading, typed: Collection[str]) -> Reading:
-    """`reading`, with the choices of the run in the folder `model` that suit these files and are not `typed`."""
+def _recipe_of(model: str) -> Recipe | None:
     folder = RunFolder(local_path(model))
     if not (folder.exists and folder.recipe.is_file()):
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        return read_recipe(folder.recipe)
+
+
+def pairs_for(model: str, patterns: Sequence[str], reading: Reading, typed: PairFields) -> PairSource:
+    """The pairs in these files. A field that is not `typed` is that of the run in the folder `model`."""
+    run = _recipe_of(model) or Recipe()
+    fields = PairFields(typed.source or run.source_field, typed.target or run.target_field)
+    pairs = PairSource(patterns, reading, fields)
+    note_idle_fields([pairs], reading, typed)
+    taken = [f"{flag} {name}" for flag, name in fields.flags.items() if flag not in typed.flags]
+    if taken and not pairs.parallel:
+        warnings.warn(f"The data is read as the run read its own, with {' '.join(taken)}.", stacklevel=2)
+    return pairs
+
+
+def reading_for(model: str, patterns: Sequence[str], reading: Reading, typed: Collection[str]) -> Reading:
+    """`reading`, with the choices of the run in the folder `model` that suit these files and are not `typed`."""
+    run = _recipe_of(model)
+    if run is None:
         return reading
     with warnings.catch_warnings(action="ignore"):  # scoring reads the files again, and gives their notices
-        run = read_recipe(folder.recipe)
         chosen = _choices(run, patterns, reading, typed)
     _note_other_field(run, patterns, chosen)
     taken = {name: value for name, value in vars(chosen).items() if value != getattr(reading, name)}

@@ -3,13 +3,15 @@
 import re
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from train.data.corpus import choose_tokenizer, open_sources
+from train.data.corpus import Source, choose_tokenizer, open_sources
+from train.data.pairs import open_recipe_pairs
 from train.data.records import reading_of
 from train.data.shards import is_prepared
 from train.data.vocabulary import BPE_SIZE
@@ -32,6 +34,14 @@ from transformer.storage.run_folder import RunFolder
 from transformer.trees import flatten
 from transformer.weights.spec import count_params, count_spec, model_spec
 
+PART_NAMES = {
+    "embed": "embeddings",
+    "attn": "attention",
+    "cross": "cross-attention",
+    "mlp": "feed-forward",
+    "relative": "relative biases",
+}
+
 
 def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -> tuple[Config, int]:
     """A recipe's Config and window. The data is read only if the vocabulary's size depends on it."""
@@ -42,17 +52,33 @@ def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -
     if config.vocab_size is None and recipe.tokenizer == "bpe" and not prepared:
         config = config.replace(vocab_size=BPE_SIZE)
     elif config.vocab_size is None:
-        sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe))
+        sources = _sources(recipe, config)
         config = sized(config, choose_tokenizer(recipe.tokenizer, sources, None, not config.causal))
     return config, initial.length
 
 
+def _sources(recipe: Recipe, config: Config) -> Sequence[Source]:
+    if config.encoder_layers:
+        return open_recipe_pairs(recipe)
+    return open_sources(recipe.data, recipe.val_data, reading_of(recipe))
+
+
+def _part_of(path: str) -> str:
+    """The line of the table of parameters that a weight counts in."""
+    if path.startswith("encoder/"):
+        return f"encoder {_part_of(path.removeprefix('encoder/'))}"
+    kind = "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
+    return PART_NAMES.get(kind, kind)
+
+
 def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax.ShapeDtypeStruct]:
-    """A batch as the trainer makes it from a corpus of many documents."""
+    """A batch as the trainer makes it from a corpus of many documents, or from pairs whose sides are equally long."""
     shape = (*layout.rows.shape, length)
     types: dict[str, type] = {"tokens": np.int32, "targets": np.int32, "segment_ids": np.int32}
     if not config.causal:
         types["mask"] = np.bool_
+    if config.encoder_layers:
+        types |= {"source": np.int32, "source_segment_ids": np.int32}
     return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding) for name, dtype in types.items()}
 
 
@@ -118,8 +144,7 @@ def make_plan(
         warnings.warn(f"The step does not fit, so there is no program to write to {hlo}.", stacklevel=2)
     spec, parts = flatten(model_spec(config)), Counter[str]()
     for path, weight in spec.items():
-        kind = "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
-        parts[{"embed": "embeddings", "attn": "attention", "mlp": "feed-forward"}.get(kind, kind)] += count_spec(weight)
+        parts[_part_of(path)] += count_spec(weight)
     shardings = flatten(param_shardings(config, layout.mesh))
     return {
         "parameters": count_params(config),
