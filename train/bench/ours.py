@@ -18,9 +18,10 @@ from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
 from train.start.parts import with_parts
 from train.trainer import Trainer
-from transformer import count_params, load, use_all_cores
+from transformer import Config, Model, load, use_all_cores
 from transformer.runtime import use_compilation_cache
 from transformer.trees import flatten
+from transformer.weights.spec import count_spec, model_spec
 
 
 def _start(recipe: Recipe | None = None) -> dict[str, Any]:
@@ -81,19 +82,37 @@ def bare_step(recipe: str, flags: dict[str, Any], parts: list[str]) -> Workload:
     return _stepping(*_ready(settings), None, facts)
 
 
-def decode(name: str, batch: int, folder: str, parts: list[str]) -> Workload:
+def _prompts(model: Model, batch: int) -> list[list[int]]:
+    """All of one length, so that no contender pads."""
+    tokenizer = model.tokenizer
+    assert tokenizer is not None
+    if not model.config.encoder_layers:
+        return [tokenizer.encode(text)[: shapes.PROMPT_TOKENS] for text in shapes.texts(batch, shapes.PROMPT_TOKENS)]
+    opening, closing = tokenizer.wrapping
+    room = shapes.SOURCE_TOKENS - len(opening) - len(closing)
+    texts = [shapes.SOURCE_START + text for text in shapes.texts(batch, room)]
+    return [opening + tokenizer.encode(text)[:room] + closing for text in texts]
+
+
+def _read_for_each_token(config: Config) -> int:
+    """Weights. The encoder, and the projections of its result, run only once."""
+    spec = {name: entry for name, entry in model_spec(config).items() if name != "encoder"}
+    cross = spec["blocks"].get("cross", {})
+    return count_spec(spec) - count_spec({name: cross[name] for name in "kv" if name in cross})
+
+
+def decode(name: str, batch: int, folder: str, parts: list[str], beams: int = 1) -> Workload:
     facts, model = _start(), load(name, parts=read_parts(parts))
-    assert model.tokenizer is not None
-    prompts = [
-        model.tokenizer.encode(text)[: shapes.PROMPT_TOKENS] for text in shapes.texts(batch, shapes.PROMPT_TOKENS)
-    ]
+    prompts = _prompts(model, batch)
     Path(folder, "prompts.json").write_text(json.dumps(prompts))
 
     def generate() -> list[list[int]]:
-        replies = model.generate(prompts, max_new_tokens=shapes.NEW_TOKENS, temperature=0, stop_at_eos=False)
+        replies = model.generate(
+            prompts, max_new_tokens=shapes.NEW_TOKENS, temperature=0, beams=beams, stop_at_eos=False
+        )
         return [reply.tokens for reply in replies]
 
-    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": 4 * count_params(model.config) * shapes.NEW_TOKENS}
+    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": 4 * _read_for_each_token(model.config) * shapes.NEW_TOKENS}
     return Workload(repeated(generate), generate(), facts)
 
 

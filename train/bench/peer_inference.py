@@ -24,38 +24,50 @@ def _torch_model(kind: str, name: str) -> Any:
     return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def decode_transformers(name: str, batch: int, folder: str) -> Workload:
+def decode_transformers(name: str, folder: str, beams: int, has_encoder: bool) -> Workload:
     import torch
+    import transformers
 
-    model = _torch_model("AutoModelForCausalLM", name)
-    model.generation_config.eos_token_id = None
+    model = _torch_model("AutoModelForSeq2SeqLM" if has_encoder else "AutoModelForCausalLM", name)
+    # Neither an end token nor the folder's own rules: every contender writes the same number of tokens.
+    start = model.generation_config.decoder_start_token_id
+    model.generation_config = transformers.GenerationConfig(decoder_start_token_id=start)
     ids = torch.tensor(json.loads(Path(folder, "prompts.json").read_text()), device=model.device)
+    given = 1 if has_encoder else ids.shape[1]
 
     @torch.inference_mode()
     def generate() -> list[list[int]]:
         out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=shapes.NEW_TOKENS, do_sample=False
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=shapes.NEW_TOKENS, do_sample=False, num_beams=beams
         )
-        return out[:, ids.shape[1] :].tolist()
+        return out[:, given:].tolist()
 
     return Workload(repeated(generate), generate())
 
 
-def decode_ctranslate2(name: str, batch: int, folder: str) -> Workload:
+def decode_ctranslate2(name: str, folder: str, beams: int, has_encoder: bool) -> Workload:
     import ctranslate2
 
     converted = ctranslate2.converters.TransformersConverter(name).convert(str(Path(folder, "converted")))
-    generator = ctranslate2.Generator(converted, "auto", compute_type="float32", intra_threads=usable_cores())
+    kind = ctranslate2.Translator if has_encoder else ctranslate2.Generator
+    engine = kind(converted, "auto", compute_type="float32", intra_threads=usable_cores())
     backend = fetch_tokenizer(name).backend
     prompts = [[*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())]
 
     def generate() -> list[list[int]]:
-        results = generator.generate_batch(
-            prompts, max_length=shapes.NEW_TOKENS, include_prompt_in_result=False, end_token=[]
+        results = engine.generate_batch(
+            prompts, max_length=shapes.NEW_TOKENS, beam_size=beams, include_prompt_in_result=False, end_token=[]
         )
         return [result.sequences_ids[0] for result in results]
 
-    return Workload(repeated(generate), generate())
+    def translate() -> list[list[int]]:
+        results = engine.translate_batch(
+            prompts, max_decoding_length=shapes.NEW_TOKENS, min_decoding_length=0, beam_size=beams, end_token=[]
+        )
+        return [[*map(backend.token_to_id, result.hypotheses[0])] for result in results]
+
+    write = translate if has_encoder else generate
+    return Workload(repeated(write), write())
 
 
 def _encoding(name: str, hidden_states: Callable[[np.ndarray], np.ndarray], rows: int) -> Workload:

@@ -1,5 +1,6 @@
 """bench train, decode and encode: who takes part, and what their times come to."""
 
+import itertools
 import os
 import re
 import statistics
@@ -12,7 +13,9 @@ from typing import Any
 
 from train.bench import shapes
 from train.bench.harness import OURS, Contender, installed, started, summary, take_turns
+from train.recipe.parts import read_parts
 from train.terminal import say
+from transformer.convert.sources import open_model
 from transformer.errors import UserError
 
 Row = dict[str, Any]
@@ -60,15 +63,26 @@ def train(shape: str, peers: bool, rounds: int, profile: bool = False) -> list[R
         return _race(f"train {shape}", _training(shape, folder, peers, profile=profile), limit, tolerance, rounds)
 
 
-def decode(name: str, parts: list[str], batch: int, peers: bool, rounds: int) -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        given = {"name": name, "batch": batch, "folder": folder}
-        contenders = {OURS: ("ours:decode", given | {"parts": parts})}
-        if peers and installed("torch", "transformers"):
-            contenders["transformers"] = ("peer_inference:decode_transformers", given)
-            if installed("ctranslate2"):
-                contenders["CTranslate2"] = ("peer_inference:decode_ctranslate2", given)
-        return _race(f"decode batch {batch}", contenders, {"unit": "bytes"}, 0, rounds)
+def decode(
+    name: str, parts: list[str], batches: list[int], widths: list[int] | None, peers: bool, rounds: int
+) -> list[Row]:
+    """A race for each batch size and number of beams. By default only an encoder-decoder model also searches."""
+    config, *_ = open_model(name, parts=read_parts(parts))
+    has_encoder = config.encoder_layers > 0
+    usual = [1, shapes.BEAMS] if has_encoder else [1]
+    rows = []
+    for beams, batch in itertools.product(widths or usual, batches):
+        with tempfile.TemporaryDirectory() as folder:
+            given = {"name": name, "folder": folder, "beams": beams}
+            contenders = {OURS: ("ours:decode", given | {"batch": batch, "parts": parts})}
+            given |= {"has_encoder": has_encoder}
+            if peers and installed("torch", "transformers"):
+                contenders["transformers"] = ("peer_inference:decode_transformers", given)
+                if installed("ctranslate2"):
+                    contenders["CTranslate2"] = ("peer_inference:decode_ctranslate2", given)
+            work = f"decode batch {batch}" if beams == 1 else f"decode batch {batch}, {beams} beams"
+            rows += [{"model": name} | row for row in _race(work, contenders, {"unit": "bytes"}, 0, rounds)]
+    return rows
 
 
 def encode(name: str, parts: list[str], peers: bool, rounds: int) -> list[Row]:

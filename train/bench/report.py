@@ -10,6 +10,7 @@ from train.tools.plots import figure
 
 Row = dict[str, Any]
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "model": ("model", lambda name: Path(name).name),
     "work": ("work", str),
     "name": ("contender", str),
     "attention": ("attention", str),
@@ -73,7 +74,10 @@ def _plot_compiling(first: Row, works: dict[str, list[Row]], path: Path) -> None
 
 
 def plot_rows(rows: Sequence[Row], path: Path) -> None:
-    works = {work: [row for row in rows if row["work"] == work] for work in dict.fromkeys(row["work"] for row in rows)}
+    works: dict[str, list[Row]] = {}
+    for row in rows:
+        title = f"{Path(row['model']).name}, {row['work']}" if "model" in row else row["work"]
+        works.setdefault(title, []).append(row)
     if "compile_seconds" in rows[0]:
         _plot_compiling(rows[0], works, path)
         return

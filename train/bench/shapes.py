@@ -18,7 +18,9 @@ SHAPES: dict[str, tuple[int, dict[str, object]]] = {  # the batch size, and the 
 }
 DOCUMENT_SHARE = 0.6  # a packed document's mean length, as a share of a row: about 600 tokens, as in web text
 CHECKED_STEPS = 3
-PROMPT_TOKENS, NEW_TOKENS = 8, 64
+DECODERS = ("openai-community/gpt2", "google-t5/t5-small")
+PROMPT_TOKENS, NEW_TOKENS, BEAMS = 8, 64, 4
+SOURCE_TOKENS, SOURCE_START = 32, "translate English to German: "
 TEXTS, TEXT_WORDS = 32, 126
 _WORDS = "the river bank was high after rain and we sat on a stone to watch boats go down past our old town".split()  # noqa: SIM905
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from train.bench.shapes import SHAPES
+from train.bench.shapes import DECODERS, SHAPES
 from train.cli import options
 from train.terminal import show
 from train.tools.plots import check_plot
@@ -32,9 +32,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     training.add_argument("--shape", nargs="+", choices=SHAPES, help="default: small")
     training.add_argument("--profile", action="store_true", help="also list our step's top kernels")
     training.add_argument("--whole", metavar="RECIPE", help="time the whole command instead, once per round")
-    decoding = group.add_parser("decode", help="greedy generation")
-    decoding.add_argument("source", nargs="?", default="openai-community/gpt2", metavar="MODEL")
+    decoding = group.add_parser("decode", help="greedy generation and beam search")
+    decoding.add_argument("source", nargs="?", metavar="MODEL", help=f"default: {' and '.join(DECODERS)}")
     decoding.add_argument("--batch-size", nargs="+", type=_count, default=[1, 8], metavar="N")
+    decoding.add_argument("--beams", nargs="+", type=_count, metavar="N", help="default: 1, and with an encoder also 4")
     encoding = group.add_parser("encode", help="sentence vectors")
     encoding.add_argument("source", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL")
     for suite in (compiling, training):
@@ -72,9 +73,10 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
             row for shape in args.shape or ["small"] for row in races.train(shape, args.peers, rounds, args.profile)
         ]
     if args.suite == "decode":
-        return [
-            row for batch in args.batch_size for row in races.decode(args.source, args.parts, batch, args.peers, rounds)
-        ]
+        rows = []
+        for name in [args.source] if args.source else DECODERS:
+            rows += races.decode(name, args.parts, args.batch_size, args.beams, args.peers, rounds)
+        return rows
     return races.encode(args.source, args.parts, args.peers, rounds)
 
 

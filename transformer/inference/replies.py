@@ -46,7 +46,7 @@ def plan_replies(prompts: list[list[int]], options: Options, config: Config, sli
         least = max(options.min_new_tokens or 0, (options.min_length or 0) - len(prompt))
         budget = _wanted(len(prompt), least, options)
         if not slide:
-            budget = _fitted(len(prompt), budget, options, config)
+            budget = _fitted(number, len(prompt), budget, options, config)
         replies.append(Reply(number, prompt, budget, least, source))
     return replies
 
@@ -64,7 +64,7 @@ def _wanted(prompt_length: int, least: int, options: Options) -> int:
     return options.max_length - prompt_length
 
 
-def _fitted(prompt_length: int, budget: int, options: Options, config: Config) -> int:
+def _fitted(number: int, prompt_length: int, budget: int, options: Options, config: Config) -> int:
     """A default shrinks to what fits, but not below what the caller asked for."""
     limit = config.max_len
     room = limit if config.encoder_layers else limit - prompt_length
@@ -75,6 +75,6 @@ def _fitted(prompt_length: int, budget: int, options: Options, config: Config) -
     if config.encoder_layers:
         raise UserError(f"The model writes at most {limit} tokens, not {budget}. Ask for fewer.")
     raise UserError(
-        f"A prompt of {prompt_length} tokens and {budget} new ones make {prompt_length + budget}, but the model's "
-        f"context holds {limit}. Ask for fewer, or let it forget the oldest with slide=True (--slide)."
+        f"Prompt {number + 1}'s {prompt_length} tokens and {budget} new ones make {prompt_length + budget}, but the "
+        f"model's context holds {limit}. Ask for fewer, or let it forget the oldest with slide=True (--slide)."
     )

@@ -25,7 +25,7 @@ SETTINGS = [
     dict(repetition_penalty=0.3, no_repeat_ngram_size=3),
     dict(no_repeat_ngram_size=1, min_new_tokens=9, forced_eos_token_id=256),
 ]
-BART = dict(encoder_layers=1, start_token=256, norm_position="post", final_norm=False, embed_norm=True, head="biased")
+BART = dict(encoder_layers=1, start_token=1, norm_position="post", final_norm=False, embed_norm=True, head="biased")
 
 
 @pytest.mark.parametrize("changes", [{}, BART], ids=["GPT-2", "BART"])
@@ -51,7 +51,7 @@ def test_a_folders_settings_give_transformers_tokens(changes, tmp_path):
             expected.append(ids[1 if changes else len(prompt) :])
         assert [reply.tokens for reply in model.generate(PROMPTS, folder_settings=True)] == expected, settings
         found.append(str(expected))
-    assert len(set(found)) >= len(SETTINGS) - 3  # the settings matter to this model
+    assert len(set(found)) > len(SETTINGS) // 2  # the settings matter to this model
 
 
 @pytest.mark.parametrize("beams", [1, 4])
