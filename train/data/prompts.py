@@ -13,6 +13,8 @@ from transformer.errors import UserError
 from transformer.storage.files import local_path
 from transformer.storage.run_folder import RunFolder
 
+NO_FIELD = "\0"
+
 
 def field_of_run(model: str) -> str | None:
     """The field that the run in the folder `model` was told to read, if it is a run and was told one."""
@@ -48,14 +50,16 @@ def _prompts(path: Path, reading: Reading, runs_field: str | None) -> Iterator[s
 
 def _field(path: Path, kind: str, encoding: str | None, runs_field: str | None) -> str | None:
     """None is the usual text field. "source" comes after it, since it often says where a text is from."""
-    for field in dict.fromkeys((runs_field or "prompt", "prompt", None, "source")):
+
+    def is_there(field: str | None) -> bool:
         try:
-            with warnings.catch_warnings(record=True, action="always") as notices:
-                for _ in read_records(path, kind, field, encoding):
-                    pass
+            with warnings.catch_warnings(action="ignore"):  # reading the file will give them
+                next(read_records(path, kind, field, encoding), None)
         except UserError:
-            continue
-        is_ignored = any("has no effect" in str(notice.message) for notice in notices)  # bare strings have no fields
-        if not is_ignored:
-            return field
-    return None  # reading the file will say what is wrong
+            return False
+        return True
+
+    if is_there(NO_FIELD):  # bare strings, which any name would fit
+        return None
+    # With none of these, reading the file will say what is wrong.
+    return next(filter(is_there, (runs_field or "prompt", "prompt", None, "source")), None)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from transformer.errors import UserError
 from transformer.functional.checks import concrete
+from transformer.kernels.ranking import argmax
 
 
 class Sampling(NamedTuple):
@@ -64,7 +65,7 @@ def draw(
         return token, logprob_of(token, x)
 
     def greedy() -> tuple[Array, Array]:
-        return logits.argmax(-1).astype(jnp.int32), jnp.zeros_like(logits[:, 0])
+        return argmax(logits).astype(jnp.int32), jnp.zeros_like(logits[:, 0])
 
     return jax.lax.cond(temperature > 1e-30, random, greedy)
 

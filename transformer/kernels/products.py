@@ -13,6 +13,7 @@ from transformer.weights.typed import LowRank, Transposed, TypedWeight
 
 TPU_SUBLANES = 8
 MOST_SLABS = 8
+MOST_JOINED = 2**19  # results; joining the slabs of more, as of many rows' logits, costs more than slabs save
 
 
 def matmul(x: Float[Array, "*batch I"], weight: Float[Array, "I O"] | TypedWeight) -> Float[Array, "*batch O"]:
@@ -34,16 +35,16 @@ def _low_rank_product(weight: LowRank, x: Array) -> Array:
 def _transposed_product(weight: Transposed, x: Array) -> Array:
     """XLA streams the weights up to twice as fast as a batch of slabs, if there are few rows."""
     rows = x.reshape(-1, x.shape[-1])
-    count = math.gcd(len(weight.rows), _useful_slabs(len(rows)))
+    count = math.gcd(len(weight.rows), _useful_slabs(len(rows), len(weight.rows)))
     copies = jnp.broadcast_to(rows, (count, *rows.shape))
     slabs = weight.rows.reshape(count, -1, x.shape[-1]).astype(x.dtype)
     return jnp.einsum("hni,hoi->nho", copies, slabs, precision=precision(x)).reshape(*x.shape[:-1], -1)
 
 
-def _useful_slabs(rows: int) -> int:
+def _useful_slabs(rows: int, outputs: int) -> int:
     if rows == 1:
         return MOST_SLABS
-    return 2 if rows <= 64 else 1
+    return 2 if rows <= 64 and rows * outputs <= MOST_JOINED else 1
 
 
 def precision(x: Array) -> jax.lax.Precision:

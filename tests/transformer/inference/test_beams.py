@@ -11,7 +11,7 @@ from helpers import byte_model, normal, scripted
 import transformer as tj
 from transformer.convert.hf.generation import with_folder_settings
 from transformer.inference.options import Options
-from transformer.kernels.ranking import highest
+from transformer.kernels.ranking import argmax, highest
 
 MODEL = byte_model(num_layers=1, tie_embeddings=False, positions="rotary", window=3)
 PAIRS = byte_model(num_layers=1, encoder_layers=1, start_token=256, positions="none", relative_buckets=8)
@@ -72,16 +72,18 @@ def test_rules_count_from_the_start_of_a_reply_that_slides():
 @pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 2])
 def test_having_no_token_left_is_an_error(beams):
-    model = byte_model(num_layers=1, max_len=300)
+    model = byte_model(num_layers=1, max_len=300, d_model=8, num_heads=1)
     with pytest.raises(tj.UserError, match="leave no token"):
         model.generate([list(range(250))], beams=beams, no_repeat_ngram_size=1, min_new_tokens=8, max_new_tokens=8)
 
 
 def test_the_highest_scores_equal_a_sort():
-    scores = normal(3, 1000)
-    scores[0, 990:] += 9  # all in the last block, which is padded
+    scores = normal(3, 2000)
+    scores[0, 1990:] += 9  # all in the last block, which is padded
     top, places = jax.jit(highest, static_argnums=1)(scores, 5)
     assert (places == np.argsort(-scores)[:, :5]).all() and (top == -np.sort(-scores)[:, :5]).all()
+    tied = np.minimum(scores, [[99], [2], [-np.inf]]).astype(np.float32)
+    assert (jax.jit(argmax)(tied) == tied.argmax(-1)).all()
 
 
 BART = dict(num_beams=4, length_penalty=2.0, max_length=142, min_length=56, forced_bos_token_id=0, top_k=5)
