@@ -60,13 +60,13 @@ def decode_ctranslate2(name: str, folder: str, beams: int, has_encoder: bool) ->
         )
         return [result.sequences_ids[0] for result in results]
 
-    def translate() -> list[list[int]]:
+    def translate() -> list[list[int | None]]:
         results = engine.translate_batch(
             prompts, max_decoding_length=shapes.NEW_TOKENS, min_decoding_length=0, beam_size=beams, end_token=[]
         )
         return [[*map(backend.token_to_id, result.hypotheses[0])] for result in results]
 
-    write = translate if has_encoder else generate
+    write: Callable[[], Any] = translate if has_encoder else generate
     return Workload(repeated(write), write())
 
 

@@ -73,7 +73,8 @@ class Options:
 def checked_options(options: Options, vocab_size: int) -> Options:
     """The same settings as plain values."""
     checked_sampling(options.temperature, options.top_k, options.top_p, options.min_p)
-    given, plain = options.given(), {}
+    given = options.given()
+    plain: dict[str, Any] = {}
     for name in ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "max_length", "min_length", "beams"):
         if name in given:
             plain[name] = whole_number(name, given[name], least=int(name == "beams"))
@@ -83,7 +84,7 @@ def checked_options(options: Options, vocab_size: int) -> Options:
     first_tokens = _token_ids("first_tokens", given.get("first_tokens", []), vocab_size)
     if options.last_token is not None:
         (plain["last_token"],) = _token_ids("last_token", [options.last_token], vocab_size)
-    options = dataclasses.replace(options, first_tokens=first_tokens, **plain)  # type: ignore[arg-type]
+    options = dataclasses.replace(options, first_tokens=first_tokens, **plain)
 
     most, least = options.max_new_tokens, max(options.min_new_tokens or 0, len(first_tokens))
     if most is not None and least > most:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 from helpers import byte_model, normal, scripted
+from jax.sharding import AxisType
 
 import transformer as tj
 from transformer.convert.hf.generation import with_folder_settings
@@ -39,8 +40,10 @@ def test_beams_keep_their_own_pasts_and_windows():
 
 
 @pytest.mark.slow
-def test_beams_share_a_source_on_a_mesh():
-    sharded = jax.device_put(PAIRS.params, tj.param_shardings(PAIRS.config, tj.make_mesh(2, 2, 2)))
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_beams_share_a_source_on_a_mesh(kind):
+    mesh = jax.make_mesh((2, 2, 2), ("data", "fsdp", "tensor"), axis_types=(kind,) * 3)
+    sharded = jax.device_put(PAIRS.params, tj.param_shardings(PAIRS.config, mesh))
     model, sources = tj.Model(sharded, PAIRS.config, PAIRS.tokenizer), ["a", "hello there"]
     replies = model.generate(sources, beams=3, max_new_tokens=5, stop_at_eos=False)
     assert [reply.tokens for reply in replies] == [searched(PAIRS, [256], 3, 5, [*s.encode()]) for s in sources]
