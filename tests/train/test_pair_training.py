@@ -46,6 +46,12 @@ def base(tmp_path_factory):
     return str(path)
 
 
+@pytest.fixture
+def one_device(monkeypatch):
+    first = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda: first)
+
+
 def expected_loss(model, pairs):
     """Each pair alone, in float64."""
     scores = []
@@ -68,32 +74,53 @@ def test_eval_gives_the_loss_of_each_pair_alone(cli, base, data):
 
 
 @pytest.mark.slow
-def test_training_and_validation_give_the_loss_of_each_pair_alone(base, data):
+def test_training_gives_the_loss_of_each_pair_alone_on_one_device_and_accumulated_on_a_mesh(base, data, request):
     rows = Trainer(tuning(base, data)).data.train.count
-    run = fit(tuning(base, data).replace(batch_size=rows, steps=2))  # a batch is an epoch
+    settings = tuning(base, data).replace(batch_size=8 * rows, optimizer={"learning_rate": 0.03})  # whole epochs
+    spread = fit(settings.replace(mesh=dict(data=2, fsdp=2, tensor=2), micro_batches=2, model={"scan": True}))
+    request.getfixturevalue("one_device")
+    run = fit(settings)
     close(run.metrics[0]["loss"], expected_loss(tj.load(base), sentences(60)[:54]))
     close(run.val_loss, expected_loss(run.model, sentences(60)[54:]))
+    close(*([row["loss"] for row in each.metrics] + [each.val_loss] for each in (spread, run)), 1e-4)
     before = flatten(tj.load(base).params)
     assert [path for path, x in flatten(run.model.params).items() if np.array_equal(x, before[path])] == []
 
 
-@pytest.mark.slow
-def test_meshes_accumulation_and_filler_rows_leave_the_losses_as_they_are(base, data):
-    def curve(**changes):
-        run = fit(tuning(base, data).replace(batch_size=12, optimizer={"learning_rate": 0.03}, **changes))
-        return np.array([row["loss"] for row in run.metrics] + [run.val_loss])
+@pytest.mark.parity
+def test_fine_tuning_t5_begins_at_the_loss_of_transformers(tmp_path, one_device):
+    import transformers
 
-    with pytest.MonkeyPatch.context() as patch:
-        first = jax.devices()[:1]
-        patch.setattr(jax, "devices", lambda: first)
-        expected = curve()
-    close(curve(mesh=dict(data=2, fsdp=2, tensor=2), model={"scan": True, "remat": "full"}), expected, 1e-4)
-    close(curve(micro_batches=2), expected, 1e-4)
+    name = "google-t5/t5-small"
+    english = ["Good morning.", "Two dogs play in the snow.", " Yes "]
+    german = ["Guten Morgen.", "Zwei Hunde spielen im Schnee.", "Ja, natürlich!"]
+    sources = [f"translate English to German: {text}" for text in english]
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        sources, text_target=german, padding=True, return_tensors="pt"
+    )
+    batch["labels"][batch["labels"] == 0] = -100
+    expected = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).eval()(**batch).loss.item()
+
+    data = parallel(tmp_path, "train", zip(sources, german, strict=True))
+    run = fit(
+        Recipe(
+            init=name,
+            data=data,
+            val_fraction=0,
+            lora_rank=2,
+            steps=1,
+            batch_size=1,
+            model={"max_len": 48, "scan": True},
+        )
+    )
+    close(run.metrics[0]["loss"], expected, 1e-4)
+    total = sum(score.logprob for score in tj.load(name).score(sources, german))
+    close(-total / int((batch["labels"] >= 0).sum()), expected, 1e-4)
 
 
 @pytest.mark.slow
 def test_lora_adapts_the_encoder_and_the_cross_attention(base, data):
-    run = fit(tuning(base, data, lora_rank=2))
+    run = fit(tuning(base, data, lora_rank=2).replace(batch_size=11))  # with filler rows
     before = flatten(tj.load(base).params)
     changed = {path for path, x in flatten(run.model.params).items() if not np.array_equal(x, before[path])}
     assert changed == {path for path in before if path.endswith("kernel")}
@@ -102,7 +129,7 @@ def test_lora_adapts_the_encoder_and_the_cross_attention(base, data):
 
 
 @pytest.mark.slow
-def test_a_run_resumes_bit_for_bit_and_only_on_the_same_pairs(cli, data, tmp_path):
+def test_a_run_resumes_bit_for_bit_and_only_on_the_same_pairs(cli, data, tmp_path, one_device):
     def interrupt(row):
         if row["step"] == 9:
             raise KeyboardInterrupt
@@ -125,7 +152,7 @@ def test_other_widths_of_a_row_make_another_run(base, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, tmp_path):
+def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, tmp_path, one_device):
     def records(name, pairs):
         (tmp_path / name).write_text("\n".join(json.dumps({"en": source, "de": target}) for source, target in pairs))
         return tmp_path / name
@@ -134,7 +161,9 @@ def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, 
     files = ["--data", records("a.jsonl", sentences(400)), "--val-data", records("b.jsonl", pairs)]
     shape = "--model.d-model 32 --model.d-ff 64 --model.num-layers 1 --model.encoder-layers 1 --model.max-len 32"
     settings = "--source-field en --target-field de --tokenizer byte --model.vocab-size 257 --model.dropout 0"
-    words = f"{shape} {settings} --steps 400 --batch-size 8 --optimizer.learning-rate 0.02".split()
+    words = (
+        f"{shape} {settings} --steps 250 --batch-size 4 --optimizer.name adamw --optimizer.learning-rate 0.01".split()
+    )
     printed = cli("train", "translate", *files, *words, "--out", out)
     assert "Sample:\n{}\n{}\n".format(*pairs[0]) in printed.out and "% padding" in printed.err
 

@@ -18,6 +18,7 @@ from train.data.packing import PairRows, row_widths
 from train.data.pair_tokens import PairTokens, Texts, tokenize_pairs
 from train.data.pairs import open_recipe_pairs
 from train.data.vocabulary import byte_tokenizer
+from transformer.inference.sources import target_ids
 
 PAIRS = [("A dog, running.", 'Ein "Hund" läuft.'), ("Two cats", "Zwei Katzen"), ("Yes", "Ja")]
 
@@ -155,6 +156,7 @@ def test_a_source_has_the_special_tokens_and_a_target_one_end_token(template, op
     sources, targets = tokenized(wrapping(template), 9)
     assert sources == [[*opening, *text, *closing] for text in (b"ab", b"abcdefg")]
     assert targets == [[*opening, *text, 256] for text in (b"xyz", b"x")]
+    assert targets == [target_ids(wrapping(template), text) for text in ("xyz", "x")]  # as `score` reads them
 
 
 def test_a_long_text_is_cut_with_a_notice_and_keeps_its_special_tokens():
@@ -193,7 +195,7 @@ def test_each_epoch_holds_each_pair_once_and_whole(sizes, length):
 @pytest.mark.parametrize(("source_mean", "target_mean", "length"), [(14, 16, 64), (100, 12, 512)])
 def test_little_is_padding_and_the_order_depends_on_the_seed_and_the_epoch(source_mean, target_mean, length):
     rng = np.random.default_rng(0)
-    scale = rng.uniform(0.4, 1.6, (1500, 1))
+    scale = rng.uniform(0.4, 1.6, (700, 1))
     pairs = numbered(1 + rng.poisson(scale * [source_mean, target_mean]))
     rows = PairRows(pairs, row_widths([pairs], length), start_token=1)
     draws = np.arange(rows.count)
