@@ -14,6 +14,7 @@ import transformer as tj
 from train import Recipe, fit
 from train.devices.cost import flops_per_token
 from train.trainer import Trainer
+from transformer.devices import Chip
 from transformer.trees import flatten
 
 WORDS = {"a": "x", "bb": "y", "c": "zz", "dd": "ww"}
@@ -143,6 +144,15 @@ def test_a_run_resumes_bit_for_bit_and_only_on_the_same_pairs(cli, data, tmp_pat
     assert "Resuming from step 9" in cli("train", tmp_path / "run").err
     assert losses(metrics(tmp_path / "run")) == losses(whole.metrics)
     assert same_bits(tj.load(tmp_path / "run").params, whole.model.params)
+
+
+@pytest.mark.slow
+def test_an_accelerators_gradient_by_layer_is_stacked_again_in_the_encoder_too(base, data, one_device):
+    trainer = Trainer(tuning(base, data))
+    trainer.functions.chip = Chip("gpu", "9.0")
+    weights = trainer.functions.abstract["weights"]
+    _, grads = jax.eval_shape(trainer.functions.gradient, weights, None, trainer.batch(0), jax.random.key(0))
+    assert jax.tree.map(np.shape, grads) == jax.tree.map(np.shape, weights)
 
 
 def test_other_widths_of_a_row_make_another_run(base, tmp_path):

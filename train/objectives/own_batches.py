@@ -29,7 +29,7 @@ def checked_batch(batch: Any, what: str, config: Config, rows: int | None = None
     if isinstance(batch, dict) and "tokens" in batch and config.vocab_size:
         masked = np.shape(batch.get("mask", ())) == batch["tokens"].shape
         check_range("Token id", batch["tokens"], config.vocab_size, batch["mask"] if masked else None)
-    if isinstance(batch, dict) and config.vocab_size and np.ndim(batch.get("source")) == 2:
+    if isinstance(batch, dict) and config.vocab_size and np.ndim(batch.get("source", ())) == 2:
         masked = np.shape(batch.get("source_mask", ())) == batch["source"].shape
         check_range("Source id", batch["source"], config.vocab_size, batch["source_mask"] if masked else None)
     return batch
