@@ -23,6 +23,7 @@ FAMILIES = {
         *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART, encoder_decoders.BLENDERBOT),
     )
 }
+OWN_FORMAT = "Save it with format='orbax', or export it with --format orbax."
 TRAINING_ONLY = ("dropout", "attention_dropout", "mlp_dropout", "init_std", "residual_init")
 # Keys of any family that put other code, files or weights in place of the usual ones.
 REFUSED = (
@@ -133,9 +134,9 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
     """The config.json of the first family that computes the same function. `preferred` is tried first."""
     for name in CODE:
         if getattr(config, name) is not None:
-            raise UserError(f"A model with its own {name} fits no Hugging Face family. Save it with format='orbax'.")
+            raise UserError(f"A model with its own {name} fits no Hugging Face family. {OWN_FORMAT}")
     if config.vocab_size is None:
-        raise UserError("A model with vocab_size=None fits no Hugging Face family. Save it with format='orbax'.")
+        raise UserError(f"A model with vocab_size=None fits no Hugging Face family. {OWN_FORMAT}")
     misfits = {}
     for family in sorted(FAMILIES.values(), key=lambda family: family.name != preferred):
         if family.has_encoder != (config.encoder_layers > 0):
@@ -146,5 +147,5 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
     closest = min(misfits, key=lambda name: len(misfits[name]))
     raise UserError(
         f"This model fits no Hugging Face family. The closest is {closest}, "
-        f"which cannot have {', '.join(dict.fromkeys(misfits[closest]))}. Save it with format='orbax'."
+        f"which cannot have {', '.join(dict.fromkeys(misfits[closest]))}. {OWN_FORMAT}"
     )
