@@ -8,22 +8,16 @@ from train.data import files
 from train.data.corpus import Source
 from train.data.notices import Notices
 from train.data.records import Reading, checked_text, detect_format, read_records
-from train.recipe.file import read_recipe
+from train.recipe.of_run import recipe_of_run
 from transformer.errors import UserError
-from transformer.storage.files import local_path
-from transformer.storage.run_folder import RunFolder
 
 NO_FIELD = "\0"
 
 
 def field_of_run(model: str) -> str | None:
     """The field that the run in the folder `model` was told to read, if it is a run and was told one."""
-    folder = RunFolder(local_path(model))
-    if not (folder.exists and folder.recipe.is_file()):
-        return None
-    with warnings.catch_warnings(action="ignore"):
-        run = read_recipe(folder.recipe)
-    return run.source_field or run.text_field
+    run = recipe_of_run(model)
+    return None if run is None else run.source_field or run.text_field
 
 
 def read_prompts(patterns: Sequence[str], reading: Reading, runs_field: str | None = None) -> list[str]:

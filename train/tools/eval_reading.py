@@ -10,11 +10,10 @@ from train.data.files import TOKEN_SUFFIXES, find_files, suffix
 from train.data.pairs import PairSource, note_idle_fields
 from train.data.records import Reading, detect_format, read_documents
 from train.data.shards import is_prepared
-from train.recipe.file import read_recipe
+from train.recipe.of_run import recipe_of_run
 from train.recipe.schema import Recipe
 from transformer.errors import UserError
 from transformer.storage.files import local_path
-from transformer.storage.run_folder import RunFolder
 
 
 def _text_files(patterns: Sequence[str], encoding: str | None) -> list[Path]:
@@ -65,17 +64,9 @@ def _note_other_field(run: Recipe, patterns: Sequence[str], chosen: Reading) -> 
         )
 
 
-def _recipe_of(model: str) -> Recipe | None:
-    folder = RunFolder(local_path(model))
-    if not (folder.exists and folder.recipe.is_file()):
-        return None
-    with warnings.catch_warnings(action="ignore"):
-        return read_recipe(folder.recipe)
-
-
 def pairs_for(model: str, patterns: Sequence[str], reading: Reading, typed: PairFields) -> PairSource:
     """The pairs in these files. A field that is not `typed` is that of the run in the folder `model`."""
-    run = _recipe_of(model) or Recipe()
+    run = recipe_of_run(model) or Recipe()
     fields = PairFields(typed.source or run.source_field, typed.target or run.target_field)
     pairs = PairSource(patterns, reading, fields)
     note_idle_fields([pairs], reading, typed)
@@ -87,7 +78,7 @@ def pairs_for(model: str, patterns: Sequence[str], reading: Reading, typed: Pair
 
 def reading_for(model: str, patterns: Sequence[str], reading: Reading, typed: Collection[str]) -> Reading:
     """`reading`, with the choices of the run in the folder `model` that suit these files and are not `typed`."""
-    run = _recipe_of(model)
+    run = recipe_of_run(model)
     if run is None:
         return reading
     with warnings.catch_warnings(action="ignore"):  # scoring reads the files again, and gives their notices
