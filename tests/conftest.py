@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -35,7 +36,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Compiling is nearly all of a tiny program's time. Real models, and the processes we start, are optimised.
-    jax.config.update("jax_disable_most_optimizations", not config.option.markexpr.startswith(("parity", "gpu")))
+    is_tiny = not config.option.markexpr.startswith(("parity", "gpu"))
+    jax.config.update("jax_disable_most_optimizations", is_tiny)
+    # jax 0.10 still has XLA's older CPU code generator, which takes 40% less time. Parity and newer versions of JAX
+    # run the usual one.
+    if is_tiny and jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    gc.set_threshold(50_000)  # tracing makes objects by the million
 
 
 def pytest_unconfigure(config):
