@@ -12,7 +12,7 @@ test: $(VENV)/.test
 	$(PYTEST) -n 2 --dist loadfile
 
 slow: $(VENV)/.test
-	$(PYTEST) -n 2 -m slow
+	$(PYTEST) -n 2 -m slow $(TESTS)
 
 parity: $(VENV)/.test $(VENV)/.parity
 	$(PYTEST) -n 2 -m "parity or browser"

@@ -206,8 +206,7 @@ def test_bench_runs_the_real_code_paths(cli, saved, tmp_path, monkeypatch):
 def test_a_peer_that_computes_something_else_is_refused(tmp_path):
     for n, activation in enumerate(["gelu", "relu"]):
         byte_model(max_len=128, activation=activation, tie_embeddings=False).save(tmp_path / str(n))
-    contenders = {
-        str(n): ("ours:decode", {"name": str(tmp_path / str(n)), "batch": 1, "folder": str(tmp_path)}) for n in range(2)
-    }
+    shared = {"batch": 1, "folder": str(tmp_path), "parts": []}
+    contenders = {str(n): ("ours:decode", shared | {"name": str(tmp_path / str(n))}) for n in range(2)}
     with pytest.raises(tj.UserError, match="does not compute"), started(contenders, 0):
         pass
