@@ -49,6 +49,8 @@ class Data(Protocol):
 class Objective(abc.ABC):
     """What a run learns: its batches, its loss and its metrics. `open` and `loss` have no default."""
 
+    best_by: str | None = None  # the validation metric whose highest value marks the best checkpoint; None: lowest loss
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
@@ -64,7 +66,7 @@ class Objective(abc.ABC):
         """Refuse a model that cannot learn this."""
 
     def score(self, params: Params, batch: Any, config: Config) -> Measured:
-        """What validation reports. The checkpoint with the lowest loss is the best."""
+        """What validation reports."""
         return self.loss(params, batch, config, None)
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
