@@ -69,6 +69,8 @@ def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> 
         idle["lora_alpha"] = "there are no adapters without lora_rank"
     if config.causal:
         idle["mask_rate"] = "a decoder predicts the next token, and masks none"
+    if recipe.objective != "preference":
+        idle["preference_beta"] = "the objective is not preference"
     if recipe.val_data:
         idle["val_fraction"] = "val_data is the validation set"
     if "val_batches" in own:

@@ -153,6 +153,13 @@ def _chosen(path: Path, values: Mapping[str, Any], fields: Fields) -> set[str]:
     return set(values)
 
 
+def require_one_duration(values: Mapping[str, Any]) -> None:
+    if "steps" in values and values.get("epochs") is not None:
+        raise UserError(
+            f"steps={values['steps']} and epochs={values['epochs']} both say how long to train. Give one of them."
+        )
+
+
 def _take_part_names(values: dict[str, Any]) -> PartNames:
     return {name: values.pop(key) for name, key in zip(CODE, CODE_KEYS, strict=True) if key in values}
 
@@ -168,7 +175,13 @@ def read_typed(recipe_class: type[S], source: str | os.PathLike[str], flags: Map
         values.pop("dtype", None)
     if "dtype" in changes:
         chosen.discard("model.dtype")
+    # So does either way to say how long the run is.
+    if "steps" in changes or changes.get("epochs") is not None:
+        for key in ("steps", "epochs"):
+            values.pop(key, None)
+            chosen.discard(key)
     values, chosen = values | changes, chosen | changes.keys()
+    require_one_duration(values)
     nested = unflatten(values, ".")
     for section, cls in SECTIONS.items():
         names = [key.removeprefix(f"{section}.") for key in chosen if key.startswith(f"{section}.")]

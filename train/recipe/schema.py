@@ -4,16 +4,19 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from train.recipe.parts import needs_parts
-from train.recipe.reading import fields_of, read_typed
+from train.recipe.reading import fields_of, read_typed, require_one_duration
 from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
 from transformer.config import Config
 from transformer.errors import UserError, suggest
-from transformer.settings import Settings, check_settings, given, mark_given, replaced, setting
+from transformer.settings import Settings, check_settings, given, is_listing, mark_given, replaced, setting, settings_of
 
 Format = Literal["auto", "text", "jsonl", "json", "csv"]
+ObjectiveName = Literal[
+    "auto", "next_token", "masked", "pairs", "classify", "tag", "span", "contrastive", "preference"
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +27,16 @@ class Recipe(Settings):
     val_data: tuple[str, ...] = setting((), "a separate validation set")
     val_fraction: float = setting(0.1, "otherwise, the share at the end of the data that validates", 0, 0.9)
     text_field: str | None = setting(None, "the column or key that holds the text")
+    label_field: str | None = setting(None, "the column or key that holds the label; none: label")
     source_field: str | None = setting(None, "for an encoder-decoder; none: source, or prompt")
     target_field: str | None = setting(None, "for an encoder-decoder; none: target, or completion")
     encoding: str | None = setting(None, "for text that is not UTF-8 and has no byte-order mark")
     data_format: Format = setting("auto", "how to read the files; auto goes by name and content")
     parse_special: bool = setting(False, "special tokens typed in the text become their ids, and can end a document")
     tokenizer: str | None = setting(None, "char, byte, bpe, a Hub name or a path; none: char, or init's")
-    objective: Literal["auto", "next_token", "masked", "pairs"] = setting("auto", "auto follows the model")
+    objective: ObjectiveName = setting("auto", "auto follows the model")
     mask_rate: float = setting(0.15, "the share of tokens that the masked objective hides", 0.001, 1)
+    preference_beta: float = setting(0.1, "how closely the preference objective holds the model to init", 1e-6, 100)
 
     out: str | None = setting(None, "the run folder; the command's default is runs/RECIPE")
     init: str | None = setting(None, "a model to fine-tune: a folder or a Hub name")
@@ -39,6 +44,7 @@ class Recipe(Settings):
     lora_alpha: float = setting(16.0, "adapters are scaled by alpha / rank", 1e-6, 1e6)
 
     steps: int = setting(1000, "optimiser steps", 1, 10**9)
+    epochs: float | None = setting(None, "passes over the data, in place of steps", 1e-6, 10**6)
     batch_size: int = setting(16, "sequences per step, over all devices and micro-batches", 1, 2**20)
     micro_batches: int = setting(1, "accumulate gradients over this many parts of a batch", 1, 2**20)
     seed: int = setting(0, "for weights, batch order and dropout", 0, 2**32 - 1)
@@ -55,6 +61,11 @@ class Recipe(Settings):
     model: Config = dataclasses.field(default_factory=Config)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     mesh: MeshSizes = dataclasses.field(default_factory=MeshSizes)
+
+    def __new__(cls, *args: Any, **values: Any) -> Self:
+        if not is_listing(values, settings_of(cls)):  # a copy names both
+            require_one_duration(values)
+        return super().__new__(cls, *args, **values)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -85,6 +96,9 @@ class Recipe(Settings):
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some fields changed. A dict changes only those keys of its section."""
+        require_one_duration(changes)
+        if "steps" in changes:
+            changes["epochs"] = None
         model = changes.get("model", {})
         for name, value in changes.items():
             if name in SECTIONS and isinstance(value, Mapping):
