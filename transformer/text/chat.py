@@ -50,7 +50,7 @@ def _compile(template: str) -> jinja2.Template:
     return sandbox.from_string(template)
 
 
-def _default_template(settings: Mapping[str, Any]) -> str:
+def default_template(settings: Mapping[str, Any]) -> str:
     template = settings.get("chat_template")
     if not template:
         raise UserError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
@@ -97,11 +97,12 @@ def render_chat(
     settings: Mapping[str, Any],
     named_tokens: Mapping[str, str],
     escape: Callable[[str], str],
+    opens_reply: bool = True,
 ) -> str:
-    """The conversation up to the assistant's turn. `escape` is applied to each text in the messages."""
+    """The conversation, and with `opens_reply` the assistant's header. `escape` is applied to each text in it."""
     checked = [_message(message, escape, f"Message {number}") for number, message in enumerate(messages, 1)]
-    template = _default_template(settings)
-    variables = {"messages": checked, "tools": None, "documents": None, "add_generation_prompt": True}
+    template = default_template(settings)
+    variables = {"messages": checked, "tools": None, "documents": None, "add_generation_prompt": opens_reply}
     try:
         text = _compile(template).render({**named_tokens, **variables})
     except Exception as error:  # a template can fail in any way that Python can
