@@ -24,6 +24,7 @@ from train.validation import run_validation
 from transformer.errors import UserError
 from transformer.storage.files import local_path
 from transformer.storage.run_folder import RunFolder
+from transformer.storage.standing import Standing
 
 PROFILED_STEPS = 3
 
@@ -109,7 +110,7 @@ def _train(
                     profiler.enter_context(jax.profiler.trace(writer.folder.profile))
                 measured = trainer.step(batch)
                 step += 1
-                report.advance(step)
+                report.advance(step, batch)
                 last = step == recipe.steps
                 if not last:
                     batch = trainer.batch(step)  # on its way to the devices while they work
@@ -128,27 +129,27 @@ def _train(
                     cause = f"{MAX_STREAK} steps in a row had a loss or gradient that is not finite"
                     raise _diverged(cause, step, writer)
 
-                row, val_loss = report.meter.row(step, measured), None
+                row, standing = report.meter.row(step, measured), Standing()
                 if validates:
                     began = time.perf_counter()
-                    scores, val_loss = run_validation(trainer, last)
+                    scores, standing = run_validation(trainer, last)
                     report.validated(step, scores, time.perf_counter() - began)
                     row |= scores
                 logs = logs or "val_loss" in row
                 if logs:
                     report.log(row)
-                is_best = writer is not None and val_loss is not None and val_loss < writer.best_loss
+                is_best = writer is not None and standing.beats(writer.best)
                 if saves or is_best:
-                    _save(trainer, writer, report, step, batch, val_loss)
+                    _save(trainer, writer, report, step, batch, standing)
                 if logs:
                     report.call_back(row)  # after the save, since it may interrupt
                 if stop is not None:
                     return step, signal.Signals(stop)
-                report.meter.restart(step)
+                report.meter.restart()
         except KeyboardInterrupt:  # from a callback, or a second Ctrl-C
             is_unsaved = step > (0 if writer is None else writer.saved_step)
             if is_unsaved and not jax.tree.leaves(trainer.state)[0].is_deleted():
-                _save(trainer, writer, report, step, batch, None)
+                _save(trainer, writer, report, step, batch, Standing())
             return step, signal.SIGINT
     return step, None
 
@@ -158,7 +159,7 @@ def _is_due(step: int, every: int) -> bool:
 
 
 def _save(
-    trainer: Trainer, writer: RunWriter | None, report: Report, step: int, batch: Any, val_loss: float | None
+    trainer: Trainer, writer: RunWriter | None, report: Report, step: int, batch: Any, standing: Standing
 ) -> None:
     """A ruined state is never saved, and never returned as a finished run."""
     if step == trainer.recipe.steps:
@@ -168,7 +169,7 @@ def _save(
         report.say(f"Step {step} was not saved: its loss or gradient is not finite.")
         return
     if writer is not None:
-        writer.save(step, val_loss)
+        writer.save(step, standing)
 
 
 def _diverged(cause: str, step: int, writer: RunWriter | None) -> UserError:

@@ -36,7 +36,7 @@ class StepFunctions:
     """`init`, `step` and `score`, compiled for a mesh.
 
     The state's weights are the model's and the objective's extra ones, and `frozen` is None. With LoRA they are the
-    adapters and the extra ones, and `frozen` is the model's.
+    adapters, a task's head and the extra ones, and `frozen` is the rest of the model's.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class StepFunctions:
         shapes = jax.eval_shape(self._init, self.seed, {})
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
-        self.abstract_frozen = targets(model_spec(config), "float32", mesh) if recipe.lora_rank else None
+        self.abstract_frozen = targets(lora.frozen_spec(config), "float32", mesh) if recipe.lora_rank else None
         self.chip = chip_of_mesh(mesh)
         platform = mesh.devices.flat[0].platform
         options = step_options(platform, mesh.size) | quick_options(platform, count_params(config), 1)
@@ -68,6 +68,14 @@ class StepFunctions:
         self.init = functools.partial(jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
+
+    def start(self, pretrained: Params, extra: Params) -> tuple[State, Params | None]:
+        """The first state, and the frozen weights. What trains, and is not among these values, is drawn."""
+        if self.abstract_frozen is None:
+            return self.init(pretrained | extra), None
+        frozen = {name: pretrained[name] for name in self.abstract_frozen}
+        head = {name: entry for name, entry in pretrained.items() if name not in frozen}
+        return self.init(head | extra), frozen
 
     def _init(self, seed: Array, given: Params) -> State:
         """The weights that are not `given` are drawn."""

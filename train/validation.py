@@ -4,20 +4,34 @@ from typing import Any
 
 from train.objectives.metrics import finite, loss_and_metrics
 from train.trainer import Trainer
+from transformer.storage.standing import Standing
 
 
-def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], float | None]:
-    """The `val_` entries of a line of metrics, and the loss that ranks this step's checkpoint."""
+def ranking_metric(trainer: Trainer) -> str | None:
+    """The metric that marks the best checkpoint. None: the lowest loss, which is what a user's `validate` returns."""
+    return trainer.objective.best_by if trainer.own.validate is None else None
+
+
+def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], Standing]:
+    """The `val_` entries of a line of metrics, and what ranks this step's checkpoint."""
     usual_rows = trainer.recipe.eval_batches * trainer.batch_size
     scores = trainer.score(usual_rows)
-    ranking = scores.get("loss")
+    ranked = scores
     # The last validation reads every row, but is ranked on the same ones as the others.
     if last and trainer.data.val_rows > usual_rows:
         scores = trainer.score()
     if trainer.own.validate is not None:
         scores = {"batch_loss" if name == "loss" else name: value for name, value in scores.items()}
         params, extra = trainer.weights()
-        ranking, metrics = loss_and_metrics(trainer.own.validate(params | extra, trainer.config), "validate", scores)
-        scores = {"loss": ranking} | metrics | scores
+        loss, metrics = loss_and_metrics(trainer.own.validate(params | extra, trainer.config), "validate", scores)
+        ranked = scores = {"loss": loss} | metrics | scores
     entries = {f"val_{name}": finite(value) for name, value in scores.items()}
-    return entries, None if ranking is None else finite(ranking)
+    return entries, _standing(ranked, ranking_metric(trainer))
+
+
+def _standing(scores: dict[str, Any], best_by: str | None) -> Standing:
+    if not scores:
+        return Standing()
+    if best_by is None or best_by not in scores:
+        return Standing(finite(scores["loss"]))
+    return Standing(finite(scores["loss"]), best_by, finite(scores[best_by]))

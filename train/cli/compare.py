@@ -25,18 +25,26 @@ def run(args: argparse.Namespace) -> None:
         return
     # Few, short settings get columns. More would squeeze the results out of a terminal.
     inline = all(len(_listed(group["settings"])) <= 40 for group in groups)
+    scores = {"val_loss": "validation loss"}
+    if "best_by" in groups[0]:
+        scores = {"val_metric": groups[0]["best_by"]} | scores
     rows = []
     for group in groups:
-        loss = "" if group["val_loss"] is None else f"{group['val_loss']:.4f}"
-        spread = "" if group["val_loss_std"] is None else f" ± {group['val_loss_std']:.4f}"
+        results = [_with_spread(group[name], group[f"{name}_std"]) for name in scores]
         speed, settings = f"{group['tokens_per_second']:,.0f}", group["settings"].values() if inline else ()
         rows.append(
-            ["\n".join(group["runs"]), *settings, len(group["seeds"]), loss + spread, f"{group['parameters']:,}", speed]
+            ["\n".join(group["runs"]), *settings, len(group["seeds"]), *results, f"{group['parameters']:,}", speed]
         )
     names = groups[0]["settings"] if inline else ()
-    show_table(["runs", *names, "seeds", "validation loss", "parameters", "tokens/s"], rows)
+    show_table(["runs", *names, "seeds", *scores.values(), "parameters", "tokens/s"], rows)
     for group in () if inline else groups:
         show(f"{group['runs'][0]}: {_listed(group['settings'])}\n")
+
+
+def _with_spread(mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return ""
+    return f"{mean:.4f}" if spread is None else f"{mean:.4f} ± {spread:.4f}"
 
 
 def _listed(settings: dict[str, object]) -> str:

@@ -13,15 +13,21 @@ Row = dict[str, Any]
 class Meter:
     """Measures the speed of training steps alone: validating and saving do not count."""
 
-    def __init__(self, step: int, tokens_per_step: int, peak_tokens_per_second: float | None) -> None:
-        self.tokens_per_step, self.peak = tokens_per_step, peak_tokens_per_second
-        self.restart(step)
+    def __init__(self, peak_tokens_per_second: float | None) -> None:
+        self.peak = peak_tokens_per_second
+        self.steps = self.tokens = 0  # of this process's whole run
+        self.restart()
 
-    def restart(self, step: int) -> None:
-        self.step, self.since = step, time.perf_counter()
+    def restart(self) -> None:
+        self.tokens_before, self.since = self.tokens, time.perf_counter()
+
+    def count(self, tokens: int) -> None:
+        """One more step, of so many tokens."""
+        self.steps += 1
+        self.tokens += tokens
 
     def row(self, step: int, measured: Mapping[str, Any]) -> Row:
-        speed = self.tokens_per_step * (step - self.step) / (time.perf_counter() - self.since)
+        speed = (self.tokens - self.tokens_before) / (time.perf_counter() - self.since)
         row = {
             "step": step,
             "loss": finite(measured["loss"]),
@@ -42,7 +48,8 @@ class Meter:
             parts.append(f"MFU {row['mfu']:.1%}")
         if row["skipped_steps"]:
             parts.append(f"{row['skipped_steps']} skipped")
-        left = (steps - row["step"]) * self.tokens_per_step / max(row["tokens_per_second"], 1e-9)
+        tokens_per_step = self.tokens / max(1, self.steps)
+        left = (steps - row["step"]) * tokens_per_step / max(row["tokens_per_second"], 1e-9)
         return "  ".join([*parts, f"{duration(left)} left"])
 
 

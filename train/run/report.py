@@ -1,8 +1,9 @@
 """What a run tells as it goes: to the terminal, to its folder's logs and to `on_metrics`."""
 
 import contextlib
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from train.devices import cost, hosts
 from train.run.metrics import Meter, Row, describe_validation
 from train.run.writer import RunWriter
 from train.trainer import Trainer
+from transformer.storage.run_folder import RunFolder
 from transformer.weights.spec import count_params, count_spec
 
 
@@ -22,7 +24,7 @@ class Report:
         self.trainer, self.writer, self.on_metrics = trainer, writer, on_metrics
         self.steps = trainer.recipe.steps
         self.rows = [] if writer is None else writer.folder.metrics()
-        self.meter = Meter(0, trainer.batch_size * trainer.length, _peak_tokens_per_second(trainer))
+        self.meter = Meter(_peak_tokens_per_second(trainer))
         self.seconds_validating = 0.0
         self._update_bar: Callable[[int, str | None], None] = lambda done, note: None
 
@@ -35,7 +37,8 @@ class Report:
         trained, extra = trainer.functions.split(trainer.functions.spec)
         weights = f"{count_params(config):,} parameters"
         if trainer.recipe.lora_rank:
-            weights += f", of which {count_spec(trained):,} adapter weights train"
+            kind = "adapter and head" if "head" in trained else "adapter"
+            weights += f", of which {count_spec(trained):,} {kind} weights train"
         if extra:
             weights += f", and {count_spec(extra):,} extra weights"
         layers = "1 layer" if config.num_layers == 1 else f"{config.num_layers} layers"
@@ -57,10 +60,14 @@ class Report:
             if hosts.leads():
                 self._update_bar = stack.enter_context(terminal.progress("step", self.steps, line_every=2))
             self.first_step, self.began = first_step, time.perf_counter()
-            self.meter.restart(first_step)
+            self.meter.restart()
             yield
 
-    def advance(self, step: int) -> None:
+    def advance(self, step: int, batch: Any) -> None:
+        length = self.trainer.length
+        if isinstance(batch, Mapping) and hasattr(batch.get("tokens"), "shape"):  # batches may differ in length
+            length = math.prod(batch["tokens"].shape[2:])
+        self.meter.count(self.trainer.batch_size * length)
         self._update_bar(step, None)
 
     def validated(self, step: int, scores: Row, seconds: float) -> None:
@@ -80,9 +87,16 @@ class Report:
 
     def conclude(self, step: int) -> None:
         count, seconds = step - self.first_step, time.perf_counter() - self.began
-        speed = count * self.meter.tokens_per_step / seconds
+        speed = self.meter.tokens / seconds
         validating = f"{self.seconds_validating:.1f} s validating"
         self.say(f"Trained {count} steps in {seconds:.1f} s ({validating}): {speed:,.0f} tokens/s")
+        if self.writer is not None and hosts.leads():
+            self._name_best(self.writer.folder, step)
+
+    def _name_best(self, folder: RunFolder, last_step: int) -> None:
+        step, best = folder.best()
+        if best.metric is not None and step != last_step:
+            self.say(f"Step {step} has the best validation {best.best_by}, {best.metric:.4f}. Use it with --step best.")
 
 
 def _peak_tokens_per_second(trainer: Trainer) -> float | None:

@@ -30,6 +30,13 @@ class Run:
         """The latest validation loss: at the end of a run, over the whole split."""
         return next((row["val_loss"] for row in reversed(self.metrics) if "val_loss" in row), None)
 
+    @property
+    def val_metrics(self) -> dict[str, float | None]:
+        """That validation's other numbers, such as "accuracy"."""
+        last = next((row for row in reversed(self.metrics) if "val_loss" in row), {})
+        names = [name for name in last if name.startswith("val_") and name != "val_loss"]
+        return {name.removeprefix("val_"): last[name] for name in names}
+
     def __repr__(self) -> str:
         loss = "" if self.val_loss is None else f", val_loss={self.val_loss:.4f}"
         return f"Run(step={self.step}{loss}{', interrupted' if self.interrupted else ''}, model={self.model})"

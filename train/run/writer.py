@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,11 +18,13 @@ from train.start import origin
 from train.step import State
 from train.terminal import say
 from train.trainer import Trainer
+from train.validation import ranking_metric
 from transformer.config import EXECUTION, to_record
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import checkpoint, files
 from transformer.storage.run_folder import RunFolder
+from transformer.storage.standing import Standing
 from transformer.storage.stored import EXTRA
 from transformer.weights.spec import count_params, count_spec
 
@@ -39,7 +40,7 @@ class RunWriter:
         self.saving: Future[None] | None = None
         self.events: Events | None = None
         self.saved_step = 0  # of the last checkpoint
-        self.best_loss = math.inf
+        self.best = Standing()
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Self]:
@@ -49,7 +50,7 @@ class RunWriter:
             stack.callback(self.pool.shutdown)
             hosts.require_shared(self.folder.path)
             self.saved_step = hosts.from_leader(self._open)
-            self.best_loss = hosts.from_leader(self._read_best_loss)
+            self.best = Standing.of(hosts.from_leader(lambda: self.folder.best()[1].record))
             yield self
             self.wait()
 
@@ -85,6 +86,7 @@ class RunWriter:
             "execution": execution,
             "data_rules": DATA_RULES if before is None else before.get("data_rules", 1),
             "steps": recipe.steps,
+            "best_by": ranking_metric(trainer),
             "parameters": count_params(config) + count_spec(trainer.functions.extra_spec),
             **origin.describe(recipe.init, before if step else None),
             "tokenizer": None if tokenizer is None else tokenizer.settings,
@@ -103,10 +105,6 @@ class RunWriter:
                     "falling back to the one before."
                 )
         return 0
-
-    def _read_best_loss(self) -> float:
-        best = self.folder.best_step()
-        return math.inf if best is None else checkpoint.read_manifest(self.folder.checkpoint(best))["val_loss"]
 
     def _trees(self, state: State, frozen: Any) -> dict[str, Any]:
         """The model's weights are a tree of their own, so that `load` reads nothing else."""
@@ -143,7 +141,7 @@ class RunWriter:
         if self.saving is not None and self.saving.done():
             self.wait()  # report a failed save now, not at the next one
 
-    def save(self, step: int, val_loss: float | None) -> None:
+    def save(self, step: int, standing: Standing) -> None:
         trainer, frozen = self.trainer, self.trainer.frozen
         self.wait()
         hosts.from_leader(lambda: None)  # the leader has finished tidying up after the last save
@@ -152,7 +150,7 @@ class RunWriter:
             "config": to_record(trainer.initial.config),
             "details": trainer.initial.details,
             "step": step,
-            "val_loss": val_loss,
+            **standing.record,
             "optimizer": _shapes(trees["state"]),
             "lora": None if frozen is None else {"rank": self.recipe.lora_rank, "scale": trainer.functions.lora_scale},
         }
@@ -162,8 +160,8 @@ class RunWriter:
             finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, trainer.initial.tokenizer)
         self.saving = self.pool.submit(self._finish, finish)
         self.saved_step = step
-        if val_loss is not None:
-            self.best_loss = min(self.best_loss, val_loss)
+        if standing.beats(self.best):
+            self.best = standing
 
     def _finish(self, finish: Callable[[], None]) -> None:
         finish()

@@ -1,5 +1,6 @@
 """Runs side by side. Those that differ only in their seed form a group."""
 
+import math
 import statistics
 import warnings
 from collections.abc import Sequence
@@ -22,7 +23,8 @@ class _Run:
     settings: dict[str, Any]  # all but the seed
     parameters: int
     rows: list[dict[str, Any]]
-    val_loss: float | None
+    scores: dict[str, Any]  # the last validation
+    best_by: str | None
 
 
 def compare_runs(paths: Sequence[str]) -> list[Group]:
@@ -30,17 +32,34 @@ def compare_runs(paths: Sequence[str]) -> list[Group]:
     runs = _read_runs(paths)
     keys = sorted({key for run in runs for key in run.settings})
     differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
-    scored_on = ["val_data", "tokenizer", "model.causal", "mask_rate", "own val_batches", "own validate"]
+    scored_on = [
+        "val_data",
+        "tokenizer",
+        "model.causal",
+        "mask_rate",
+        "own val_batches",
+        "own validate",
+        "preference_beta",
+    ]
     if not runs[0].settings.get("val_data") and not runs[0].settings.get("own val_batches"):
         scored_on += ["data", "val_fraction"]
     if unlike := [key for key in scored_on if key in differing]:
         warnings.warn(f"These runs differ in {' and '.join(unlike)}, so their losses are not comparable.", stacklevel=2)
+    metrics = {run.best_by for run in runs}
+    best_by = metrics.pop() if len(metrics) == 1 else None
     groups = []
     while runs:
         values = [[run.settings.get(key) for key in differing] for run in runs]
-        groups.append(_group([run for run, own in zip(runs, values, strict=True) if own == values[0]], differing))
+        alike = [run for run, own in zip(runs, values, strict=True) if own == values[0]]
+        groups.append(_group(alike, differing, best_by))
         runs = [run for run, own in zip(runs, values, strict=True) if own != values[0]]
-    return sorted(groups, key=lambda group: (group["val_loss"] is None, group["val_loss"]))
+    return sorted(groups, key=_rank)
+
+
+def _rank(group: Group) -> tuple[float, float]:
+    """The highest metric comes first, and then the lowest loss."""
+    metric, loss = group.get("val_metric"), group["val_loss"]
+    return math.inf if metric is None else -metric, math.inf if loss is None else loss
 
 
 def _read_runs(paths: Sequence[str]) -> list[_Run]:
@@ -59,19 +78,27 @@ def _read_runs(paths: Sequence[str]) -> list[_Run]:
         settings = record["identity"] | record["execution"] | {"steps": record["steps"], "init": record["init"]}
         settings = by_name(with_defaults(settings, known))
         settings["stopped at"] = (scored or rows)[-1]["step"] if rows[-1]["step"] < record["steps"] else None
-        val_loss = scored[-1]["val_loss"] if scored else None
-        runs.append(_Run(str(path), settings.pop("seed"), settings, record["parameters"], rows, val_loss))
+        scores, seed = scored[-1] if scored else {}, settings.pop("seed")
+        runs.append(_Run(str(path), seed, settings, record["parameters"], rows, scores, record.get("best_by")))
     return runs
 
 
-def _group(runs: list[_Run], differing: list[str]) -> Group:
-    losses = [run.val_loss for run in runs if run.val_loss is not None]
+def _mean_and_spread(runs: list[_Run], score: str, name: str) -> dict[str, float | None]:
+    values = [run.scores[score] for run in runs if run.scores.get(score) is not None]
+    return {
+        name: statistics.mean(values) if values else None,
+        f"{name}_std": statistics.stdev(values) if len(values) > 1 else None,
+    }
+
+
+def _group(runs: list[_Run], differing: list[str], best_by: str | None) -> Group:
+    metric = {} if best_by is None else {"best_by": best_by, **_mean_and_spread(runs, f"val_{best_by}", "val_metric")}
     return {
         "runs": [run.name for run in runs],
         "seeds": [run.seed for run in runs],
         "settings": {key: runs[0].settings.get(key) for key in differing},
-        "val_loss": statistics.mean(losses) if losses else None,
-        "val_loss_std": statistics.stdev(losses) if len(losses) > 1 else None,
+        **metric,
+        **_mean_and_spread(runs, "val_loss", "val_loss"),
         "parameters": runs[0].parameters,
         "tokens_per_second": statistics.median(row["tokens_per_second"] for run in runs for row in run.rows),
         "curves": [run.rows for run in runs],

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import filelock
 
 from transformer.errors import UserError
 from transformer.storage import checkpoint, files
+from transformer.storage.standing import Standing
 
 FORMAT_VERSION = 1
 
@@ -79,15 +79,18 @@ class RunFolder:
     def steps(self) -> list[int]:
         return sorted(int(p.name) for p in (self.path / "checkpoints").glob("*") if p.name.isdecimal())
 
-    def best_step(self) -> int | None:
-        """The kept checkpoint with the lowest validation loss."""
-        losses = {}
+    def best(self) -> tuple[int | None, Standing]:
+        """The kept checkpoint that validated best, and how well. Of equals, the earliest."""
+        best_step, best = None, Standing()
         for step in self.steps():
             with contextlib.suppress(checkpoint.DamagedError):
-                loss = checkpoint.read_manifest(self.checkpoint(step)).get("val_loss")
-                if loss is not None and math.isfinite(loss):
-                    losses[step] = loss
-        return min(losses, key=losses.__getitem__, default=None)
+                standing = Standing.of(checkpoint.read_manifest(self.checkpoint(step)))
+                if standing.beats(best):
+                    best_step, best = step, standing
+        return best_step, best
+
+    def best_step(self) -> int | None:
+        return self.best()[0]
 
     def find(self, step: int | str) -> Path:
         """The checkpoint for "latest", "best" or a step number."""

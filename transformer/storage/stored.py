@@ -67,15 +67,17 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
 
     def read(dtype: str, mesh: Mesh | None) -> Params:
         adapters = manifest.get("lora")
-        wanted = {"params": targets(model_spec(config), "float32" if adapters else dtype, mesh)}
+        wanted = {"params": targets(model_spec(config), dtype, mesh)}
+        placed = wanted["params"]
         if adapters:
+            wanted["params"] = targets(lora.frozen_spec(config), "float32", mesh)
             wanted["lora"] = targets(lora.lora_spec(config, adapters["rank"]), "float32", mesh)
         with _reading(folder):
             trees = checkpoint.restore(folder, wanted)
         if not adapters:
             return trees["params"]
         merged = lora.merge(trees["params"], trees["lora"], adapters["scale"])
-        return jax.tree.map(lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, trees["params"])
+        return jax.tree.map(lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, placed)
 
     return config, tokenizer, manifest["details"], read
 

@@ -1,4 +1,7 @@
-"""Low-rank adapters (Hu et al., 2021) on the blocks' linear layers: kernel + scale * a @ b."""
+"""Low-rank adapters (Hu et al., 2021) on the blocks' linear layers: kernel + scale * a @ b.
+
+A task's head has nothing to adapt, so it trains in full, and is kept with the adapters.
+"""
 
 from jaxtyping import Array, PRNGKeyArray
 
@@ -14,6 +17,14 @@ def _by_fan_in(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     return normal(key, shape) / shape[0] ** 0.5
 
 
+def frozen_spec(config: Config) -> Spec:
+    """The weights that do not train."""
+    spec = model_spec(config)
+    if config.head not in ("linear", "biased", "mlm", "none"):
+        del spec["head"]
+    return spec
+
+
 def lora_spec(config: Config, rank: int) -> Spec:
     """A pair of factors beside each kernel. `b` starts at zero, so they start as no change."""
     spec = {}
@@ -24,7 +35,8 @@ def lora_spec(config: Config, rank: int) -> Spec:
             base = path.removesuffix("kernel")
             spec[base + "lora/a"] = Weight((depth, rows, rank), ("layers", down, None), _by_fan_in)
             spec[base + "lora/b"] = Weight((depth, rank, columns), ("layers", None, across), "zeros")
-    return unflatten(spec)
+    frozen = frozen_spec(config)
+    return unflatten(spec) | {name: entry for name, entry in model_spec(config).items() if name not in frozen}
 
 
 def attach(params: Params, adapters: Params, scale: float) -> Params:
@@ -33,7 +45,8 @@ def attach(params: Params, adapters: Params, scale: float) -> Params:
     for base in [path.removesuffix("lora/a") for path in factors if path.endswith("/lora/a")]:
         a, b = factors[base + "lora/a"], factors[base + "lora/b"]
         weights[base + "kernel"] = LowRank(weights[base + "kernel"], a, b * scale)
-    return unflatten(weights)
+    whole = {path: weight for path, weight in factors.items() if not path.endswith(("/lora/a", "/lora/b"))}
+    return unflatten(weights | whole)
 
 
 def merge(params: Params, adapters: Params, scale: float) -> Params:
