@@ -1,0 +1,137 @@
+"""A conversation as training examples: each answer follows exactly the tokens that generation feeds for it."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from transformer.errors import UserError
+from transformer.text.chat import default_template
+from transformer.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+ANCHORS = ("\n", "a", "0", ".")  # no tokenizer merges all of these with what follows
+MARK = "7f3a9c51e8"  # shows where a template puts a message's content
+
+
+@dataclass
+class Example:
+    """Tokens that begin a conversation and end with an answer's end token."""
+
+    ids: list[int]
+    answers: list[tuple[int, int]]  # where each begins, and where it has ended
+
+    @property
+    def scored(self) -> Bool[np.ndarray, " T"]:
+        mask = np.zeros(len(self.ids), bool)
+        for start, stop in self.answers:
+            mask[start:stop] = True
+        return mask
+
+
+def is_answer(message: Message) -> bool:
+    """An assistant's turn with `weight` 0 is only context, as in OpenAI's fine-tuning files."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def encode_turns(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Example]:
+    """Usually one example. A template that rewrites earlier turns, as Qwen3's does, needs a new one at each rewrite."""
+    examples: list[Example] = []
+    for number, message in enumerate(messages):
+        if not is_answer(message):
+            continue
+        prompt, answer = encode_answer(tokenizer, messages[:number], message)
+        if not examples or prompt[: len(examples[-1].ids)] != examples[-1].ids:
+            examples.append(Example([], []))
+        example = examples[-1]
+        example.ids = prompt + answer
+        example.answers.append((len(prompt), len(example.ids)))
+    return examples
+
+
+def encode_answer(tokenizer: Tokenizer, history: Sequence[Message], message: Message) -> tuple[list[int], list[int]]:
+    """The ids that generation feeds after `history`, and those that it should then write, with the end token."""
+    if message.get("tool_calls") and "tool_calls" not in default_template(tokenizer.settings):
+        raise UserError(f"Message {len(history) + 1} has tool_calls, which this model's chat template leaves out.")
+    prompt_text = _prompt_text(tokenizer, history)
+    answer_text = _answer_text(tokenizer, history, message, prompt_text)
+    prompt = tokenizer._encode_rendered(prompt_text)
+    answer = _ids_after(tokenizer, prompt_text, prompt, answer_text)
+    return prompt, _through_end(tokenizer, answer, [*history, message])
+
+
+def _prompt_text(tokenizer: Tokenizer, history: Sequence[Message]) -> str:
+    if history:
+        return tokenizer._render_chat(history)
+    # Generation never opens a conversation, and many templates cannot render an empty one.
+    marked = tokenizer._render_chat([{"role": "assistant", "content": MARK}], opens_reply=False)
+    return marked.partition(MARK)[0].rstrip(" ")
+
+
+def _answer_text(tokenizer: Tokenizer, history: Sequence[Message], message: Message, prompt_text: str) -> str:
+    """What the template adds to the prompt for this answer."""
+    whole = tokenizer._render_chat([*history, message], opens_reply=False)
+    if whole.startswith(prompt_text):
+        return whole.removeprefix(prompt_text)
+    # Some templates write the system text only while a question is the last message, as Mistral's does.
+    question = [earlier for earlier in history if earlier["role"] == "user"][-1:]
+    if question:
+        prompt_text = tokenizer._render_chat(question)
+        whole = tokenizer._render_chat([*question, message], opens_reply=False)
+        if whole.startswith(prompt_text):
+            return whole.removeprefix(prompt_text)
+    raise UserError(
+        f"Message {len(history) + 1} cannot be trained as generation would write it. The model's chat template ends "
+        f"a prompt with {prompt_text[-40:]!r}, and does not write that before this answer. Use a template that does."
+    )
+
+
+def _ids_after(tokenizer: Tokenizer, before: str, before_ids: list[int], text: str) -> list[int]:
+    """The ids of `text` where it follows `before`, whose own ids stay as they are."""
+    whole = tokenizer._encode_rendered(before + text)
+    if whole[: len(before_ids)] == before_ids:
+        return whole[len(before_ids) :]
+    # A token spans the join. Alone, the text might gain the space that some tokenizers put at a start.
+    for anchor in ANCHORS:
+        anchor_ids, whole = tokenizer._encode_rendered(anchor), tokenizer._encode_rendered(anchor + text)
+        if anchor_ids and whole[: len(anchor_ids)] == anchor_ids:
+            return whole[len(anchor_ids) :]
+    raise UserError(f"The tokenizer cannot part the answer {text[:40]!r} from the header before it.")
+
+
+def _through_end(tokenizer: Tokenizer, answer: list[int], messages: Sequence[Message]) -> list[int]:
+    """The answer as far as the token at which generation stops."""
+    ends = tokenizer.end_ids
+    for length, token in enumerate(answer, 1):
+        if token in ends:
+            return answer[:length]
+    opener = _next_turns_opener(tokenizer, messages)
+    if opener and opener[0] in ends:  # as in GLM, where the user's header ends the answer
+        return answer + opener
+
+    while answer and not tokenizer.decode(answer[-1:]).strip():
+        answer = answer[:-1]
+    name = tokenizer.backend.id_to_token(answer[-1]) if answer else None
+    if name not in tokenizer.special_ids:
+        raise UserError(
+            f"The model's chat template writes no end token after message {len(messages)}, so the model could not "
+            "learn to stop. Use a template that writes {{ eos_token }} after each answer."
+        )
+    warnings.warn(
+        f"The chat template ends an answer with {name}, at which generation does not stop. Add its id, {answer[-1]}, "
+        f"to eos_token_id in the model's generation_config.json, or generate with --stop '{name}'.",
+        stacklevel=1,
+    )
+    return answer
+
+
+def _next_turns_opener(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+    """The first token that a further question would add, if there is one."""
+    closed = tokenizer._render_chat(messages, opens_reply=False)
+    continued = tokenizer._render_chat([*messages, {"role": "user", "content": MARK}])
+    if not continued.startswith(closed):
+        return []
+    return tokenizer._encode_rendered(continued.removeprefix(closed))[:1]
