@@ -43,6 +43,7 @@ class Tokens:
     starts: np.ndarray | None = None  # where each document begins, if there are several
     answers: np.ndarray | None = None  # where each document's completion begins, if any has a prompt
     text_bytes: int | None = None
+    gaps: np.ndarray | None = None  # if there are chats: where the stretch before each answer begins, then ends
 
     def __len__(self) -> int:
         return sum(map(len, self.shards))
@@ -70,7 +71,7 @@ class Tokens:
                 )
 
     def describe(self) -> str:
-        return f"{len(self):,} tokens, hash {fingerprint(*self.shards, self.starts, self.answers)[:16]}"
+        return f"{len(self):,} tokens, hash {fingerprint(*self.shards, self.starts, self.answers, self.gaps)[:16]}"
 
 
 def read_token_files(paths: Sequence[Path], *, legacy: bool = False) -> Tokens:

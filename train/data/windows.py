@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
+from train.data.chat_spans import fitted_documents
 from train.data.shards import Tokens
 from transformer.errors import UserError
 
@@ -41,7 +42,7 @@ class Rows:
     ids: Int[np.ndarray, "B N"]
     real: Bool[np.ndarray, "B N"]
     documents: Int[np.ndarray, "B N"] | None  # numbered from 0 in each row
-    scored: Bool[np.ndarray, "B N"]  # false in a prompt, and at padding
+    scored: Bool[np.ndarray, "B N"]  # false in a prompt, between a chat's answers, and at padding
 
 
 class Windows:
@@ -59,14 +60,11 @@ class Windows:
 
     def _pack(self) -> Int[np.ndarray, "N 2"]:
         """Whole examples to a window, so that no completion is parted from its prompt."""
-        starts, answers = self.tokens.starts, self.tokens.answers
-        assert starts is not None and answers is not None
-        first, last = np.searchsorted(starts, [self.start, self.stop])
-        ends = [*starts[first + 1 : last].tolist(), self.stop]
+        documents = fitted_documents(self.tokens, self.start, self.stop, self.width, f"model.max_len={self.length}")
         spans: list[list[int]] = []
         long = 0
-        for begin, answer, end in zip(starts[first:last].tolist(), answers[first:last].tolist(), ends, strict=False):
-            if spans and end - spans[-1][0] <= self.width:
+        for begin, answer, end in documents:
+            if spans and begin == spans[-1][1] and end - spans[-1][0] <= self.width:
                 spans[-1][1] = end
                 continue
             long += end - begin > self.width
@@ -113,6 +111,8 @@ def read_rows(tokens: Tokens, begin: Int[np.ndarray, " B"], end: Int[np.ndarray,
         return Rows(ids, real, None, real)
     documents = np.searchsorted(tokens.starts, offsets, "right") - 1
     scored = real if tokens.answers is None else real & (offsets >= tokens.answers[documents])
+    if tokens.gaps is not None:
+        scored &= np.searchsorted(tokens.gaps, offsets, "right") % 2 == 0
     return Rows(ids, real, np.where(real, documents - documents[:, :1], width), scored)
 
 
