@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,7 +16,9 @@ from train.devices.probe import with_sound_kernel
 from train.objectives.choice import choose_objective
 from train.objectives.own import Own, OwnObjective
 from train.recipe import idle
+from train.recipe.reading import TASKS
 from train.recipe.schema import Recipe
+from train.recipe.tasks import with_steps
 from train.start.model import open_initial_model
 from train.step import State, StepFunctions
 from transformer.devices import chip_of_device
@@ -31,17 +34,20 @@ MAX_QUEUED = 8
 class Trainer:
     def __init__(self, recipe: Recipe, own: Own | None = None, folder: RunFolder | None = None) -> None:
         """Reads the data and checks the settings. It allocates no weights, and compiles only a kernel's check."""
-        self.recipe, self.own = recipe, own or Own()
+        self.own = own or Own()
         chip = chip_of_device(jax.local_devices()[0])
         self.initial = open_initial_model(recipe, chip, folder, self.own.given)
         self.backend = cost.training_backend(self.initial.config, self.initial.length, chip)
         self.objective = choose_objective(recipe, self.initial.config)
+        self.recipe = recipe = self.objective.recipe
         if self.own.given:
             self.objective = OwnObjective(self.objective, self.own, self.initial.config)
         self.batch_size, self.length = self.objective.batch_shape(self.initial)
         idle.report_unused(recipe, self.initial.config, self.own.given, self.batch_size)
         self._make_layout(may_fill=True)  # a wrong mesh need not wait for tokenising
         self.data, self.initial = self.objective.open(self.initial, folder)
+        if recipe.epochs is not None or recipe.objective in TASKS:
+            self._count_steps()
         self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
         longest = max(self.length, self.initial.source_length or 0)
         self.layout = self._make_layout(self.objective.takes_fillers(self.initial.config))
@@ -51,7 +57,7 @@ class Trainer:
         self.config, fault = with_sound_kernel(self.initial.config, longest, inputs, self.mesh)
         if fault is not None:
             self.backend = (self.config.attention, fault)
-        self.functions = StepFunctions(recipe, self.config, self.mesh, self.objective, self.own.optimizer)
+        self.functions = StepFunctions(self.recipe, self.config, self.mesh, self.objective, self.own.optimizer)
         state_bytes = cost.bytes_per_device(self.functions.abstract)
         cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
         # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
@@ -62,10 +68,17 @@ class Trainer:
         self.state: State = {}
         self.frozen: Params | None = None
         self.queued: collections.deque[jax.Array] = collections.deque()
+        self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
+
+    def _count_steps(self) -> None:
+        """The user's own batches have no passes, so they keep the recipe's steps."""
+        if self.own.batches is None or self.recipe.epochs is not None:
+            self.recipe = with_steps(self.recipe, self.data.train_rows / self.batch_size)
+        idle.report_steps(self.recipe)
 
     def _make_layout(self, may_fill: bool) -> Layout:
-        recipe, config = self.recipe, self.initial.config
-        return make_layout(recipe.mesh, self.batch_size, recipe.micro_batches, config, jax.devices(), may_fill)
+        parts, config = self.objective.micro_batches(), self.initial.config
+        return make_layout(self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill)
 
     def batch(self, step: int) -> Any:
         """The batch of step number `step`, counted from 0, on its devices."""
@@ -74,27 +87,35 @@ class Trainer:
     def new_state(self) -> tuple[State, Params | None]:
         """The state, and the weights that LoRA leaves frozen."""
         pretrained = {} if self.initial.read is None else self.initial.read("float32", self.mesh)
-        extra = self.objective.extra_values()
-        if self.recipe.lora_rank:
-            return self.functions.init(extra), pretrained
-        return self.functions.init(pretrained | extra), None
+        return self.functions.start(pretrained, self.objective.extra_values())
 
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
         """Compile the step on a thread of its own while the state is made or read."""
-        functions = self.functions
-        lowered = functions.step.lower(functions.abstract, functions.abstract_frozen, batch, functions.seed, np.True_)
+        lowered = self._lower(batch)
         with ThreadPoolExecutor(1) as pool:
             compiling = pool.submit(lowered.compile)
             self.state, self.frozen = make_state()
+            validate = self.functions.predict if self.objective.predicts else self.functions.score
             for val_batch in itertools.islice(self.data.validation(self.layout), 1):
                 # Its compilation, too, shares the wait.
-                jax.block_until_ready(functions.score(self.state["weights"], self.frozen, val_batch))
-            self.compiled = compiling.result()
-        cost.require_fit("a training step", program_bytes(self.compiled), self.mesh)
+                jax.block_until_ready(validate(self.state["weights"], self.frozen, val_batch))
+            self._keep(batch, compiling.result())
+
+    def _lower(self, batch: Any) -> jax.stages.Lowered:
+        functions = self.functions
+        return functions.step.lower(functions.abstract, functions.abstract_frozen, batch, functions.seed, np.True_)
+
+    def _keep(self, batch: Any, program: jax.stages.Compiled) -> None:
+        cost.require_fit("a training step", program_bytes(program), self.mesh)
+        self.programs[_shapes(batch)] = program
 
     def step(self, batch: Any, live: bool = True) -> dict[str, Any]:
-        """Start one step, and return without waiting for it."""
-        self.state, measured = self.compiled(self.state, self.frozen, batch, self.functions.seed, np.bool_(live))
+        """Start one step, and return without waiting for it. A new shape of batch is compiled first."""
+        shapes = _shapes(batch)
+        if shapes not in self.programs:
+            self._keep(batch, self._lower(batch).compile())
+        program = self.programs[shapes]
+        self.state, measured = program(self.state, self.frozen, batch, self.functions.seed, np.bool_(live))
         self.queued.append(measured["loss"])
         if len(self.queued) > MAX_QUEUED:
             self.queued.popleft().block_until_ready()
@@ -102,6 +123,9 @@ class Trainer:
 
     def score(self, limit: int | None = None) -> dict[str, float]:
         """The "loss" and the metrics of the validation batches, or of `limit` rows. Empty if nothing counts."""
+        if self.objective.predicts:
+            predictions = self._predict(limit)
+            return self.objective.judge(predictions) if predictions else {}
         results = []
         for batch in self.data.validation(self.layout, limit):
             results.append(self.functions.score(self.state["weights"], self.frozen, batch))
@@ -113,6 +137,14 @@ class Trainer:
         if not count:
             return {}
         return {"loss": loss / count} | self.objective.summarize({name: x / count for name, x in metrics.items()})
+
+    def _predict(self, limit: int | None) -> dict[int, Any]:
+        predictions = {}
+        for batch in self.data.validation(self.layout, limit):
+            numbers, outputs = jax.device_get(self.functions.predict(self.state["weights"], self.frozen, batch))
+            for row in np.flatnonzero(numbers >= 0):
+                predictions[int(numbers[row])] = jax.tree.map(operator.itemgetter(row), outputs)
+        return dict(sorted(predictions.items()))
 
     def is_sound(self, batch: Any) -> bool:
         """Whether training could go on from here: an update can leave the weights finite and yet useless."""
@@ -129,3 +161,7 @@ class Trainer:
 
     def model(self, params: Params) -> Model:
         return Model(params, self.config, self.initial.tokenizer, details=self.initial.details)
+
+
+def _shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(x.shape for x in jax.tree.leaves(batch))

@@ -36,6 +36,10 @@ class Data(Protocol):
         """Any batch. It shows which masks the attention kernel will meet."""
 
     @property
+    def train_rows(self) -> int:
+        """How many rows of batches make one pass over the data."""
+
+    @property
     def val_rows(self) -> int:
         """How many validation rows a `limit` chooses among."""
 
@@ -50,6 +54,8 @@ class Objective(abc.ABC):
     """What a run learns: its batches, its loss and its metrics. `open` and `loss` have no default."""
 
     best_by: str | None = None  # the validation metric whose highest value marks the best checkpoint; None: lowest loss
+    needs_reference: bool = False  # whether `loss` finds the initial model's weights in params["reference"]
+    predicts: bool = False  # whether it validates by `predict` and `judge`, in place of `score` and `summarize`
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -73,6 +79,14 @@ class Objective(abc.ABC):
         """The validation metrics to log, given their means. The place for one that is no mean, such as F1."""
         return means
 
+    def predict(self, params: Params, batch: Any, config: Config) -> Any:
+        """Arrays with a row for each of the batch's, such as logits."""
+        raise NotImplementedError
+
+    def judge(self, predictions: dict[int, Any]) -> dict[str, float]:
+        """On the host, the "loss" and the metrics of these examples, which are keyed by number."""
+        raise NotImplementedError
+
     def count(self, batch: Any) -> Float[Array, ""] | None:
         """How many things this batch's loss is a mean of: its counted `targets`. None stands for its rows."""
         targets = batch.get("targets") if isinstance(batch, Mapping) else None
@@ -85,6 +99,10 @@ class Objective(abc.ABC):
     def batch_shape(self, initial: InitialModel) -> tuple[int, int]:
         """A training batch's rows, and the tokens in each."""
         return self.recipe.batch_size, initial.length
+
+    def micro_batches(self) -> int:
+        """How many parts of a batch `loss` is called on."""
+        return self.recipe.micro_batches
 
     def extra_weights(self, config: Config) -> Spec:
         """Weights that train beside the model's. `params` holds them under their own names."""

@@ -53,6 +53,7 @@ class OwnObjective(Objective):
     def __init__(self, built_in: Objective, own: Own, config: Config) -> None:
         super().__init__(built_in.recipe)
         self.built_in, self.own = built_in, own
+        self.needs_reference = built_in.needs_reference
         self.own_loss = None if own.loss is language_model_loss else own.loss
         self.first = None if own.batches is None else checked_batch(own.batches(0), "Step 0", config)
         self.extra = {} if own.extra_weights is None else _checked_weights(own.extra_weights)
@@ -66,6 +67,8 @@ class OwnObjective(Objective):
         elif recipe.val_data or recipe.tokenizer not in (None, "char"):
             raise UserError("With your own batches, val_data and tokenizer also need recipe.data.")
         val_batches = None if own.val_batches is None else checked_val_batches(own.val_batches, initial.config)
+        self.best_by = None if self._scores_own else self.built_in.best_by
+        self.predicts = self.built_in.predicts and val_batches is None
         return OwnData(fallback, own.batches, example, val_batches, initial.config), initial
 
     def loss(self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None) -> Measured:
@@ -81,6 +84,15 @@ class OwnObjective(Objective):
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means if self._scores_own else self.built_in.summarize(means)
+
+    def predict(self, params: Params, batch: Any, config: Config) -> Any:
+        return self.built_in.predict(params, batch, config)
+
+    def judge(self, predictions: dict[int, Any]) -> dict[str, float]:
+        return self.built_in.judge(predictions)
+
+    def micro_batches(self) -> int:
+        return self.built_in.micro_batches() if self.own_loss is None else self.recipe.micro_batches
 
     @property
     def _scores_own(self) -> bool:

@@ -73,6 +73,12 @@ class OwnData:
         return None if self.fallback is None else self.fallback.summary
 
     @property
+    def train_rows(self) -> int:
+        if self.batches is not None or self.fallback is None:
+            raise UserError("Your own batches have no end, so epochs cannot count them. Give steps.")
+        return self.fallback.train_rows
+
+    @property
     def val_rows(self) -> int:
         return 0 if self.fallback is None or self.val_batches is not None else self.fallback.val_rows
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Mapping
 
 from train.recipe.file import to_flat
+from train.recipe.reading import TASKS
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.sections import NEW_WEIGHTS, Optimizer
 from transformer.config import Config, idle_fields
@@ -69,6 +70,10 @@ def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> 
         idle["lora_alpha"] = "there are no adapters without lora_rank"
     if config.causal:
         idle["mask_rate"] = "a decoder predicts the next token, and masks none"
+    if recipe.objective in TASKS:
+        idle["mask_rate"] = f"the {recipe.objective} objective masks no token"
+    if recipe.objective not in ("classify", "tag", "contrastive"):
+        idle["label_field"] = "this objective reads no labels"
     if recipe.objective != "preference":
         idle["preference_beta"] = "the objective is not preference"
     if recipe.val_data:
@@ -90,9 +95,8 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
     if recipe.model.dtype != config.dtype:
         idle["model.dtype"] = f"dtype is {config.dtype}, and overrules it"
     _warn(recipe, idle)
-    warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
-    if "optimizer.warmup_steps" in chosen and warmup > half:
-        warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=2)
+    if not _ends_by_data(recipe):
+        _report_warmup(recipe)
     depth = max(config.num_layers, config.encoder_layers)
     for name, values in vars(config).items():
         if f"model.{name}" in chosen and isinstance(values, tuple) and len(values) > depth:
@@ -102,6 +106,22 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
             f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.",
             stacklevel=2,
         )
+
+
+def _ends_by_data(recipe: Recipe) -> bool:
+    return recipe.epochs is not None or (recipe.objective in TASKS and "steps" not in given_keys(recipe))
+
+
+def _report_warmup(recipe: Recipe) -> None:
+    warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
+    if "optimizer.warmup_steps" in given_keys(recipe) and warmup > half:
+        warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=3)
+
+
+def report_steps(recipe: Recipe) -> None:
+    """The notice that had to wait until the data said how long the run is."""
+    if _ends_by_data(recipe):
+        _report_warmup(recipe)
 
 
 def report_unused(recipe: Recipe, config: Config, own: Collection[str], rows: int) -> None:

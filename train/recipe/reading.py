@@ -28,6 +28,12 @@ ALWAYS_WRITTEN = """
     optimizer.name optimizer.learning_rate optimizer.weight_decay optimizer.beta1 optimizer.beta2 optimizer.clip
     optimizer.schedule optimizer.warmup_steps optimizer.decay_fraction optimizer.final_fraction
 """.split()  # noqa: SIM905
+TASKS = ("classify", "tag", "span", "contrastive", "preference")
+# A task has defaults of its own for these, so in a run's recipe even the usual default is a choice.
+SETTLED_BY_TASK = """
+    steps batch_size checkpoint_every model.max_len model.dropout model.attention_dropout model.mlp_dropout
+    optimizer.learning_rate optimizer.weight_decay optimizer.warmup_steps
+""".split()  # noqa: SIM905
 S = TypeVar("S", bound=Settings)
 
 
@@ -142,14 +148,22 @@ def _read_file(path: Path, fields: Fields) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}{line}.{advice}") from None
 
 
+def _settled(values: Mapping[str, Any]) -> set[str]:
+    if values.get("objective") not in TASKS:
+        return set()
+    validates = values.get("val_data") or values.get("val_fraction")
+    return values.keys() & {*SETTLED_BY_TASK, *(("eval_every", "eval_batches") if validates else ())}
+
+
 def _chosen(path: Path, values: Mapping[str, Any], fields: Fields) -> set[str]:
     """The keys of a recipe file that count as given by the user."""
+    settled = _settled(values)
     if path.name == "recipe.toml" and path.with_name("run.json").exists():
-        return set()
+        return settled
     if path in built_in().values():  # whoever names one asks for its shape, and may overrule the rest
         return {f"model.{name}" for name in SHAPE} & values.keys()
     if is_listing(values, ALWAYS_WRITTEN):  # a copy of a run's recipe
-        return {key for key, value in values.items() if value not in (fields[key].default, [])}
+        return settled | {key for key, value in values.items() if value not in (fields[key].default, [])}
     return set(values)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from train.recipe.parts import needs_parts
-from train.recipe.reading import fields_of, read_typed, require_one_duration
+from train.recipe.reading import TASKS, fields_of, read_typed, require_one_duration
 from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
 from transformer.config import Config
 from transformer.errors import UserError, suggest
@@ -81,6 +81,8 @@ class Recipe(Settings):
             raise UserError(f"micro_batches={self.micro_batches} must divide batch_size={self.batch_size}.")
         if self.lora_rank and self.init is None:
             raise UserError("LoRA adapts a trained model. Name one with --init.")
+        if self.objective in TASKS and self.init is None:
+            raise UserError(f"The {self.objective} objective fine-tunes a trained model. Name one with --init.")
         if self.out == "":
             raise UserError("out is empty. Name a folder.")
 

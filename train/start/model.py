@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from train.recipe import idle
 from train.recipe.schema import Recipe
 from train.recipe.sections import SHAPE, TUNABLE
+from train.recipe.tasks import with_task_defaults
 from train.start import origin
 from transformer.config import CODE, Config, to_record
 from transformer.devices import Chip
@@ -45,14 +46,17 @@ def open_initial_model(
     """Also refuses a setting that contradicts `init`, and gives a notice for one that has no effect."""
     if isinstance(chip, str):  # a bare platform stands for a recent chip of it
         chip = Chip(chip, "9.0" if chip == "gpu" else "")
-    asked = recipe.model.replace(dtype=compute_dtype(recipe, chip))
+    dtype = compute_dtype(recipe, chip)
     if recipe.init is None:
+        asked = recipe.model.replace(dtype=dtype)
         initial = InitialModel(asked, asked.max_len)
     elif recipe.tokenizer is not None:
         raise UserError("A model from --init keeps its own tokenizer. Leave out --tokenizer.")
     else:
         config, tokenizer, details, read = origin.open_init(recipe, folder)
         _require_shape(recipe, config, folder)
+        recipe = with_task_defaults(recipe, config)
+        asked = recipe.model.replace(dtype=dtype)
         config = config.replace(**{name: getattr(asked, name) for name in TUNABLE})
         initial = InitialModel(config, min(asked.max_len, config.max_len), tokenizer, details, read)
     idle.report(recipe, initial.config, chip.platform, own)
