@@ -34,7 +34,13 @@ class PairFields(NamedTuple):
         return {f"--{side}-field": name for side, name in zip(SIDES, self, strict=True) if name is not None}
 
 
-Wanted = str | PairFields | None  # the text's field, a pair's two, or whatever stands out
+class AnyField(NamedTuple):
+    """Whole records are wanted. Any one of these names shows which row of a table is its header."""
+
+    names: tuple[str, ...]
+
+
+Wanted = str | PairFields | AnyField | None  # None is whichever field stands out as the text
 
 
 def plain(name: str) -> str:
@@ -46,6 +52,8 @@ def find_fields(names: Sequence[str], wanted: Wanted) -> list[str]:
     known = set(map(plain, names))
     if isinstance(wanted, PairFields):
         return next((fields for fields in wanted.options if len(known.intersection(fields)) == 2), [])
+    if isinstance(wanted, AnyField):
+        return [name for name in map(plain, wanted.names) if name in known][:1]
     if wanted is not None:
         return [plain(wanted)] if plain(wanted) in known else []
     if known.issuperset(PAIR):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from train.data import files
-from train.data.fields import LIKELY, Wanted, choose_from, find_fields, plain, why_no_field
+from train.data.fields import LIKELY, AnyField, Wanted, choose_from, find_fields, plain, why_no_field
 from transformer.errors import UserError
 
 SEPARATORS = ",\t;|"
@@ -201,7 +201,7 @@ def find_header(path: Path, wanted: Wanted, encoding: str | None) -> Header | No
             f"{path}: the header could be line {first.row.line} or line {rival.line}. Remove any lines above it, or "
             f"name a column that only it has. {choose_from([*first.row.cells, *rival.cells], wanted)}"
         )
-    if not first.fields:
+    if not first.fields and not isinstance(wanted, AnyField):
         _accept_only_column(first, path)
     return first
 

@@ -41,6 +41,15 @@ def read_json(path: Path, wanted: Wanted, encoding: str | None, by_line: bool) -
     return _records(values, wanted, path)
 
 
+def read_values(path: Path, encoding: str | None, by_line: bool) -> Iterable[Placed]:
+    """Each line's value, each item of the file's list, or the file's one value."""
+    if not _is_one_value(path, encoding, by_line):
+        return _by_line(path, encoding)
+    value = _whole(path, encoding)
+    records = value if isinstance(value, list) else [value]
+    return ((f"record {number}", record) for number, record in enumerate(records, 1))
+
+
 def _is_one_value(path: Path, encoding: str | None, by_line: bool) -> bool:
     """It is, unless there are several lines and the first is a value by itself."""
     with files.open_text(path, encoding) as file:

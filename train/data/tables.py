@@ -1,9 +1,10 @@
 """The records of CSV, TSV and Parquet files."""
 
+import contextlib
 import csv
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -143,15 +144,26 @@ def _is_header_again(row: Row, table: Table, names: set[str]) -> bool:
     return False
 
 
+def table_rows(table: Table) -> Iterator[Row]:
+    """The header and each row, with quotation marks read as the file means them."""
+    return table.rows(quoted=table.header.separator != "\t" or _uses_quotes(table))
+
+
 def read_csv(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Record]:
     header = find_header(path, wanted, encoding)
     if header is None:
         return
-    table = Table(path, encoding, header)
     names = header.row.cells[: header.row.width]
     columns = text_columns(names, wanted, str(path))
     note_half_a_pair(names, wanted, path)
-    rows = table.rows(quoted=header.separator != "\t" or _uses_quotes(table))
+    yield from read_columns(Table(path, encoding, header), columns)
+
+
+def read_columns(table: Table, columns: Sequence[int], telling: int = -1) -> Iterator[Record]:
+    """These cells of each row below the header. A name in the `telling` one of them may be the header again."""
+    path, header = table.path, table.header
+    names = header.row.cells[: header.row.width]
+    rows = table_rows(table)
     next(rows, None)
     known, repeats = set(map(plain, names)), 0
     for row in rows:
@@ -161,7 +173,7 @@ def read_csv(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Recor
                 f"Name that column, or quote any text that holds {header.separator!r}."
             )
         values = [row.cells[column] if column < len(row.cells) else "" for column in columns]
-        suspect = row.source.startswith(MARK) or (len(values[-1]) < 200 and plain(values[-1]) in known)
+        suspect = row.source.startswith(MARK) or (len(values[telling]) < 200 and plain(values[telling]) in known)
         if suspect and _is_header_again(row, table, known):
             repeats += 1
         else:
@@ -170,24 +182,30 @@ def read_csv(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Recor
         warnings.warn(f"Skipped {repeats:,} rows that repeat the header of {path}.", stacklevel=2)
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
+@contextlib.contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"Reading {path} needs the parquet extra: pip install pyarrow.") from None
-    number = 0
     try:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:  # which would keep all that was read
-            names = file.schema_arrow.names
-            chosen = [names[column] for column in text_columns(names, wanted, str(path))]
-            note_half_a_pair(names, wanted, path)
-            for batch in file.iter_batches(256, columns=chosen):
-                for values in zip(*(batch[name].to_pylist() for name in chosen), strict=True):
-                    number += 1
-                    yield Record(f"row {number}", list(values))
+            yield file
     except UnicodeDecodeError as error:
         near = error.object[: error.end + 20][-50:].decode(errors="replace")
         raise UserError(f"{path} holds text that is not UTF-8, near {near!r}. Write it again as UTF-8.") from None
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def read_parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
+    number = 0
+    with open_parquet(path) as file:
+        names = file.schema_arrow.names
+        chosen = [names[column] for column in text_columns(names, wanted, str(path))]
+        note_half_a_pair(names, wanted, path)
+        for batch in file.iter_batches(256, columns=chosen):
+            for values in zip(*(batch[name].to_pylist() for name in chosen), strict=True):
+                number += 1
+                yield Record(f"row {number}", list(values))
