@@ -16,6 +16,9 @@ CODE = ("attention_part", "feed_forward_part", "score_mod")
 CODE_SETTINGS = {name: f"{name}_settings" for name in CODE}  # where a record holds their own settings
 LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
 ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3)
+SEQUENCE_HEADS = ("classifier", "multilabel", "regression")  # one row of logits for a whole text
+TASK_HEADS = (*SEQUENCE_HEADS, "tagger", "span")  # their logits are over labels, and not over the vocabulary
+TASK_FIELDS = ("labels", "head_pooling", "head_layer", "head_dropout")
 SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
 
 
@@ -68,7 +71,16 @@ class Config(Settings):
     rope_high_freq_factor: float = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
     rope_original_len: int = setting(8192, "llama3: the context that those turns are counted over", 1, 2**24)
     num_token_types: int = setting(0, "rows of BERT's sentence-pair table", 0, 2**16)
-    head: Literal["linear", "biased", "mlm", "none"] = setting("linear", "mlm is BERT's masked-token head")
+    head: Literal["linear", "biased", "mlm", "none", "classifier", "multilabel", "regression", "tagger", "span"] = (
+        setting("linear", "mlm is BERT's masked-token head; the last five are task heads")
+    )
+    labels: tuple[str, ...] = setting((), "the names of a task head's outputs, in order")
+    head_pooling: Literal["first", "mean", "last"] | None = setting(
+        None, "the tokens that stand for a whole text; none: a decoder's last, or an encoder's first"
+    )
+    head_layer: Literal["none", "tanh", "relu", "norm"] = setting(
+        "none", "a dense layer inside a task head, by what follows it; norm: the activation, then a norm"
+    )
     tie_embeddings: bool = setting(True, "the head reuses the token table")
     embed_scale: float = setting(1.0, "factor on the token table's rows, as inputs", 1e-6, 1e6)
     logit_scale: float = setting(1.0, "factor on the head's input", 1e-6, 1e6)
@@ -77,6 +89,7 @@ class Config(Settings):
     dropout: float = setting(0.0, "rate on the embeddings and each sublayer's output", 0, 0.999)
     attention_dropout: float | None = setting(None, "rate on attention weights; none: as dropout", 0, 0.999)
     mlp_dropout: float | None = setting(None, "rate on feed-forward units; none: as dropout", 0, 0.999)
+    head_dropout: float | None = setting(None, "rate before a task head's last layer; none: as dropout", 0, 0.999)
     init_std: float = setting(0.02, "standard deviation of new weights", 1e-12, 10)
     residual_init: Literal["scaled", "zeros"] = setting("scaled", "output projections: 1/sqrt(2L), or zero")
 
@@ -95,6 +108,9 @@ class Config(Settings):
         if not isinstance(self.dtype, str):  # jnp.bfloat16, or a NumPy dtype
             object.__setattr__(self, "dtype", getattr(self.dtype, "__name__", str(self.dtype)))
         check_settings(self)
+        object.__setattr__(self, "labels", _label_names(self.labels))
+        if self.has_task_head:
+            _check_task_head(self)
         if self.head_dim is None and self.d_model % self.num_heads:
             raise UserError(
                 f"d_model={self.d_model} is not divisible by num_heads={self.num_heads}. "
@@ -136,7 +152,13 @@ class Config(Settings):
 
     @property
     def has_head(self) -> bool:
-        return self.vocab_size is not None and self.head != "none"
+        """Whether it has logits over the vocabulary."""
+        return self.vocab_size is not None and self.head not in ("none", *TASK_HEADS)
+
+    @property
+    def has_task_head(self) -> bool:
+        """Whether it has logits over labels, or over an answer's start and end."""
+        return self.head in TASK_HEADS
 
     @property
     def has_source(self) -> bool:
@@ -150,6 +172,42 @@ class Config(Settings):
     def __repr__(self) -> str:
         changed = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+def _label_names(labels: Any) -> tuple[str, ...]:
+    if isinstance(labels, str):  # as a flag gives them
+        labels = [name.strip() for name in labels.split(",")]
+    if not isinstance(labels, list | tuple) or not all(isinstance(name, str) for name in labels):
+        raise UserError(f"labels must be a list of names, got {labels!r:.80}.")
+    return tuple(map(str, labels))
+
+
+def _check_task_head(config: Config) -> None:
+    if config.encoder_layers:
+        raise UserError(f"An encoder-decoder model cannot have a {config.head} head. Use an encoder or a decoder.")
+    if config.head == "span":
+        if config.labels:
+            raise UserError("A span head gives an answer's start and end, so it takes no labels.")
+        return
+    least = 2 if config.head in ("classifier", "tagger") else 1
+    if len(config.labels) < least:
+        raise UserError(f"A {config.head} head needs {least} or more names in labels, got {list(config.labels)}.")
+
+
+def pooling_of(config: Config) -> str | None:
+    """Which tokens a task head reads for a whole text. None if it has logits for each token."""
+    if config.head not in SEQUENCE_HEADS:
+        return None
+    return config.head_pooling or ("last" if config.causal else "first")
+
+
+def require_vocabulary_head(config: Config, what: str) -> None:
+    if config.has_task_head:
+        method = {"tagger": "tag", "span": "answer"}.get(config.head, "classify")
+        raise UserError(
+            f"{what} needs logits over the vocabulary, and this model has a {config.head} head. "
+            f"Use Model.{method}, or `transformer predict`."
+        )
 
 
 def uses_scan(config: Config) -> bool:
@@ -167,6 +225,12 @@ def idle_fields(config: Config) -> dict[str, str]:
         idle["rope_scaling"] = "rope_factor is 1, so nothing stretches"
     if config.head == "none":
         idle |= dict.fromkeys(("tie_embeddings", "logit_scale", "logit_cap"), "the model has no head")
+    if config.has_task_head:
+        idle |= dict.fromkeys(("tie_embeddings", "logit_scale", "logit_cap"), f"the model has a {config.head} head")
+        if config.head not in SEQUENCE_HEADS:
+            idle["head_pooling"] = f"a {config.head} head reads each token"
+    else:
+        idle |= dict.fromkeys(TASK_FIELDS, "the model has no task head")
     if not config.relative_buckets:
         idle["relative_distance"] = "relative_buckets is 0"
     if config.encoder_layers:

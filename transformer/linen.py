@@ -33,7 +33,7 @@ class _Module(nn.Module):
 
     def _key(self, deterministic: bool) -> PRNGKeyArray | None:
         config = self.config
-        drops = config.dropout or config.attention_dropout or config.mlp_dropout
+        drops = config.dropout or config.attention_dropout or config.mlp_dropout or config.head_dropout
         return self.make_rng("dropout") if not deterministic and (drops or self.has_rng("dropout")) else None
 
 

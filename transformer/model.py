@@ -15,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Float
 
 from transformer.arguments import as_list, as_texts, whole_number
-from transformer.config import Config
+from transformer.config import Config, require_vocabulary_head
 from transformer.convert.hf.folder import save_hf
 from transformer.convert.hf.generation import notice_unapplied, with_folder_settings
 from transformer.convert.sources import open_model
@@ -139,6 +139,7 @@ class Model:
 
         With an encoder, the context is the source, and the continuation is a whole target, with its end token.
         """
+        require_vocabulary_head(self.config, "Scoring")
         require_decoder(self.config, "Scoring")
         require_own_encoder(self.config)
         continuations = as_texts("continuations", continuations)
@@ -271,6 +272,7 @@ class Model:
         folder_settings: bool = False,
         **settings: Any,
     ) -> Decoder:
+        require_vocabulary_head(self.config, "Generation")
         require_decoder(self.config, "Generation")
         require_own_encoder(self.config)
         given = Options(**settings)

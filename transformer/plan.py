@@ -40,7 +40,7 @@ def plan_of(config: Config) -> Plan:
 
 def _patterns(config: Config) -> dict[str, tuple[Any, ...]]:
     """The settings that differ by layer."""
-    return {name: value for name, value in vars(config).items() if isinstance(value, tuple)}
+    return {name: value for name, value in vars(config).items() if isinstance(value, tuple) and name != "labels"}
 
 
 def only_layer(config: Config) -> Config:

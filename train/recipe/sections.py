@@ -36,6 +36,6 @@ class MeshSizes(Settings):
 
 SECTIONS: dict[str, type] = {"model": Config, "optimizer": Optimizer, "mesh": MeshSizes}
 # A fine-tune takes these fields of its Config from the recipe. Its window is the recipe's max_len.
-TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", *EXECUTION)
+TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", "head_dropout", *EXECUTION)
 NEW_WEIGHTS = ("init_std", "residual_init")
 SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len"))

@@ -8,14 +8,15 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from transformer.config import Config
+from transformer.config import Config, pooling_of, require_vocabulary_head
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.cache import Cache, spoil_overflow
 from transformer.functional.encoder import for_cache, read_source
 from transformer.functional.exporting import exportable
+from transformer.functional.heads import pool_tokens
 from transformer.functional.hooks import Capture, Captures, Edit, check_capture, check_edits, in_encoder
 from transformer.functional.inputs import (
     Ids,
@@ -29,7 +30,7 @@ from transformer.functional.inputs import (
     check_source,
 )
 from transformer.functional.layers import Hidden
-from transformer.functional.network import run_blocks, run_embedding, run_head, run_network
+from transformer.functional.network import run_blocks, run_embedding, run_head, run_network, run_task_head
 from transformer.functional.one_layer import start, with_context
 from transformer.functional.passes import Collected, LayerPass, Pass, begin
 from transformer.parts import Params
@@ -78,6 +79,7 @@ def forward(
     """The whole model, on `tokens` or on `embeddings`. It checks what it can, then calls a jitted core.
 
     `mask` is true for real tokens. `logits="last"` gives [B,V], at each row's last real token.
+    A task head's logits are [B,C] for whole texts, [B,T,C] for a tagger, and [B,T,2] for a span's start and end.
     `capture` names sites, or maps them to layers. Dropout runs only with a `dropout_key`.
     An encoder-decoder model reads `source`, and `tokens` are its decoder's input. A cache remembers the source.
     """
@@ -86,6 +88,8 @@ def forward(
     given = Inputs(tokens, embeddings, mask, attention_mask, segment_ids, token_type_ids, positions, cache, dropout_key)
     given = dataclasses.replace(given, source=source, source_mask=source_mask, source_segment_ids=source_segment_ids)
     inputs = check_inputs(config, given)
+    if logits is not None:
+        _require_whole_texts(config, inputs)
     length = inputs.shape[1]
     bounds_positions = cache is None and positions is None and isinstance(length, int)
     edits = check_edits(edits, config, length if bounds_positions else None)
@@ -108,9 +112,14 @@ def _forward(
     if cache is not None:
         cache = dataclasses.replace(cache, layers=cached)
         hidden = spoil_overflow(hidden, cache)
+    if logits is not None and config.has_task_head:
+        scores = run_task_head(params, hidden, config, shared)
+        if logits == "last" and pooling_of(config) is None:
+            scores = pool_tokens(scores, shared.queries.real, "last")
+        return Output(scores, hidden, cache, activations, losses)
     if logits is None or not config.has_head:
         return Output(None, hidden, cache, activations, losses)
-    scored = hidden if logits == "all" else _last_real(hidden, shared.queries.real)
+    scored = hidden if logits == "all" else pool_tokens(hidden, shared.queries.real, "last")
     return Output(unembed(params, scored, config), hidden, cache, activations, losses)
 
 
@@ -135,11 +144,13 @@ def _begin_with_source(
     return dataclasses.replace(begin(config, inputs, own_capture, own_edits), source=source), of_encoder
 
 
-def _last_real(hidden: Hidden, real: Bool[Array, "B T"] | None) -> Float[Array, "B D"]:
-    if real is None:
-        return hidden[:, -1]
-    last = jnp.where(real, jnp.arange(real.shape[1])[None], 0).max(1)
-    return jnp.take_along_axis(hidden, last[:, None, None], 1)[:, 0]
+def _require_whole_texts(config: Config, inputs: Inputs) -> None:
+    """A head that pools takes each row of this call for one whole text."""
+    pooling = pooling_of(config)
+    if pooling is not None and inputs.segment_ids is not None:
+        raise UserError(f"A {config.head} head reads one text in each row, so it takes no segment_ids.")
+    if pooling in ("first", "mean") and inputs.cache is not None:
+        raise UserError(f"head_pooling={pooling!r} needs the whole text in one call, so it cannot use a cache.")
 
 
 def encode(
@@ -221,6 +232,7 @@ def apply_blocks(
 @any_mesh
 def unembed(params: Params, hidden: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
     """float32 logits from final hidden states."""
+    require_vocabulary_head(config, "A language model's loss, or unembed,")
     if not config.has_head:
         raise UserError("This model has no head, so it has no logits. Use its hidden states.")
     check_entries(params, model_spec(config), "head")

@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer.config import Config
+from transformer.config import Config, pooling_of
 from transformer.functional.block import run_block
-from transformer.functional.heads import HEADS
+from transformer.functional.heads import HEADS, pool_tokens, task_head
 from transformer.functional.inputs import Inputs
 from transformer.functional.layers import Hidden, norm, soft_cap
 from transformer.functional.masks import clear_padding
@@ -69,3 +69,10 @@ def run_head(params: Params, hidden: Float[Array, "*batch D"], config: Config) -
         hidden = hidden * config.logit_scale
     head = HEADS[config.head]
     return soft_cap(head(params, hidden.astype(config.dtype), config), config.logit_cap)
+
+
+def run_task_head(params: Params, hidden: Hidden, config: Config, shared: Pass) -> Float[Array, "B ... C"]:
+    """Logits over the labels, in float32: for each text, or for each of its tokens."""
+    call, pooling = LayerPass(config, shared), pooling_of(config)
+    x = hidden if pooling is None else pool_tokens(hidden, call.real, pooling)
+    return task_head(params, x, config, lambda x: call.dropout("head", x, config.head_dropout))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from tokenizers import normalizers
 
 from transformer.config import Config
@@ -17,10 +17,11 @@ from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.checks import check_range
 from transformer.functional.forward import forward
+from transformer.functional.heads import pool_tokens
 from transformer.inference.batching import map_sequences, tuned
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer
-from transformer.text.truncation import WINDOW, first_ids, last_ids
+from transformer.text.truncation import kept_ids
 
 MODES = ("mean", "cls", "max", "last")
 PLAIN_MEAN = {"mode": "mean", "normalize": False}
@@ -32,16 +33,20 @@ def pool(
 ) -> Float[Array, "B D"]:
     """`tokens` is padded on the left with -1. The first `skip` of each row are read, but not pooled."""
     real = tokens >= 0
-    hidden = forward(params, tokens, config, mask=real, logits=None).hidden.astype(jnp.float32)
+    hidden = forward(params, tokens, config, mask=real, logits=None).hidden
+    return pool_hidden(hidden, real, mode, normalize, skip)
+
+
+def pool_hidden(
+    hidden: Float[Array, "B T D"], real: Bool[Array, "B T"], mode: str, normalize: bool, skip: int = 0
+) -> Float[Array, "B D"]:
+    """Padding may lie on either side."""
+    hidden = hidden.astype(jnp.float32)
     pooled = real & (real.cumsum(1) > skip)
-    if mode == "mean":
-        vectors = jnp.where(pooled[..., None], hidden, 0).sum(1) / jnp.maximum(pooled.sum(1, keepdims=True), 1)
-    elif mode == "max":
+    if mode == "max":
         vectors = jnp.where(pooled[..., None], hidden, -jnp.inf).max(1)
-    elif mode == "cls":
-        vectors = hidden[jnp.arange(len(tokens)), pooled.argmax(1)]
     else:
-        vectors = hidden[:, -1]
+        vectors = pool_tokens(hidden, pooled, "first" if mode == "cls" else mode)
     if normalize:
         return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
     return vectors
@@ -57,23 +62,11 @@ def embed_texts(
 ) -> Float[np.ndarray, "N D"]:
     """A row for each text, as `details["pooling"]` says. A text with no token to pool gets zeros."""
     pooling = details.get("pooling", PLAIN_MEAN)
-    if "unsupported" in pooling or pooling["mode"] not in MODES:
-        name = pooling.get("unsupported", pooling["mode"])
-        raise UserError(f"The sentence-transformers step {name!r} is not supported. Poolings are: {', '.join(MODES)}.")
-    if pooling.get("lower"):
-        tokenizer = _lower_casing(tokenizer)
-    limit = _limit(tokenizer, config, details)
-    prompt = pooling.get("prompts", {}).get(pooling.get("default_prompt_name"), "")
-    rows = _inputs(texts, tokenizer, limit, prompt)
-    for row in rows:
-        check_range("Token id", np.array(row, int), config.vocab_size or 0)
-
-    skip = 0
-    if prompt and not pooling.get("include_prompt", True):
-        alone = tokenizer.encode(prompt, add_special=True)[:limit]
-        skip = len(alone)
-        if alone and alone[-1] in tokenizer.special_ids.values():  # it closes the text, not the prompt
-            skip -= 1
+    rows, cut, skip = embedding_rows(texts, tokenizer, config, details)
+    if cut:
+        limit = _limit(tokenizer, config, details)
+        message = f"{len(cut)} of {len(rows)} texts were cut to {limit} tokens; the first is text {cut[0] + 1}."
+        warnings.warn(message, stacklevel=3)
     empty = [number for number, row in enumerate(rows, 1) if len(row) <= skip]
     if empty:
         message = (
@@ -96,6 +89,35 @@ def embed_texts(
     return vectors
 
 
+def embedding_rows(
+    texts: Sequence[str],
+    tokenizer: Tokenizer,
+    config: Config,
+    details: Mapping[str, Any],
+    max_length: int | None = None,
+) -> tuple[list[list[int]], list[int], int]:
+    """Each text's ids, the indices of those that were cut, and how many tokens of each row are not pooled."""
+    pooling = details.get("pooling", PLAIN_MEAN)
+    if "unsupported" in pooling or pooling["mode"] not in MODES:
+        name = pooling.get("unsupported", pooling["mode"])
+        raise UserError(f"The sentence-transformers step {name!r} is not supported. Poolings are: {', '.join(MODES)}.")
+    if pooling.get("lower"):
+        tokenizer = _lower_casing(tokenizer)
+    limit = min(max_length or config.max_len, _limit(tokenizer, config, details))
+    prompt = pooling.get("prompts", {}).get(pooling.get("default_prompt_name"), "")
+    rows, cut = _inputs(texts, tokenizer, limit, prompt)
+    for row in rows:
+        check_range("Token id", np.array(row, int), config.vocab_size or 0)
+
+    skip = 0
+    if prompt and not pooling.get("include_prompt", True):
+        alone = tokenizer.encode(prompt, add_special=True)[:limit]
+        skip = len(alone)
+        if alone and alone[-1] in tokenizer.special_ids.values():  # it closes the text, not the prompt
+            skip -= 1
+    return rows, cut, skip
+
+
 def _limit(tokenizer: Tokenizer, config: Config, details: Mapping[str, Any]) -> int:
     declared = details.get("pooling", {}).get("max_len")
     if declared is None and "family" in details:  # a tokenizer that a new model borrowed has another model's limit
@@ -114,26 +136,17 @@ def _lower_casing(tokenizer: Tokenizer) -> Tokenizer:
     return Tokenizer(backend.to_str(), tokenizer.settings)
 
 
-def _inputs(texts: Sequence[str], tokenizer: Tokenizer, limit: int, prompt: str = "") -> list[list[int]]:
-    """Each text's ids after the prompt, wrapped as the model expects, and cut to `limit` with a notice."""
+def _inputs(
+    texts: Sequence[str], tokenizer: Tokenizer, limit: int, prompt: str = ""
+) -> tuple[list[list[int]], list[int]]:
+    """Each text's ids after the prompt, wrapped as the model expects. Then the indices of those cut to `limit`."""
     opening, closing = tokenizer.wrapping
     room = max(0, limit - len(opening) - len(closing))
     keeps_end = tokenizer.settings.get("truncation_side") == "left"
     rows, cut = [], []
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise UserError(f"Expected text, got a {type(text).__name__}.")
-        if len(text) <= WINDOW:
-            ids = tokenizer.encode(prompt + text)
-        elif keeps_end:
-            ids = last_ids(tokenizer, prompt + text, room + 1)
-        else:
-            ids = first_ids(tokenizer, prompt + text, room + 1)
+    for index, ids in enumerate(kept_ids(tokenizer, [prompt + text for text in texts], room + 1)):
         if len(ids) > room:
-            cut.append(number)
+            cut.append(index)
             ids = ids[len(ids) - room :] if keeps_end else ids[:room]
         rows.append(opening + ids + closing)
-    if cut:
-        message = f"{len(cut)} of {len(rows)} texts were cut to {limit} tokens; the first is text {cut[0]}."
-        warnings.warn(message, stacklevel=4)
-    return rows
+    return rows, cut

@@ -6,7 +6,7 @@ where both are far from their cuts and give the same tokens.
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tokenizers
 
@@ -15,6 +15,16 @@ from transformer.text.tokenizer import Tokenizer
 WINDOW, MARGIN = 2**14, 2**9  # characters; the margin is several times the longest usual token
 WIDEST = 2**18  # only one unbroken word can make a window grow this far, and it is then cut there
 Token = tuple[int, int]  # where it starts in the text, and its id
+
+
+def kept_ids(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> list[list[int]]:
+    """Each text's ids. Of a long one, only the `count` at the end that the tokenizer keeps when it cuts."""
+    short = [text for text in texts if len(text) <= WINDOW]
+    for text in short:
+        tokenizer.check_characters(text)
+    whole = iter(tokenizer.encode_batch(short))
+    part = last_ids if tokenizer.settings.get("truncation_side") == "left" else first_ids
+    return [next(whole) if len(text) <= WINDOW else part(tokenizer, text, count) for text in texts]
 
 
 def first_ids(tokenizer: Tokenizer, text: str, count: int) -> list[int]:

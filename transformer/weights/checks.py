@@ -15,7 +15,7 @@ from transformer.weights.spec import model_spec
 # For each top-level entry that only some Configs have, the keys that show it to be ours.
 TELLTALES = {
     "embed": ("tokens", "positions", "types", "norm"),
-    "head": ("tokens", "transform"),
+    "head": ("tokens", "transform", "out"),
     "final_norm": ("scale",),
     "relative": ("table",),
 }

@@ -4,7 +4,7 @@ import math
 
 import jax
 
-from transformer.config import Config
+from transformer.config import TASK_HEADS, Config, pooling_of
 from transformer.errors import UserError
 from transformer.parts import Spec, Weight
 from transformer.plan import encoder_of
@@ -103,11 +103,24 @@ def _masked_token_head_spec(config: Config) -> Spec:
     }
 
 
+def _task_head_spec(config: Config) -> Spec:
+    outputs = 2 if config.head == "span" else len(config.labels)
+    has_bias = pooling_of(config) != "last"  # no decoder family's classifier has one
+    spec = {"out": _linear_spec((config.d_model, outputs), ("embed", None), has_bias)}
+    if config.head_layer == "none":
+        return spec
+    spec["transform"] = _linear_spec((config.d_model, config.d_model), ("embed", None), config.bias)
+    if config.head_layer == "norm":
+        spec["norm"] = norm_spec(config)
+    return spec
+
+
 HEAD_SPECS = {"linear": _token_head_spec, "biased": _biased_head_spec, "mlm": _masked_token_head_spec}
+HEAD_SPECS |= dict.fromkeys(TASK_HEADS, _task_head_spec)
 
 
 def model_spec(config: Config) -> Spec:
-    head = HEAD_SPECS[config.head](config) if config.has_head else {}
+    head = HEAD_SPECS[config.head](config) if config.has_head or config.has_task_head else {}
     spec = {"embed": embed_spec(config), **stack_spec(config), "head": head}
     if config.encoder_layers:
         spec["encoder"] = model_spec(encoder_of(config).replace(vocab_size=None))  # it shares the token table

@@ -8,6 +8,7 @@ from transformer.config import Config
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.rotary import read_rope, write_rope
 from transformer.convert.hf.tables import SAME, Family, linear, norm, table, third
+from transformer.convert.hf.tasks import decoder_tasks
 from transformer.convert.hf.windows import layer_windows, read_window, write_window
 from transformer.errors import UserError
 
@@ -55,6 +56,7 @@ GPT2 = Family(
     },
     ignored=r"h\.\d+\.attn\.(masked_)?bias",  # a stored causal mask
     write=lambda config: {"embd_pdrop": config.dropout},
+    tasks=decoder_tasks("GPT2", tagger="classifier"),
 )
 
 
@@ -127,6 +129,7 @@ LLAMA = Family(
     ignored=r".*rotary_emb\.inv_freq",
     read=read_rope,
     write=write_llama,
+    tasks=decoder_tasks("Llama"),
 )
 
 MISTRAL = dataclasses.replace(
@@ -138,6 +141,7 @@ MISTRAL = dataclasses.replace(
     | {"max_len": ("max_position_embeddings", 131072), "d_ff": ("intermediate_size", 14336)},
     read=_read_mistral,
     write=_write_mistral,
+    tasks=decoder_tasks("Mistral"),
 )
 
 QWEN2 = dataclasses.replace(
@@ -150,6 +154,7 @@ QWEN2 = dataclasses.replace(
     | {"d_ff": ("intermediate_size", 22016), "num_kv_heads": ("num_key_value_heads", 32)},
     read=_read_qwen,
     write=_write_qwen,
+    tasks=decoder_tasks("Qwen2"),
 )
 
 QWEN3 = dataclasses.replace(
@@ -158,4 +163,5 @@ QWEN3 = dataclasses.replace(
     architectures=("Qwen3Model", "Qwen3ForCausalLM"),
     fixed=ROTARY_FIXED | {"qk_norm": True, "mlp_bias": False},
     settings={**QWEN2.settings, "head_dim": ("head_dim", 128), "bias": ("attention_bias", False)},
+    tasks=decoder_tasks("Qwen3"),
 )

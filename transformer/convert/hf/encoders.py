@@ -8,12 +8,16 @@ from transformer.config import Config
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional, positive
 from transformer.convert.hf.rotary import read_rope_by_kind, write_rope_by_kind
-from transformer.convert.hf.tables import SAME, Family, after_rows, fused, linear, norm, table
+from transformer.convert.hf.tables import SAME, Family, Task, after_rows, fused, linear, norm, table
+from transformer.convert.hf.tasks import encoder_tasks
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, narrowest_window, read_kinds, window_by_kind
 from transformer.errors import UserError
 from transformer.plan import plan_of
 
 FIXED = {"causal": False, "norm_position": "post", "final_norm": False, "embed_norm": True, "head": "mlm"}
+HEAD_DROPOUT = {"head_dropout": ("classifier_dropout", None)}
+CLASSIFIER, ANSWERS = linear("head/out", "classifier"), linear("head/out", "qa_outputs")
+ROBERTA_CLASSIFIER = linear("head/transform", "classifier.dense") | linear("head/out", "classifier.out_proj")
 
 BERT = Family(
     "bert",
@@ -61,6 +65,7 @@ BERT = Family(
     aliases={"cls.predictions.decoder.bias": "cls.predictions.bias"},
     # transformers cannot build a BERT without the table; a row of zeros stands for none.
     write=lambda config: {"type_vocab_size": config.num_token_types or 1},
+    tasks=encoder_tasks("Bert", linear("head/transform", "pooler.dense") | CLASSIFIER, "tanh", HEAD_DROPOUT),
 )
 
 
@@ -86,6 +91,7 @@ ROBERTA = dataclasses.replace(
     aliases={"lm_head.decoder.bias": "lm_head.bias"},
     read=_read_roberta,
     write=lambda config: BERT.write(config) | {"max_position_embeddings": config.max_len + 2, "pad_token_id": 1},
+    tasks=encoder_tasks("Roberta", ROBERTA_CLASSIFIER, "tanh", HEAD_DROPOUT),
 )
 
 XLM_ROBERTA = dataclasses.replace(
@@ -93,6 +99,7 @@ XLM_ROBERTA = dataclasses.replace(
     model_type="xlm-roberta",
     architectures=("XLMRobertaModel", "XLMRobertaForMaskedLM"),
     settings=BERT.settings,
+    tasks=encoder_tasks("XLMRoberta", ROBERTA_CLASSIFIER, "tanh", HEAD_DROPOUT),
 )
 
 DISTILBERT = Family(
@@ -130,6 +137,16 @@ DISTILBERT = Family(
     required={"is_causal": False},
     ignored=r"embeddings\.position_ids",
     synonyms={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
+    tasks={
+        "sequence": Task(
+            "DistilBertForSequenceClassification",
+            linear("head/transform", "pre_classifier") | CLASSIFIER,
+            {"head_pooling": "first", "head_layer": "relu"},
+            {"head_dropout": ("seq_classif_dropout", 0.2)},
+        ),
+        "tagger": Task("DistilBertForTokenClassification", CLASSIFIER),
+        "span": Task("DistilBertForQuestionAnswering", ANSWERS, settings={"head_dropout": ("qa_dropout", 0.1)}),
+    },
 )
 
 
@@ -143,7 +160,13 @@ def _read_head(settings: Mapping[str, Any], bare: str, key: str, head_activation
     return {}
 
 
-MPNET = Family(
+def _read_mpnet(settings: Mapping[str, Any]) -> dict[str, Any]:
+    if settings.get("architectures") in [[task.architecture] for task in MPNET.tasks.values()]:
+        return _read_roberta(settings)  # these heads have no activation of the blocks'
+    return _read_roberta(settings) | _read_head(settings, "MPNetModel", "hidden_act", "gelu")
+
+
+MPNET: Family = Family(
     "mpnet",
     ("MPNetModel", "MPNetForMaskedLM"),
     prefix="mpnet.",
@@ -161,8 +184,9 @@ MPNET = Family(
     ignored=BERT.ignored,
     spare=r"pooler\..*",
     aliases=ROBERTA.aliases,
-    read=lambda settings: _read_roberta(settings) | _read_head(settings, "MPNetModel", "hidden_act", "gelu"),
+    read=_read_mpnet,
     write=lambda config: {"max_position_embeddings": config.max_len + 2},
+    tasks=encoder_tasks("MPNet", ROBERTA_CLASSIFIER, "tanh", {}),
 )
 
 MODERN_BASES = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 10_000.0)}
@@ -207,6 +231,12 @@ def _absent_in_modernbert(settings: Mapping[str, Any]) -> str:
     if optional(settings, "decoder_bias", bool, "config.json") is False:
         absent.append(r"decoder\.bias")
     return "|".join(absent)
+
+
+def _modernbert_task(name: str, **settings: tuple[str, Any]) -> Task:
+    tensors = linear("head/transform", "head.dense") | norm("head/norm", "head.norm") | CLASSIFIER
+    settings["head_dropout"] = ("classifier_dropout", 0.0)
+    return Task(f"ModernBertFor{name}", tensors, {"head_layer": "norm"}, settings)
 
 
 MODERNBERT = Family(
@@ -254,4 +284,9 @@ MODERNBERT = Family(
         *("local_attention", "global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
         *("classifier_activation", "decoder_bias", *MODERN_BIASES),
     ),
+    tasks={
+        "sequence": _modernbert_task("SequenceClassification", head_pooling=("classifier_pooling", "cls")),
+        "tagger": _modernbert_task("TokenClassification"),
+        "span": _modernbert_task("QuestionAnswering"),
+    },
 )

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from transformer.config import CODE, Config, idle_fields, to_record
+from transformer.config import CODE, Config, idle_fields, pooling_of, to_record
 from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.rotary import BY_LAYER
 from transformer.convert.hf.tables import Family
+from transformer.convert.hf.tasks import for_task, read_head_pooling, task_of, write_head_pooling
 from transformer.convert.hf.windows import layer_windows, shortest_pattern, simplest_window
 from transformer.errors import UserError
 from transformer.plan import plan_of
@@ -24,7 +25,7 @@ FAMILIES = {
     )
 }
 OWN_FORMAT = "Save it with format='orbax', or export it with --format orbax."
-TRAINING_ONLY = ("dropout", "attention_dropout", "mlp_dropout", "init_std", "residual_init")
+TRAINING_ONLY = ("dropout", "attention_dropout", "mlp_dropout", "head_dropout", "init_std", "residual_init")
 # Keys of any family that put other code, files or weights in place of the usual ones.
 REFUSED = (
     *("quantization_config", "auto_map", "pruned_heads"),
@@ -52,6 +53,7 @@ def _family_of(settings: Mapping[str, Any]) -> Family:
     if not candidates:
         known = dict.fromkeys(family.model_type for family in FAMILIES.values())
         raise UserError(f"The model_type {model_type!r} is not supported. These are: {', '.join(known)}.")
+    candidates += [for_task(family, kind) for family in candidates for kind in family.tasks]
     declared = optional(settings, "architectures", list, "config.json") or []
     for family in candidates:
         if all(name in family.architectures for name in declared):
@@ -75,6 +77,8 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
     fields |= {ours: settings.get(key, default) for ours, (key, default) in family.settings.items()}
     fields |= family.read(settings)
     fields["activation"] = read_activation(fields["activation"])
+    if "head_pooling" in fields:
+        fields["head_pooling"] = read_head_pooling(fields["head_pooling"])
     return family, Config(**fields)
 
 
@@ -95,14 +99,17 @@ def _explicit(config: Config) -> dict[str, Any]:
         record[name] = shortest_pattern([getattr(layer, name) for layer in plan_of(deepest).layers])
     follows = {
         **dict.fromkeys(("qkv_bias", "mlp_bias"), config.bias),
-        **dict.fromkeys(("attention_dropout", "mlp_dropout"), config.dropout),
+        **dict.fromkeys(("attention_dropout", "mlp_dropout", "head_dropout"), config.dropout),
+        "head_pooling": pooling_of(config),
         "attention_scale": config.head_size**-0.5,
     }
     return record | {name: value for name, value in follows.items() if record[name] is None}
 
 
 def _write(family: Family, config: Config) -> dict[str, Any]:
-    fields = _explicit(config) | {"activation": write_activation(config)}
+    if config.has_task_head:
+        family = for_task(family, task_of(config.head))
+    fields = _explicit(config) | {"activation": write_activation(config), "head_pooling": write_head_pooling(config)}
     bare, with_head, *_ = family.architectures
     settings = {"model_type": family.model_type, "architectures": [with_head if config.has_head else bare]}
     return settings | {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)
@@ -128,6 +135,14 @@ def _misfits(family: Family, config: Config) -> list[str]:
         return zeros_can_stand_in and not value
 
     return [f"{k}={v!r} (it needs {theirs[k]!r})" for k, v in _explicit(config).items() if not fits(k, v)]
+
+
+def fitting_family(config: Config) -> Family | None:
+    """The family that an export would choose, if there is one."""
+    try:
+        return _family_of(write_config(config, None))
+    except UserError:
+        return None
 
 
 def write_config(config: Config, preferred: str | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 What we do not compute with travels in a Model's `details`, so that an export has it again:
 "family", "pooling", "config" and "generation" (keys that an export would not write by itself) and "spare" (tensors).
+"reranker" says that a regression head's one output is log-odds.
 "unread_tokenizer" marks the one thing that an export loses.
 """
 
@@ -11,18 +12,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformer.config import Config
+from transformer.config import Config, pooling_of
 from transformer.convert.hf import hub
 from transformer.convert.hf.families import other_settings, read_config, write_config
 from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
 from transformer.convert.hf.sentence import SENTENCE_FILES, read_pooling, write_pooling
 from transformer.convert.hf.tables import Family
+from transformer.convert.hf.tasks import is_reranker, number_keys
 from transformer.convert.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder, write_tokenizer_folder
 from transformer.convert.hf.weights import INDEX, SINGLE, Tensors, shard_names, write_weights
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage.files import new_folder, read_json, write_json
 from transformer.storage.stored import Opened
+from transformer.text.tasks import padding_id
 from transformer.text.tokenizer import Tokenizer
 
 ADAPTER = "adapter_config.json"
@@ -80,6 +83,7 @@ def open_hf(folder: Path) -> Opened:
         "pooling": read_pooling(folder),
         "config": _beyond(others, _token_ids(tokenizer, config) | family.write(config)),
         "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
+        "reranker": is_reranker(config, settings),
         "spare": tensors.pack_spare(),
         "unread_tokenizer": tokenizer is None and any((folder / name).exists() for name in OLDER_TOKENIZERS),
     }
@@ -126,11 +130,22 @@ def _generation(tokenizer: Tokenizer | None, config: Config, details: Mapping[st
     return generation
 
 
+def _with_padding(tokenizer: Tokenizer, details: Mapping[str, Any]) -> tuple[int | None, Tokenizer]:
+    """A decoder's classifier finds a text's end by the pad token, so config.json and the tokenizer must name one."""
+    number = padding_id(tokenizer, details)
+    name = None if number is None or number < 0 else tokenizer.backend.id_to_token(number)
+    if name not in tokenizer.special_ids or tokenizer.role("pad_token") is not None:
+        return number, tokenizer
+    return number, Tokenizer(tokenizer.definition, tokenizer.settings | {"pad_token": name})
+
+
 def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
     settings = write_config(config, details.get("family"))
     family, theirs = read_config(settings)
     source = details if family.name == details.get("family") else {}  # its keys and tensors fit no other
-    settings = _token_ids(tokenizer, config) | settings | source.get("config", {})
+    settings = _token_ids(tokenizer, config) | settings | source.get("config", {}) | number_keys(config, details)
+    if pooling_of(config) == "last" and tokenizer is not None:
+        settings["pad_token_id"], tokenizer = _with_padding(tokenizer, details)
     if tokenizer is None and details.get("unread_tokenizer"):
         message = f"{path} gets no tokenizer, because its source had no tokenizer.json. Copy the source's files over."
         warnings.warn(message, stacklevel=3)
@@ -141,6 +156,7 @@ def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | N
         if tokenizer is not None:
             own_limit = None if "family" in details else config.max_len
             write_tokenizer_folder(folder, tokenizer, family.model_type, own_limit)
-        if config.causal and (tokenizer is not None or "generation" in details or config.encoder_layers):
+        generates = config.causal and not config.has_task_head
+        if generates and (tokenizer is not None or "generation" in details or config.encoder_layers):
             write_json(folder / GENERATION, _generation(tokenizer, config, details))
         write_weights(folder, params, family, theirs.replace(head=config.head), settings, source.get("spare"))

@@ -9,6 +9,7 @@ from transformer.convert.hf.decoders import LLAMA, ROTARY_FIXED, write_llama
 from transformer.convert.hf.keys import optional, positive
 from transformer.convert.hf.rotary import read_rope, read_rope_by_kind, write_rope_by_kind
 from transformer.convert.hf.tables import LESS_ONE, Family, norm
+from transformer.convert.hf.tasks import decoder_tasks
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, narrowest_window, read_kinds, window_by_kind
 
 BASES = {FULL: ("rope_theta", 1e6), SLIDING: ("rope_local_base_freq", 1e4)}
@@ -102,6 +103,7 @@ GEMMA2 = Family(
     read=_read_gemma2,
     write=_write_gemma2,
     rewritten=("query_pre_attn_scalar",),
+    tasks=decoder_tasks("Gemma2"),
 )
 
 GEMMA3 = dataclasses.replace(
@@ -116,4 +118,5 @@ GEMMA3 = dataclasses.replace(
     read=_read_gemma3,
     write=_write_gemma3,
     rewritten=(*GEMMA2.rewritten, "rope_local_base_freq", "use_bidirectional_attention"),
+    tasks=decoder_tasks("Gemma3Text", tagger=None),
 )

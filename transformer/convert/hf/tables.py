@@ -61,6 +61,16 @@ def under(folder: str, tensors: Tensors) -> Tensors:
 
 
 @dataclass(frozen=True)
+class Task:
+    """A family's model for one kind of task: whole texts, tokens or spans."""
+
+    architecture: str
+    tensors: Tensors  # the head's, in place of the family's own
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # Config fields, as in a Family
+    settings: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Family:
     model_type: str
     architectures: tuple[str, ...]  # the bare model, the one with a head, then others that load
@@ -82,6 +92,7 @@ class Family:
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda settings: {}
     write: Callable[[Config], dict[str, Any]] = lambda config: {}
     rewritten: tuple[str, ...] = ()  # the keys of those two, which an export never takes from its source
+    tasks: Mapping[str, Task] = field(default_factory=dict)  # under "sequence", "tagger" and "span"
     variant: str = ""  # sets it apart from another family of the same model_type
 
     @property

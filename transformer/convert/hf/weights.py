@@ -205,26 +205,31 @@ class Tensors:
         return row.layout.read(self.read(row.name))
 
 
+def unpack_spare(packed: str) -> dict[str, np.ndarray]:
+    return safetensors.numpy.load(base64.b64decode(packed))
+
+
 def write_weights(
     folder: Path, params: Params, family: Family, config: Config, settings: Mapping[str, Any], spare: str | None = None
 ) -> None:
     """`config` and `settings` are the family's: a bias that it has and `params` lacks is written as zeros."""
     flat = {path: np.asarray(x) for path, x in flatten(params).items()}
     spec = flatten(model_spec(config))
-    prefix = family.prefix if config.has_head else ""
+    prefix = family.prefix if config.has_head or config.has_task_head else ""
     pieces, axes = defaultdict(list), {}
     absent = re.compile(family.absent(settings))
     for path, layer, name, layout in _rows(family, config):
         if absent.fullmatch(name):
             continue
         x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
-        stored_name = name if path.startswith("head/") else prefix + name
+        in_body = not path.startswith("head/") or name.startswith("pooler.")
+        stored_name = prefix + name if in_body else name
         pieces[stored_name].append(layout.write(x if layer is None else x[layer]))
         axes[stored_name] = layout.axis
     if family.unties_copies and not config.tie_embeddings:
         pieces.update({prefix + name: [flat["embed/tokens"]] for name in family.token_copies})
     if spare is not None:
-        for name, x in safetensors.numpy.load(base64.b64decode(spare)).items():
+        for name, x in unpack_spare(spare).items():
             in_body = name.startswith("pooler.")
             pieces[prefix + name if in_body else name].append(x.astype(flat["embed/tokens"].dtype))
     if config.has_head and not config.tie_embeddings:
