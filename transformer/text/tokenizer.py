@@ -218,13 +218,18 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a conversation up to the assistant's turn. Only the template can write special tokens."""
+        return self._encode_rendered(self._render_chat(messages))
+
+    def _render_chat(self, messages: Sequence[Mapping[str, Any]], opens_reply: bool = True) -> str:
+        """The template's text, with an alias for each special token that is typed in a message."""
 
         def to_alias(text: str) -> str:
             return self.special_pattern.sub(lambda found: self._aliases[found[0]], text)
 
-        text = render_chat(messages, self.settings, self._named_tokens(), escape=to_alias)
-        names = {alias: name for name, alias in self._aliases.items()}
-        typed = any_of(names)
+        return render_chat(messages, self.settings, self._named_tokens(), to_alias, opens_reply)
+
+    def _encode_rendered(self, text: str) -> list[int]:
+        names, typed = self._aliased
         if not typed.search(text):
             return self.encode(text, parse_special=True)
         # Swap them: what was typed is text again, and the template's own tokens are aliases, which are parsed.
@@ -252,6 +257,12 @@ class Tokenizer:
         """A name for each special token that no message holds, in characters that no filter changes."""
         secret = secrets.randbits(128)
         return {name: f"[{secret}:{number}]" for name, number in self.special_ids.items()}
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[dict[str, str], re.Pattern[str]]:
+        """The special token that each alias stands for, and a pattern that finds the aliases."""
+        names = {alias: name for name, alias in self._aliases.items()}
+        return names, any_of(names)
 
     @functools.cached_property
     def _alias_backend(self) -> tokenizers.Tokenizer:
