@@ -49,7 +49,7 @@ def run_embedding(tables: Params, inputs: Inputs, config: Config, call: LayerPas
     x = clear_padding(x, call.real)
     if config.embed_norm:
         x = norm(tables["norm"], x, config)
-    x = constrain(x.astype(config.dtype), "batch")
+    x = constrain(x.astype(config.dtype), "batch", "length")
     return call.dropout("embed", call.tap("embed", x))
 
 

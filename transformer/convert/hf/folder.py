@@ -40,6 +40,8 @@ def download_hf(name: str, revision: str | None) -> Path:
     """The small files first, so that a model that we cannot compute is refused before its weights are fetched."""
     small = [*TOKENIZER_FILES, *SENTENCE_FILES, GENERATION, ADAPTER, INDEX]
     folder = hub.download(name, small, revision, partial=True)
+    if (folder / ADAPTER).exists():
+        return folder
     _read_model_settings(folder, name)
     shards = shard_names(folder) if (folder / INDEX).exists() else []
     has_shards = bool(shards) and all((folder / shard).exists() for shard in shards)
@@ -49,11 +51,6 @@ def download_hf(name: str, revision: str | None) -> Path:
 
 
 def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any], Family, Config]:
-    if (folder / ADAPTER).exists():
-        raise UserError(
-            f"{name} holds a PEFT adapter ({ADAPTER}), which is not supported. "
-            "Merge it with peft's merge_and_unload, and save the result to a new folder."
-        )
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} is not a run folder, a saved model or a Hugging Face folder with config.json.")
     settings = read_json(folder / "config.json")
@@ -61,8 +58,13 @@ def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any]
 
 
 def open_hf(folder: Path) -> Opened:
-    settings, family, config = _read_model_settings(folder, folder)
-    tensors = Tensors(folder, family, settings)
+    settings, family, _ = _read_model_settings(folder, folder)
+    return open_tensors(folder, settings, Tensors(folder, family, settings))
+
+
+def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) -> Opened:
+    """The model that `settings` describes, with these weights and the folder's other files."""
+    family, config = read_config(settings)
     config = tensors.settle_bias(config)
     declares_head = settings.get("architectures") == [family.architectures[1]]
     if not declares_head or config.tie_embeddings or not config.causal:

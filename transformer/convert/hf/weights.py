@@ -30,7 +30,7 @@ SHARD_BYTES = 4 * 2**30
 
 
 @contextlib.contextmanager
-def _open(file: Path) -> Iterator[Any]:
+def open_safetensors(file: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(file, "numpy") as handle:
             yield handle
@@ -69,7 +69,7 @@ class Row(NamedTuple):
     layout: Layout
 
 
-def _rows(family: Family, config: Config) -> Iterator[Row]:
+def tensor_rows(family: Family, config: Config) -> Iterator[Row]:
     spec = flatten(model_spec(config))
     tensors = family.tensors | family.gated_tensors if config.gated else family.tensors
     for path, (name, layout) in tensors.items():
@@ -90,7 +90,7 @@ class Tensors:
         self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self.spare: dict[str, tuple[Path, str]] = {}
         for file in _weight_files(folder):
-            with _open(file) as handle:
+            with open_safetensors(file) as handle:
                 for stored in handle.keys():  # noqa: SIM118
                     name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored))
                     name = name.removeprefix(family.prefix)
@@ -126,7 +126,7 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         file, stored = self.places.get(name) or self.spare[name]
-        with _open(file) as handle:  # once per tensor, so that mapped pages do not pile up
+        with open_safetensors(file) as handle:  # once per tensor, so that mapped pages do not pile up
             return handle.get_tensor(stored)
 
     def pack_spare(self) -> str | None:
@@ -151,7 +151,7 @@ class Tensors:
                 self._rename(head, table)
             else:
                 config = config.replace(tie_embeddings=False)
-        own = {row.name for row in _rows(self.family, config) if row.path.startswith("head/")}
+        own = {row.name for row in tensor_rows(self.family, config) if row.path.startswith("head/")}
         lacks_head = bool(own) and own.isdisjoint(self.places)
         return config.replace(head="none") if lacks_head else config
 
@@ -159,7 +159,7 @@ class Tensors:
         """Every tensor is needed, is there, and has the right shape, before any is read."""
         spec = flatten(model_spec(config))
         wanted = {}
-        for path, layer, name, layout in _rows(self.family, config):
+        for path, layer, name, layout in tensor_rows(self.family, config):
             if self.absent.fullmatch(name):
                 continue
             stand_in = np.broadcast_to(False, spec[path].shape)  # it takes no memory
@@ -184,7 +184,7 @@ class Tensors:
     def load(self, config: Config, dtype: str, mesh: Mesh | None) -> Params:
         """One weight at a time, straight onto its devices."""
         rows = defaultdict(list)
-        for row in _rows(self.family, config):
+        for row in tensor_rows(self.family, config):
             rows[row.path].append(row)
         params = {}
         for path, target in flatten(targets(model_spec(config), dtype, mesh)).items():
@@ -218,7 +218,7 @@ def write_weights(
     prefix = family.prefix if config.has_head or config.has_task_head else ""
     pieces, axes = defaultdict(list), {}
     absent = re.compile(family.absent(settings))
-    for path, layer, name, layout in _rows(family, config):
+    for path, layer, name, layout in tensor_rows(family, config):
         if absent.fullmatch(name):
             continue
         x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
