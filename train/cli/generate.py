@@ -50,12 +50,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--folder-settings", action="store_true", help="take what no flag sets from generation_config.json"
     )
 
-    group = parser.add_argument_group("sampling")
-    group.add_argument("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
-    group.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
-    group.add_argument("--top-p", type=float, metavar="X", help="sample among the likeliest that sum to X")
-    group.add_argument("--min-p", type=float, metavar="X", help="sample among those with X of the likeliest's chance")
-    group.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    add_sampling(parser)
 
     group = parser.add_argument_group("beam search")
     group.add_argument("--beams", type=int, metavar="N", help="search with N beams instead of sampling")
@@ -72,6 +67,28 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--last-token", type=int, metavar="ID", help="a reply that reaches its limit ends with this")
 
 
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
+    group.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
+    group.add_argument("--top-p", type=float, metavar="X", help="sample among the likeliest that sum to X")
+    group.add_argument("--min-p", type=float, metavar="X", help="sample among those with X of the likeliest's chance")
+    group.add_argument("--seed", type=int, metavar="N", help="default: 0")
+
+
+def note_idle_sampling(args: argparse.Namespace) -> None:
+    if args.temperature == 0:
+        sampling = {"--top-k": args.top_k, "--top-p": args.top_p, "--min-p": args.min_p, "--seed": args.seed}
+        given = [flag for flag, value in sampling.items() if value is not None]
+        warn_idle(dict.fromkeys(given, "--temperature 0 takes the likeliest token"))
+
+
+def note_idle_devices(args: argparse.Namespace) -> None:
+    typed = options.typed_settings(args)
+    if "cpu_devices" in typed and not any(key.startswith("mesh.") for key in typed):
+        warn_idle({"--cpu-devices": f"without a --mesh flag, {args.command} uses one device"})
+
+
 def _check_flags(args: argparse.Namespace) -> None:
     typed = options.typed_settings(args)
     if ("data" in typed) == (args.prompt is not None):
@@ -80,12 +97,9 @@ def _check_flags(args: argparse.Namespace) -> None:
         warn_idle({f"--{key.replace('_', '-')}": "it is for --data" for key in READING if key in typed})
     if (args.beams or 1) > 1:
         warn_idle({} if args.seed is None else {"--seed": "a beam search draws nothing"})
-    elif args.temperature == 0:
-        sampling = {"--top-k": args.top_k, "--top-p": args.top_p, "--min-p": args.min_p, "--seed": args.seed}
-        given = [flag for flag, value in sampling.items() if value is not None]
-        warn_idle(dict.fromkeys(given, "--temperature 0 takes the likeliest token"))
-    if "cpu_devices" in typed and not any(key.startswith("mesh.") for key in typed):
-        warn_idle({"--cpu-devices": "without a --mesh flag, generate uses one device"})
+    else:
+        note_idle_sampling(args)
+    note_idle_devices(args)
 
 
 def _note_last_space(prompts: list[str], tokenizer: "Tokenizer") -> None:

@@ -17,6 +17,7 @@ from typing import Any
 import filelock
 
 from train.data import shards, version_1, vocabulary
+from train.data.chat_tokens import write_chats_alike
 from train.data.files import TOKEN_SUFFIXES, find_files, suffix
 from train.data.notices import Notices
 from train.data.overlap import keep_apart, note_repeats
@@ -28,7 +29,7 @@ from transformer.runtime import cache_folder
 from transformer.storage import files
 from transformer.text.tokenizer import END, Tokenizer, read_tokenizer
 
-CACHE_VERSION = 2  # raise it when the same files would give other tokens
+CACHE_VERSION = 3  # raise it when the same files would give other tokens
 PROBE = "The Café's  2024 menu,\n\tunchanged: 日本語!"  # shows a tokenizer's rules
 
 
@@ -110,6 +111,8 @@ class Source:
         advice = "Prepare it again with this one."
         if prepared.backend.get_vocab() != asked.backend.get_vocab():
             raise UserError(f"{self.name} was prepared with another tokenizer. {advice}")
+        if self.prepared is not None and self.prepared.gaps is not None and not write_chats_alike(prepared, asked):
+            raise UserError(f"{self.name} holds chats that were prepared with another chat template. {advice}")
         # Only a notice: the ids are still the model's, and a run that began on them must resume.
         if prepared.backend.encode(PROBE).ids != asked.backend.encode(PROBE).ids:
             warnings.warn(

@@ -2,23 +2,26 @@
 
 import contextlib
 import hashlib
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from train.data.chat_tokens import tokenize_chats
 from train.data.records import Document
 from train.data.special import TypedTokens, warn_unparsed
 from train.data.token_files import map_array, read_token_file, sampled
-from train.data.tokenizing import tokenize
+from train.data.tokenizing import Piece, tokenize
 from transformer.errors import UserError
 from transformer.storage import files
 from transformer.text.tokenizer import Tokenizer, read_tokenizer
+from transformer.text.turns import Example
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a folder with no chats is still written as version 1
 MANIFEST = "manifest.json"
 SHARD_TOKENS = 2**28
 
@@ -101,7 +104,8 @@ def read_prepared(folder: Path) -> tuple[Tokens, Tokenizer]:
             raise UserError(f"{path} is missing or damaged. Run `transformer prepare` again.")
         arrays[name] = array
     shards = [array for name, array in arrays.items() if name.startswith("tokens")]
-    tokens = Tokens(str(folder), shards, arrays.get("starts.i64"), arrays.get("answers.i64"), manifest["text_bytes"])
+    starts, answers, gaps = (arrays.get(f"{name}.i64") for name in ("starts", "answers", "gaps"))
+    tokens = Tokens(str(folder), shards, starts, answers, manifest["text_bytes"], gaps)
     tokenizer = read_tokenizer(folder / "tokenizer.json", manifest["tokenizer"])
     warn_unparsed(manifest.get("unparsed_token"), tokenizer)
     return tokens, tokenizer
@@ -132,6 +136,13 @@ class _Writer:
         self._append("starts.i64", start.to_bytes(8, "little"))
         self._append("answers.i64", answer.to_bytes(8, "little"))
 
+    def add_chat(self, example: Example) -> None:
+        start = self.count
+        self.add(example.ids)
+        self.note(start, start + example.answers[0][0])
+        bounds = np.array([0, *itertools.chain.from_iterable(example.answers)], np.int64)
+        self._append("gaps.i64", (start + bounds[:-1]).astype("<i8").tobytes())
+
 
 class _Documents:
     """Writes documents between their opening and closing tokens, unless the text has typed those itself."""
@@ -144,11 +155,12 @@ class _Documents:
         self.typed_ends = {tokenizer.special_ids[name] for name in typed.ends}
         self.count = self.start = self.answer = 0
         self.last: int | None = None  # the latest id of the open document's text
+        self.is_open = False
 
     def open(self, first_ids: np.ndarray) -> None:
-        if self.count:
-            self.close(parted=True)
+        self.close(parted=True)
         self.count += 1
+        self.is_open = True
         self.start = self.answer = self.writer.count
         self.last = None
         is_opened = self.parsed and first_ids[: len(self.opening)].tolist() == self.opening
@@ -160,7 +172,16 @@ class _Documents:
         if len(ids):
             self.last = int(ids[-1])
 
+    def add_chat(self, example: Example) -> None:
+        """Its template has written all the special tokens that it needs."""
+        self.close(parted=True)
+        self.count += 1
+        self.writer.add_chat(example)
+
     def close(self, parted: bool) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
         closing = self.closing
         if not closing and parted and self.end is not None:
             closing = [self.end]
@@ -168,6 +189,17 @@ class _Documents:
         if not is_closed:
             self.writer.add(closing)
         self.writer.note(self.start, self.answer)
+
+
+def _in_order(
+    documents: Iterable[Document], tokenizer: Tokenizer, typed: TypedTokens, legacy: bool
+) -> Iterator[tuple[Piece, np.ndarray | list[Example]]]:
+    """Each piece of a text with its ids, and each chat with its examples."""
+    for are_chats, group in itertools.groupby(documents, lambda document: document.messages is not None):
+        if are_chats:
+            yield from tokenize_chats(group, tokenizer)
+        else:
+            yield from tokenize(group, tokenizer, typed=typed, legacy=legacy)
 
 
 def write_prepared(
@@ -188,14 +220,19 @@ def write_prepared(
         with contextlib.ExitStack() as stack:
             writer = _Writer(folder, dtype, stack)
             written = _Documents(writer, tokenizer, typed)
-            for piece, ids in tokenize(documents, tokenizer, typed=typed, legacy=legacy):
-                if piece.opens == "completion":
-                    written.answer, prompted = writer.count, True
-                elif piece.opens is not None:
-                    written.open(ids)
-                    sources += piece.opens == "document"
-                written.add(ids)
+            for piece, ids in _in_order(documents, tokenizer, typed, legacy):
                 size = len(piece.text.encode())
+                if isinstance(ids, list):
+                    prompted = True
+                    for example in ids:
+                        written.add_chat(example)
+                else:
+                    if piece.opens == "completion":
+                        written.answer, prompted = writer.count, True
+                    elif piece.opens is not None:
+                        written.open(ids)
+                        sources += piece.opens == "document"
+                    written.add(ids)
                 read_bytes += size
                 # A special token stands for no text, so it has no share in bits per byte.
                 text_bytes += len(tokenizer.special_pattern.sub("", piece.text).encode()) if parse_special else size
@@ -210,7 +247,7 @@ def write_prepared(
             (folder / name).unlink()
         dtypes = {name: "<i8" if name.endswith(".i64") else dtype for name in sorted(writer.open.keys() - unused)}
         manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if "gaps.i64" in dtypes else 1,
             "tokens": writer.count,
             "documents": written.count,
             "text_bytes": text_bytes,

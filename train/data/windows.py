@@ -78,16 +78,19 @@ class Windows:
             )
         return np.array(spans, np.int64).reshape(-1, 2)
 
+    @property
+    def in_epoch(self) -> int:
+        """How many windows `shuffled` draws before it starts again. Plain text gives up one, for room to shift."""
+        return self.whole - 1 if self.spans is None and self.whole > 1 else self.whole
+
     def in_order(self, index: Int[np.ndarray, " B"]) -> Rows:
         """Windows by number. A negative one is all padding."""
         return self._read(index, 0)
 
     def shuffled(self, seed: int, draw: Int[np.ndarray, " B"]) -> Rows:
         """The `draw`th windows of a run. Each epoch has a new order, and starts at a new offset."""
-        slack = self.stop - self.start - self.width - (self.whole - 1) * self.length
-        count = self.whole
-        if self.spans is None and count > 1:  # give up one window, for room to shift the others
-            count, slack = count - 1, slack + self.length
+        count = self.in_epoch
+        slack = self.stop - self.start - self.width - (count - 1) * self.length
         epoch, index = np.divmod(np.maximum(draw, 0), count)
         key = scramble(seed, epoch)
         chosen = np.where(draw < 0, -1, permute(index, count, key))

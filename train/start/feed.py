@@ -49,6 +49,10 @@ class Corpus:
         return self.rows(0, 1, 0, np.zeros(1, int))
 
     @property
+    def train_rows(self) -> int:
+        return self.train.in_epoch
+
+    @property
     def val_rows(self) -> int:
         return 0 if self.val is None else self.val.count
 

@@ -14,7 +14,8 @@ from transformer.errors import UserError
 from transformer.functional.hooks import Edit
 from transformer.inference.batching import shapes_of
 from transformer.inference.beams import slots_needed
-from transformer.inference.decoding import Request
+from transformer.inference.decoding import Request, State
+from transformer.inference.kept_cache import KeptCache
 from transformer.inference.options import Options
 from transformer.inference.programs import (
     BATCH_SIZES,
@@ -58,6 +59,7 @@ class Decoder:
     stops: Sequence[str]
     ends: Sequence[int]
     edits: tuple[Edit, ...]
+    kept: KeptCache | None = None  # for one reply at a time, each of which begins much as the last did
 
     def complete(self, replies: list[Reply]) -> list[Completion]:
         for batch in self._batches(replies):
@@ -121,13 +123,17 @@ class Decoder:
         """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
         longest = max(len(reply.prompt) + reply.budget for reply in replies)
         size = cache_size(min(longest - 1, self.config.max_len))  # the last token is never fed
+        if self.kept is not None:
+            size = max(size, self.kept.capacity)
         texts = [self._text_of(reply) for reply in replies]
         while any(r.stop_reason is None and r.budget for r in replies):
             request = self._request(replies, size)
             advance = compiled_advance(self.config, self.mesh, shapes_of(request))
-            state, step = initial_state(self.config, len(request.prompt), size, self.mesh), 0
+            state, step = self._start(replies, len(request.prompt), size), 0
             while True:
                 state = advance(self.params, state, request, np.int32(min(step + stride, size)))
+                if self.kept is not None:
+                    self.kept.state = state
                 tokens, reached, done = jax.device_get((state.tokens, state.step, state.done))
                 _report(*jax.device_get((state.broken, state.stuck)))
                 for reply, text, row in zip(replies, texts, tokens[:, step:reached].tolist(), strict=False):
@@ -136,6 +142,12 @@ class Decoder:
                 yield
                 if all(over or reply.stop_reason for over, reply in zip(done, replies, strict=False)):
                     break
+
+    def _start(self, replies: list[Reply], rows: int, size: int) -> State:
+        if self.kept is None:
+            return initial_state(self.config, rows, size, self.mesh)
+        (reply,) = replies
+        return self.kept.start(reply.context(self.config.max_len), self.config, size, self.mesh)
 
     def _search(self, replies: list[Reply]) -> None:
         beams, budget = self.options.beams or 1, max(reply.budget for reply in replies)

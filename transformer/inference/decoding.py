@@ -29,7 +29,7 @@ LONGEST_CHUNK = 512  # prompt tokens read at once; the attention scores grow wit
 class Request:
     """All of it is data: no value here causes a compilation."""
 
-    prompt: Int[Array, "B T"]  # padded on the right, to a whole number of chunks
+    prompt: Int[Array, "B T"]  # padded on the right
     prompt_length: Int[Array, " B"]
     budget: Int[Array, " B"]  # new tokens allowed
     keys: UInt32[Array, "B 2"]  # each row's own, so that its draws do not depend on the other rows
@@ -90,8 +90,9 @@ def prefill(params: Params, state: State, request: Request, config: Config, chun
         return state.fed < request.prompt_length.max()
 
     def read_chunk(state: State) -> State:
-        tokens = jax.lax.dynamic_slice_in_dim(request.prompt, state.fed, chunk, axis=1)
-        real = (state.fed + jnp.arange(chunk))[None] < request.prompt_length[:, None]
+        columns = state.fed + jnp.arange(chunk)  # after a kept cache, the last chunk may pass the prompt's end
+        tokens = jnp.take(request.prompt, columns, axis=1, mode="clip")
+        real = columns[None] < request.prompt_length[:, None]
         state = _read(params, state, tokens, real, request, config)
         return dataclasses.replace(state, fed=state.fed + chunk)
 

@@ -1,15 +1,19 @@
 """The decoding loop as Model runs it: a few compiled sizes, each of which can pause and go on in place."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from transformer.config import Config
 from transformer.explicit import any_mesh
+from transformer.functional.cache import Cache
 from transformer.inference.batching import power_of_two
 from transformer.inference.beams import Search, beam_search
 from transformer.inference.decoding import Request, State, chunk_size, decode, empty_state, prefill
@@ -36,6 +40,20 @@ def batch_size(rows: int) -> int:
 def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
     state = empty_state(config, batch, size, size)
     return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
+
+
+def resumed_state(config: Config, cache: Cache, length: int, size: int, mesh: Mesh | None) -> State:
+    """A state of one row that has already read the first `length` tokens of `cache`."""
+    state = empty_state(config, 1, 1, size)
+    state = dataclasses.replace(state, cache=_refit(cache, np.int32(length), size), fed=np.int32(length))
+    return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _refit(cache: Cache, length: Any, size: int) -> Cache:
+    cache, added = cache.truncate(length), (0, size - cache.capacity)
+    layers = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), added, (0, 0))), cache.layers)
+    return Cache(layers, jnp.pad(cache.positions, ((0, 0), added)), cache.length)
 
 
 def _shardings(state: State, mesh: Mesh) -> Any:
