@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from train.data.chats import CHATS, note_unread_chat
 from transformer.errors import UserError
 
 PAIR = ["prompt", "completion"]
@@ -61,7 +62,9 @@ def find_fields(names: Sequence[str], wanted: Wanted) -> list[str]:
     if "text" in known:
         return ["text"]
     likely = [name for name in LIKELY if name in known]
-    return likely if len(likely) == 1 else []
+    if len(likely) == 1:
+        return likely
+    return [name for name in CHATS if name in known][:1]
 
 
 def why_no_field(names: Sequence[str], wanted: Wanted) -> str:
@@ -100,8 +103,10 @@ def text_columns(names: Sequence[str], wanted: Wanted, where: str) -> list[int]:
 
 def note_half_a_pair(names: Sequence[str], wanted: Wanted, path: Path) -> None:
     fields = find_fields(names, wanted)
+    if wanted is None:
+        note_unread_chat(names, fields, path)
     halves = [name for name in names if plain(name) in PAIR]
-    if wanted is None and halves and fields not in ([], PAIR):
+    if wanted is None and halves and fields not in ([], PAIR) and fields[0] not in CHATS:
         warnings.warn(
             f"Only {fields[0]!r} is read from {path}, not {halves[0]!r}. A pair's fields are prompt and completion.",
             stacklevel=2,

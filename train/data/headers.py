@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from train.data import files
+from train.data.chats import CHATS
 from train.data.fields import LIKELY, AnyField, Wanted, choose_from, find_fields, plain, why_no_field
 from transformer.errors import UserError
 
@@ -70,7 +71,7 @@ class Header:
     @property
     def is_sure(self) -> bool:
         """Whether it names the text outright. "Document" or "Content" may well begin a title."""
-        return bool(self.fields) and (self.wanted is not None or self.fields[0] not in LIKELY)
+        return bool(self.fields) and (self.wanted is not None or self.fields[0] not in (*LIKELY, *CHATS))
 
     @property
     def word_recurs(self) -> bool:

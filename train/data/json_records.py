@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from train.data import files
+from train.data.chats import as_chat, is_one_chat
 from train.data.fields import (
     LIKELY,
     PAIR,
@@ -110,7 +111,7 @@ def _unwrap(value: dict[str, Any], wanted: Wanted, path: Path) -> tuple[Any, Wan
     may_be_a_title = wanted is None and all(plain(key) in LIKELY for key in own_fields)
     if own_fields and holding and may_be_a_title:
         raise unclear
-    if own_fields or not lists:
+    if own_fields or not lists or is_one_chat(lists, wanted):
         return value, wanted  # it is a record itself
     if find_fields(list(lists), wanted) == PAIR:
         raise UserError(f"{path} has a list of prompts and a list of completions. Write a record for each pair.")
@@ -162,7 +163,7 @@ def _records(values: Iterable[Placed], wanted: Wanted, path: Path) -> Iterator[R
         if list(value) != names:
             names = list(value)
             keys = _keys(value, fields, wanted, f"{path}, {place}", first_place)
-        yield Record(place, [value[key] for key in keys])
+        yield Record(place, [as_chat(key, value[key], value.items()) for key in keys])
     if isinstance(wanted, str) and has_strings and not has_objects:
         warnings.warn(f"--text-field has no effect on {path}, which holds strings without fields.", stacklevel=2)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from train.data import files, tables
+from train.data.chats import Chat, ChatReader
 from train.data.fields import Record, Wanted
 from train.data.headers import looks_like_table
 from train.data.json_records import JSON_START, read_json
@@ -49,6 +50,8 @@ class Document:
     path: Path
     blocks: Iterable[str]
     prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None  # of a chat, whose `blocks` are their contents
+    place: str = ""  # of a chat, as in "line 3"
 
 
 def read_documents(
@@ -63,8 +66,12 @@ def read_documents(
                 found = True
                 yield Document(path, files.read_blocks(path, reading.encoding))
             continue
-        blank = 0
+        blank, chats = 0, ChatReader(path)
         for place, values in read_records(path, kind, reading.text_field, reading.encoding):
+            if messages := chats.read(values, place):
+                found = True
+                yield Document(path, [message["content"] for message in messages], messages=messages, place=place)
+                continue
             texts = [checked_text(value, path, place) for value in values]
             has_text = bool(texts[-1]) and not texts[-1].isspace()
             found = found or has_text
@@ -72,6 +79,7 @@ def read_documents(
             if has_text or keep_blank:
                 prompt = texts[0] if len(texts) == 2 else None
                 yield Document(path, [texts[-1]], prompt)
+        chats.give_notices()
         if blank and keep_blank:
             warnings.warn(f"{blank:,} lines or records of {path} have no text. Each still has its row.", stacklevel=2)
         elif blank and kind != "text":
@@ -107,10 +115,10 @@ def read_records(path: Path, kind: str, wanted: Wanted, encoding: str | None) ->
 def checked_text(value: Any, path: Path, place: str, advice: str = "See --text-field") -> str:
     if value is None:
         return ""
+    if isinstance(value, Chat):
+        raise UserError(f"{path}, {place}: expected text, found a list of messages. {advice}.")
     if not isinstance(value, str):
-        is_chat = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-        fix = "Write chats as records with a prompt and a completion" if is_chat else advice
-        raise UserError(f"{path}, {place}: expected text, found {type(value).__name__} {str(value)[:40]}. {fix}.")
+        raise UserError(f"{path}, {place}: expected text, found {type(value).__name__} {str(value)[:40]}. {advice}.")
     if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise UserError(f"{path}, {place}: the text holds half of a surrogate pair, which is not valid Unicode.")
     return value

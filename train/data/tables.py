@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from train.data.chats import BESIDE, as_chat
 from train.data.fields import Record, Wanted, note_half_a_pair, plain, text_columns
 from train.data.files import MARK, read_lines
 from train.data.headers import NUMBER, Header, Row, find_header
@@ -156,11 +157,13 @@ def read_csv(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Recor
     names = header.row.cells[: header.row.width]
     columns = text_columns(names, wanted, str(path))
     note_half_a_pair(names, wanted, path)
-    yield from read_columns(Table(path, encoding, header), columns)
+    for row, values in read_columns(Table(path, encoding, header), columns):
+        values[-1] = as_chat(names[columns[-1]], values[-1], zip(names, row.cells, strict=False))
+        yield Record(f"line {row.line}", values)
 
 
-def read_columns(table: Table, columns: Sequence[int], telling: int = -1) -> Iterator[Record]:
-    """These cells of each row below the header. A name in the `telling` one of them may be the header again."""
+def read_columns(table: Table, columns: Sequence[int], telling: int = -1) -> Iterator[tuple[Row, list[Any]]]:
+    """Each row below the header, with these cells. A name in the `telling` one of them may be the header again."""
     path, header = table.path, table.header
     names = header.row.cells[: header.row.width]
     rows = table_rows(table)
@@ -177,7 +180,7 @@ def read_columns(table: Table, columns: Sequence[int], telling: int = -1) -> Ite
         if suspect and _is_header_again(row, table, known):
             repeats += 1
         else:
-            yield Record(f"line {row.line}", values)
+            yield row, values
     if repeats:
         warnings.warn(f"Skipped {repeats:,} rows that repeat the header of {path}.", stacklevel=2)
 
@@ -205,7 +208,8 @@ def read_parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
         names = file.schema_arrow.names
         chosen = [names[column] for column in text_columns(names, wanted, str(path))]
         note_half_a_pair(names, wanted, path)
-        for batch in file.iter_batches(256, columns=chosen):
-            for values in zip(*(batch[name].to_pylist() for name in chosen), strict=True):
+        beside = [name for name in names if plain(name) in BESIDE]
+        for batch in file.iter_batches(256, columns=list(dict.fromkeys(chosen + beside))):
+            for row in batch.to_pylist():
                 number += 1
-                yield Record(f"row {number}", list(values))
+                yield Record(f"row {number}", [as_chat(name, row[name], row.items()) for name in chosen])

@@ -17,8 +17,12 @@ def read_texts(patterns: Sequence[str], reading: Reading, keep_blank: bool = Fal
     if not source.is_text:
         raise UserError(f"{source.name} holds tokens, and this command needs text. Give the files they were made from.")
     with Notices().gathered():
-        documents = read_documents(source.paths, reading, by_line=True, keep_blank=keep_blank)
-        return [(document.prompt or "") + "".join(document.blocks) for document in documents]
+        texts = []
+        for document in read_documents(source.paths, reading, by_line=True, keep_blank=keep_blank):
+            if document.messages is not None:
+                raise UserError(f"{document.path}, {document.place} is a chat, and this command needs single texts.")
+            texts.append((document.prompt or "") + "".join(document.blocks))
+        return texts
 
 
 def first_prompt(recipe: Recipe) -> list[str]:

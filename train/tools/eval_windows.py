@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
+from train.data.chat_spans import fitted_documents
 from train.data.shards import Tokens
 from train.data.windows import Rows, read_rows
 from transformer.errors import UserError
@@ -14,14 +15,13 @@ def _spans(tokens: Tokens, width: int) -> Int[np.ndarray, "N 2"]:
     """The stretches that windows slide over: all of a plain text, or else as many whole pairs as fit in one."""
     if tokens.answers is None or tokens.starts is None:
         return np.array([[0, len(tokens)]], np.int64)
-    starts = tokens.starts.tolist()
     spans: list[list[int]] = []
-    for begin, end in zip(starts, [*starts[1:], len(tokens)], strict=True):
-        if spans and end - spans[-1][0] <= width:
+    for begin, _, end in fitted_documents(tokens, 0, len(tokens), width, f"--window {width - 1}"):
+        if spans and begin == spans[-1][1] and end - spans[-1][0] <= width:
             spans[-1][1] = end
         else:
             spans.append([begin, end])
-    return np.array(spans, np.int64)
+    return np.array(spans, np.int64).reshape(-1, 2)
 
 
 class EvalWindows:

@@ -292,7 +292,7 @@ def test_folders_and_globs_skip_binary_files_with_a_notice(tmp_path):
         ("a.txt.zst", compressed("zstd", b"hello" * 99)[:-3], "truncated"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2: the record has no 'text'"),
-        ("a.jsonl", b'{"messages": [{"role": "user"}]}\n', "a prompt and a completion"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}\n', "message 1 has no 'content'"),
         ("a.jsonl", b'{"text": 3}\n', "record 1: expected text"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "surrogate"),
         ("a.jsonl", b'{"body": "a", "content": "b"}\n', "--text-field"),

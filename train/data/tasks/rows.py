@@ -100,9 +100,9 @@ def _table(table: tables.Table) -> Iterator[Row]:
             raise UserError(f"{path}: more than one field is named {name!r}. Rename all but one.")
         names.append(f"Unnamed: {number}" if name in names else name)
     telling = heading.names.index(table.header.fields[0]) if table.header.fields else -1
-    for place, cells in tables.read_columns(table, range(len(names)), telling):
+    for row, cells in tables.read_columns(table, range(len(names)), telling):
         if any(cell.strip() for cell in cells):
-            yield Row(f"{path}, {place}", dict(zip(names, cells, strict=True)))
+            yield Row(f"{path}, line {row.line}", dict(zip(names, cells, strict=True)))
 
 
 def _json(path: Path, encoding: str | None, by_line: bool) -> Iterator[Row]:
