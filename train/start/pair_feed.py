@@ -44,6 +44,10 @@ class PairCorpus:
         return self.rows(0, 1, 0, np.zeros(1, int))
 
     @property
+    def train_rows(self) -> int:
+        return self.train.count
+
+    @property
     def val_rows(self) -> int:
         return 0 if self.val is None else self.val.count
 
