@@ -36,7 +36,8 @@ class StepFunctions:
     """`init`, `step` and `score`, compiled for a mesh.
 
     The state's weights are the model's and the objective's extra ones, and `frozen` is None. With LoRA they are the
-    adapters, a task's head and the extra ones, and `frozen` is the rest of the model's.
+    adapters, a task's head and the extra ones, and `frozen` is the rest of the model's. Without LoRA, an objective
+    that needs a reference has a copy of the initial model as `frozen`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class StepFunctions:
         self.extra_spec = _extra_spec(objective, config)
         own_spec = lora.lora_spec(config, recipe.lora_rank) if recipe.lora_rank else model_spec(config)
         self.spec = own_spec | self.extra_spec
+        self.has_lora = recipe.lora_rank > 0
         self.lora_scale = recipe.lora_alpha / max(1, recipe.lora_rank)
         self.own_optimizer = optimizer is not None
         self.optimizer = optimizer or make_optimizer(recipe.optimizer, recipe.steps, self.spec, mesh)
@@ -60,7 +62,8 @@ class StepFunctions:
         shapes = jax.eval_shape(self._init, self.seed, {})
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
-        self.abstract_frozen = targets(lora.frozen_spec(config), "float32", mesh) if recipe.lora_rank else None
+        has_frozen = self.has_lora or objective.needs_reference
+        self.abstract_frozen = targets(lora.frozen_spec(config), "float32", mesh) if has_frozen else None
         self.chip = chip_of_mesh(mesh)
         platform = mesh.devices.flat[0].platform
         options = step_options(platform, mesh.size) | quick_options(platform, count_params(config), 1)
@@ -74,6 +77,8 @@ class StepFunctions:
         if self.abstract_frozen is None:
             return self.init(pretrained | extra), None
         frozen = {name: pretrained[name] for name in self.abstract_frozen}
+        if not self.has_lora:
+            return self.init(jax.tree.map(jnp.copy, pretrained) | extra), frozen  # `init` uses up what it is given
         head = {name: entry for name, entry in pretrained.items() if name not in frozen}
         return self.init(head | extra), frozen
 
@@ -115,7 +120,7 @@ class StepFunctions:
         accumulates = len(jax.tree.leaves(batch)[0]) > 1
         accelerated = self.chip.platform != "cpu"
         # Summed layer by layer, each gradient is added where it is made, and all layers share their compiled code.
-        by_layer = by_row and accelerated and frozen is None and not uses_scan(self.config)
+        by_layer = by_row and accelerated and not self.has_lora and not uses_scan(self.config)
         if by_layer:
             weights = unstack_params(weights)
         # With other axes too, shard_map would be partly automatic, and that can crash the TPU compiler.
@@ -157,13 +162,17 @@ class StepFunctions:
         """What an objective's functions are given."""
         if frozen is None:
             return weights
-        adapters, extra = self.split(weights)
-        return lora.attach(frozen, adapters, self.lora_scale) | extra
+        own, extra = self.split(weights)
+        params = lora.attach(frozen, own, self.lora_scale) if self.has_lora else own
+        reference = {"reference": frozen} if self.objective.needs_reference else {}
+        return params | extra | reference
 
     def merged(self, weights: Params, frozen: Params | None) -> tuple[Params, Params]:
         """The model's weights with any adapters merged in, and the extra weights."""
         own, extra = self.split(weights)
-        return own if frozen is None else lora.merge(frozen, own, self.lora_scale), extra
+        if frozen is None or not self.has_lora:
+            return own, extra
+        return lora.merge(frozen, own, self.lora_scale), extra
 
 
 def _restacked(tree: Params) -> Params:

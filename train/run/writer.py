@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -12,6 +13,7 @@ import jax
 from train.devices import hosts
 from train.recipe.file import to_toml
 from train.run.events import Events
+from train.run.frozen import FrozenWeights
 from train.run.identity import extra_shapes, identity_of, require_same
 from train.run.metrics import Row
 from train.start import origin
@@ -41,6 +43,7 @@ class RunWriter:
         self.events: Events | None = None
         self.saved_step = 0  # of the last checkpoint
         self.best = Standing()
+        self.frozen = FrozenWeights(folder, trainer)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Self]:
@@ -106,10 +109,10 @@ class RunWriter:
                 )
         return 0
 
-    def _trees(self, state: State, frozen: Any) -> dict[str, Any]:
+    def _trees(self, state: State) -> dict[str, Any]:
         """The model's weights are a tree of their own, so that `load` reads nothing else."""
         trained, extra = self.trainer.functions.split(state["weights"])
-        trees = {"params": trained} if frozen is None else {"params": frozen, "lora": trained}
+        trees = {"lora" if self.recipe.lora_rank else "params": trained}
         if extra:
             trees[EXTRA] = extra
         # By position: Optax may rename its state's classes and fields, and a run must still resume.
@@ -118,20 +121,30 @@ class RunWriter:
         return trees | {"state": counters | moments}
 
     def restore(self) -> tuple[State, Params | None]:
-        """The last checkpoint's state, and the weights that LoRA leaves frozen."""
+        """The last checkpoint's state, and the frozen weights."""
         functions, path = self.trainer.functions, self.folder.checkpoint(self.saved_step)
-        wanted = self._trees(functions.abstract, functions.abstract_frozen)
-        if checkpoint.read_manifest(path)["optimizer"] != _shapes(wanted["state"]):
+        wanted = self._trees(functions.abstract)
+        manifest = checkpoint.read_manifest(path)
+        if manifest["optimizer"] != _shapes(wanted["state"]):
             raise UserError(f"{self.folder.path} was trained with another optimizer. Use that one, or another out.")
+        frozen = None if functions.abstract_frozen is None else self._restore_frozen(path, manifest)
         trees = checkpoint.restore(path, wanted)
         leaves, structure = jax.tree.flatten(functions.abstract["optimizer"])
         moments = [
             trees["state"].pop(f"{i:04}") if x.size else jax.numpy.zeros(x.shape, x.dtype, device=x.sharding)
             for i, x in enumerate(leaves)
         ]
-        weights = trees.get("lora", trees["params"]) | trees.get(EXTRA, {})
+        weights = trees["lora" if self.recipe.lora_rank else "params"] | trees.get(EXTRA, {})
         state = trees["state"] | {"weights": weights, "optimizer": jax.tree.unflatten(structure, moments)}
-        return state, trees["params"] if "lora" in trees else None
+        return state, frozen
+
+    def _restore_frozen(self, path: Path, manifest: dict[str, Any]) -> Params:
+        if checkpoint.FROZEN not in manifest:  # before version 3, each checkpoint held them
+            return self.frozen.read(path)
+        weights = self.frozen.restore(manifest[checkpoint.FROZEN])
+        with self._saving_errors():
+            self.frozen.keep(weights)
+        return weights
 
     def log(self, row: Row) -> None:
         if self.events is not None:
@@ -142,21 +155,23 @@ class RunWriter:
             self.wait()  # report a failed save now, not at the next one
 
     def save(self, step: int, standing: Standing) -> None:
-        trainer, frozen = self.trainer, self.trainer.frozen
+        trainer, rank = self.trainer, self.recipe.lora_rank
         self.wait()
         hosts.from_leader(lambda: None)  # the leader has finished tidying up after the last save
-        trees = self._trees(trainer.state, frozen)
+        trees = self._trees(trainer.state)
         record = {
             "config": to_record(trainer.initial.config),
             "details": trainer.initial.details,
             "step": step,
             **standing.record,
             "optimizer": _shapes(trees["state"]),
-            "lora": None if frozen is None else {"rank": self.recipe.lora_rank, "scale": trainer.functions.lora_scale},
+            "lora": {"rank": rank, "scale": trainer.functions.lora_scale} if rank else None,
         }
         if EXTRA in trees:
             record[EXTRA] = extra_shapes(trainer)
         with self._saving_errors():
+            if trainer.frozen is not None:
+                record[checkpoint.FROZEN] = self.frozen.keep(trainer.frozen)
             finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, trainer.initial.tokenizer)
         self.saving = self.pool.submit(self._finish, finish)
         self.saved_step = step

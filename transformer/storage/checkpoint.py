@@ -20,7 +20,9 @@ from transformer.errors import UserError
 from transformer.storage import files
 from transformer.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2  # it adds parts' settings and extra weights. What holds neither is written as version 1
+# Version 2 adds parts' settings and extra weights, and 3 frozen weights. A folder gets the lowest that describes it.
+FORMAT_VERSION = 3
+FROZEN = "frozen"  # the manifest's key for the fingerprint of weights that the run stores once
 MANIFEST = "transformer.json"
 
 
@@ -94,8 +96,10 @@ def save(path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokeni
 
 
 def _version(record: Mapping[str, Any]) -> int:
+    if FROZEN in record:
+        return 3
     has_parts = any(name in record["config"] for name in CODE)
-    return FORMAT_VERSION if has_parts or "extra_weights" in record else 1
+    return 2 if has_parts or "extra_weights" in record else 1
 
 
 def _seal(folder: Path, record: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:

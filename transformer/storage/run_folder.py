@@ -21,6 +21,11 @@ FORMAT_VERSION = 1
 class RunFolder:
     path: Path
 
+    @classmethod
+    def around(cls, checkpoint_path: Path) -> "RunFolder":
+        """Where the run of a checkpoint would be."""
+        return cls(checkpoint_path.parent.parent)
+
     @property
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
@@ -36,6 +41,10 @@ class RunFolder:
     @property
     def profile(self) -> Path:
         return self.path / "profile"
+
+    @property
+    def frozen(self) -> Path:
+        return self.path / "frozen"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)
@@ -116,8 +125,14 @@ class RunFolder:
 
     def sweep(self) -> None:
         """Remove what an unfinished save or deletion left. Only for the writer, between saves."""
-        for leftover in (self.path / "checkpoints").glob(".*.partial*"):
+        for leftover in [*self.path.glob("checkpoints/.*.partial*"), *self.path.glob(".frozen.partial*")]:
             shutil.rmtree(leftover, ignore_errors=True)
+
+    def discard_frozen(self) -> None:
+        self.sweep()
+        if self.frozen.exists():
+            self.frozen.replace(self.path / ".frozen.partial.old")
+            self.sweep()
 
     def set_aside(self, step: int) -> Path:
         names = (self.checkpoint(step).with_name(f"{step}.damaged{n or ''}") for n in range(10_000))

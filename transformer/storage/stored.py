@@ -14,7 +14,7 @@ from transformer.errors import UserError
 from transformer.part_records import Parts
 from transformer.parts import Params, Spec, Weight
 from transformer.sharding import spec_shardings
-from transformer.storage import checkpoint
+from transformer.storage import checkpoint, frozen
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
 from transformer.trees import unflatten
@@ -51,7 +51,7 @@ def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
     return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
 
 
-def _find(path: Path, step: int | str) -> Path:
+def find_checkpoint(path: Path, step: int | str) -> Path:
     run = RunFolder(path)
     if not run.exists and step != "latest":
         raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps.")
@@ -59,33 +59,39 @@ def _find(path: Path, step: int | str) -> Path:
 
 
 def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
-    folder = _find(path, step)
+    folder = find_checkpoint(path, step)
     with _reading(folder):
         manifest = checkpoint.verify(folder, skip="state")
         tokenizer = checkpoint.stored_tokenizer(folder, manifest)
+    if "config" not in manifest:
+        raise UserError(f"{path} holds a run's frozen weights, and is no model by itself. Give the run folder.")
     config = from_record(manifest["config"], parts)
+    has_own_base = not manifest.get("lora") or checkpoint.FROZEN not in manifest
+    base = folder if has_own_base else frozen.find(folder, manifest[checkpoint.FROZEN])
 
     def read(dtype: str, mesh: Mesh | None) -> Params:
-        adapters = manifest.get("lora")
-        wanted = {"params": targets(model_spec(config), dtype, mesh)}
-        placed = wanted["params"]
-        if adapters:
-            wanted["params"] = targets(lora.frozen_spec(config), "float32", mesh)
-            wanted["lora"] = targets(lora.lora_spec(config, adapters["rank"]), "float32", mesh)
+        wanted = targets(model_spec(config), dtype, mesh)
         with _reading(folder):
-            trees = checkpoint.restore(folder, wanted)
-        if not adapters:
-            return trees["params"]
-        merged = lora.merge(trees["params"], trees["lora"], adapters["scale"])
-        return jax.tree.map(lambda x, old: jax.device_put(x.astype(dtype), old.sharding), merged, placed)
+            if not manifest.get("lora"):
+                return checkpoint.restore(folder, {"params": wanted})["params"]
+            adapters = read_adapters(folder, manifest, config, mesh)
+            params = checkpoint.restore(base, {"params": targets(lora.frozen_spec(config), "float32", mesh)})["params"]
+        merged = lora.merge(params, adapters, manifest["lora"]["scale"])
+        return jax.tree.map(lambda x, target: jax.device_put(x.astype(dtype), target.sharding), merged, wanted)
 
     return config, tokenizer, manifest["details"], read
+
+
+def read_adapters(folder: Path, manifest: dict[str, Any], config: Config, mesh: Mesh | None) -> Params:
+    """What trained in a verified LoRA checkpoint."""
+    spec = lora.lora_spec(config, manifest["lora"]["rank"])
+    return checkpoint.restore(folder, {"lora": targets(spec, "float32", mesh)})["lora"]
 
 
 def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params:
     if not is_stored(path):
         raise UserError(f"{path} is neither a run folder nor a checkpoint.")
-    with _reading(_find(path, step)) as folder:
+    with _reading(find_checkpoint(path, step)) as folder:
         shapes = checkpoint.verify(folder, skip="state").get(EXTRA)
         if shapes is None:
             raise UserError(f"{path} holds no extra weights. Only a run of fit(..., extra_weights=) has them.")
