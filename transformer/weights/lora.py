@@ -20,7 +20,7 @@ def _by_fan_in(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
 def frozen_spec(config: Config) -> Spec:
     """The weights that do not train."""
     spec = model_spec(config)
-    if config.head not in ("linear", "biased", "mlm", "none"):
+    if config.has_task_head:
         del spec["head"]
     return spec
 
