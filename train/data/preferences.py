@@ -96,7 +96,7 @@ def _no_prompt(row: Row) -> UserError:
 
 def _plain(row: Row, prompt: str, chosen: str, rejected: str) -> Comparison:
     if not prompt:  # the two begin with it. A space belongs to the word after it
-        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
+        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
         chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
     if not prompt:
         raise _no_prompt(row)
