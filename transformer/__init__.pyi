@@ -24,10 +24,13 @@ from .functional.one_layer import block as block
 from .functional.one_layer import feed_forward as feed_forward
 from .functional.one_layer import multi_head_attention as multi_head_attention
 from .inference.completions import Completion as Completion
+from .inference.entities import Entity as Entity
 from .inference.generation import Generation as Generation
 from .inference.generation import generate as generate
+from .inference.labels import Label as Label
 from .inference.sampling import sample as sample
 from .inference.scoring import Score as Score
+from .inference.spans import Answer as Answer
 from .inspecting.analysis import logit_lens as logit_lens
 from .inspecting.analysis import patching_sweep as patching_sweep
 from .inspecting.trace import Trace as Trace

@@ -18,6 +18,7 @@ LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
 ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3)
 SEQUENCE_HEADS = ("classifier", "multilabel", "regression")  # one row of logits for a whole text
 TASK_HEADS = (*SEQUENCE_HEADS, "tagger", "span")  # their logits are over labels, and not over the vocabulary
+TASK_METHODS = dict.fromkeys(SEQUENCE_HEADS, "classify") | {"tagger": "tag", "span": "answer"}  # of Model
 TASK_FIELDS = ("labels", "head_pooling", "head_layer", "head_dropout")
 SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
 
@@ -203,10 +204,9 @@ def pooling_of(config: Config) -> str | None:
 
 def require_vocabulary_head(config: Config, what: str) -> None:
     if config.has_task_head:
-        method = {"tagger": "tag", "span": "answer"}.get(config.head, "classify")
         raise UserError(
             f"{what} needs logits over the vocabulary, and this model has a {config.head} head. "
-            f"Use Model.{method}, or `transformer predict`."
+            f"Use Model.{TASK_METHODS[config.head]}, or `transformer predict`."
         )
 
 

@@ -25,12 +25,16 @@ from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.batching import replicas
 from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
+from transformer.inference.entities import Entity
+from transformer.inference.labels import Label
 from transformer.inference.layout import decoding_params
 from transformer.inference.options import TEMPERATURE, Options, checked_options
 from transformer.inference.pooling import embed_texts
+from transformer.inference.predictions import Predictor, as_texts_or_pairs, require_head
 from transformer.inference.replies import Reply, plan_replies
 from transformer.inference.scoring import Score, score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder, target_ids
+from transformer.inference.spans import MAX_ANSWER_TOKENS, Answer
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
 from transformer.plan import encoder_of
@@ -168,6 +172,38 @@ class Model:
             config, copies = encoder_of(config), [encoder_params(copy, config) for copy in copies]
         return embed_texts(as_texts("texts", texts), self._text, config, self.details, copies, self._mesh)
 
+    def classify(
+        self, texts_or_pairs: str | Sequence[str | Sequence[str]], *, max_length: int | None = None
+    ) -> list[Label]:
+        """A Label for each text, or each pair of texts. One over `max_length` tokens is cut, with a notice."""
+        require_head(self.config, "classify")
+        return self._predictor(max_length).classify(as_texts_or_pairs(texts_or_pairs))
+
+    def tag(self, texts: str | Sequence[str], *, max_length: int | None = None) -> list[list[Entity]]:
+        """The entities of each text. A long one is read in overlapping windows of `max_length` tokens."""
+        require_head(self.config, "tag")
+        return self._predictor(max_length).tag(as_texts("texts", texts))
+
+    def answer(
+        self,
+        questions: str | Sequence[str],
+        contexts: str | Sequence[str],
+        *,
+        max_length: int | None = None,
+        max_answer_tokens: int = MAX_ANSWER_TOKENS,
+    ) -> list[Answer]:
+        """The stretch of its context that best answers each question. One context may serve them all.
+
+        A long context is read in overlapping windows of `max_length` tokens, the question included.
+        """
+        require_head(self.config, "answer")
+        questions = as_texts("questions", questions)
+        contexts = [contexts] * len(questions) if isinstance(contexts, str) else as_texts("contexts", contexts)
+        if len(contexts) != len(questions):
+            raise UserError(f"There are {len(questions)} questions and {len(contexts)} contexts. Pair them.")
+        longest = whole_number("max_answer_tokens", max_answer_tokens, least=1)
+        return self._predictor(max_length).answer(questions, contexts, longest)
+
     def trace(self, text: str, *, compare: str | None = None, target: str | None = None) -> Trace:
         """Every step of the forward pass on `text`. `compare` is a second text that shares a word with it.
 
@@ -196,10 +232,11 @@ class Model:
 
     def __repr__(self) -> str:
         config = self.config
+        task = f", head={config.head!r}" if config.has_task_head else ""
         kind = "decoder" if config.causal else "encoder"
         return (
             f"Model({'encoder-decoder' if config.encoder_layers else kind}, {count_params(config):,} parameters, "
-            f"layers={config.num_layers}, d_model={config.d_model}, vocab_size={config.vocab_size})"
+            f"layers={config.num_layers}, d_model={config.d_model}, vocab_size={config.vocab_size}{task})"
         )
 
     @property
@@ -223,6 +260,10 @@ class Model:
         if not are_same or may_change_in_place:
             self._forms[name] = leaves, make(self.params, *args)
         return self._forms[name][1]
+
+    def _predictor(self, max_length: int | None = None) -> Predictor:
+        copies = self._form("replicas", replicas, self.config, self._mesh)
+        return Predictor(copies, self.config, self._text, self.details, self._mesh, max_length)
 
     def _checked(self, ids: Iterable[Any]) -> list[int]:
         return checked_ids(ids, self.config.vocab_size or 0)

@@ -19,6 +19,7 @@ from transformer.weights.layers import unstack_params
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
 KEPT_PROGRAMS = 128  # each holds about 90 memory mappings, and Linux allows a process 65,530
+Ids = Sequence[int] | np.ndarray
 
 
 def power_of_two(count: int) -> int:
@@ -29,10 +30,10 @@ def power_of_two(count: int) -> int:
 def bucket(length: int) -> int:
     """The next multiple of 16, and past 128 the next of four sizes in each doubling."""
     step = max(16, power_of_two(length) // 8)
-    return math.ceil(length / step) * step
+    return max(1, math.ceil(length / step)) * step
 
 
-def pad_left(sequences: Sequence[Sequence[int]], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
+def pad_left(sequences: Sequence[Ids], rows: int, length: int) -> Int[np.ndarray, "rows length"]:
     """Padding is -1, and so are the rows past the sequences."""
     tokens = np.full((rows, length), -1, np.int32)
     for row, sequence in enumerate(sequences):
@@ -79,7 +80,7 @@ def replicas(params: Params, config: Config, mesh: Mesh | None) -> list[Params]:
 
 def map_sequences(
     function: Callable[[Params, Int[Array, "B T"], list[int]], Array],
-    sequences: Sequence[Sequence[int]],
+    sequences: Sequence[Ids],
     copies: list[Params],
     mesh: Mesh | None,
 ) -> list[np.ndarray]:

@@ -91,7 +91,8 @@ class TaskEncoder:
         usual = {"span": QUESTION_WINDOW, "tagger": TAG_WINDOW}.get(config.head, config.max_len)
         self.limit = int(min(max_length or min(usual, declared or usual), config.max_len))
         self._single, self._pair = (Template(tokenizer, count, config.num_token_types > 1) for count in (1, 2))
-        self._pad = padding_id(tokenizer, details) if pooling_of(config) == "last" else None
+        self._pad = padding_id(tokenizer, details)
+        self._reads_last = pooling_of(config) == "last"
 
     def texts(self, inputs: Sequence[Text]) -> tuple[list[Row], list[int]]:
         """A row for each text or pair, and the indices of those that were cut. A pair's longer text is cut first."""
@@ -106,7 +107,7 @@ class TaskEncoder:
                 cut.append(index)
                 sizes = zip(texts, _shares(list(map(len, texts)), room), strict=True)
                 texts = [ids[len(ids) - size :] if keeps_end else ids[:size] for ids, size in sizes]
-            rows.append(self._without_closing_pads(template.fill(*texts)[0]))
+            rows.append(self._poolable(template.fill(*texts)[0]))
         return rows, cut
 
     def words(self, sentences: Sequence[Sequence[str]]) -> list[list[Window]]:
@@ -176,10 +177,12 @@ class TaskEncoder:
             raise UserError(f"A length of {self.limit} leaves no room for text beside {template.added} special tokens.")
         return self.limit - template.added
 
-    def _without_closing_pads(self, row: Row) -> Row:
-        """transformers classifies by the last token that is not the pad token, even if the tokenizer put it there."""
+    def _poolable(self, row: Row) -> Row:
+        """An empty text is the pad token alone. Else transformers reads a decoder's last token that is not that one."""
         length = len(row.tokens)
-        while length > 1 and row.tokens[length - 1] == self._pad:
+        if length == 0 and self._pad is not None:
+            return Row(np.array([self._pad], np.int32), np.zeros(1, np.int32))
+        while self._reads_last and length > 1 and row.tokens[length - 1] == self._pad:
             length -= 1
         return Row(row.tokens[:length], row.types[:length])
 
@@ -188,7 +191,7 @@ def padding_id(tokenizer: Tokenizer, details: Mapping[str, Any]) -> int | None:
     """The pad_token_id of a decoder's classifier in transformers, which cannot read a batch without one."""
     declared = details.get("config", {}).get("pad_token_id")
     choices = (declared, tokenizer.role_id("pad_token"), tokenizer.role_id("eos_token"))
-    return next((choice for choice in choices if isinstance(choice, int)), None)
+    return next((choice for choice in choices if isinstance(choice, int) and choice >= 0), None)
 
 
 def notice_cut(cut: Sequence[int], total: int, limit: int, noun: str = "text") -> None:

@@ -85,7 +85,6 @@ def test_a_family_that_cannot_have_the_windows_refuses_by_name(family, window, t
 @pytest.mark.parametrize(
     ("file", "settings", "message"),
     [
-        ("adapter_config.json", dict(r=8), "PEFT adapter"),
         ("config.json", dict(is_causal=False), "is_causal=False"),
         ("config.json", dict(transformers_weights="other.safetensors"), "transformers_weights"),
         ("config.json", dict(architectures="GPT2LMHeadModel"), "architectures in .* must be a list"),

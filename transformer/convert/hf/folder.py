@@ -135,7 +135,7 @@ def _generation(tokenizer: Tokenizer | None, config: Config, details: Mapping[st
 def _with_padding(tokenizer: Tokenizer, details: Mapping[str, Any]) -> tuple[int | None, Tokenizer]:
     """A decoder's classifier finds a text's end by the pad token, so config.json and the tokenizer must name one."""
     number = padding_id(tokenizer, details)
-    name = None if number is None or number < 0 else tokenizer.backend.id_to_token(number)
+    name = None if number is None else tokenizer.backend.id_to_token(number)
     if name not in tokenizer.special_ids or tokenizer.role("pad_token") is not None:
         return number, tokenizer
     return number, Tokenizer(tokenizer.definition, tokenizer.settings | {"pad_token": name})
