@@ -33,8 +33,16 @@ def fitted_documents(tokens: Tokens, start: int, stop: int, width: int, limit: s
     return list(zip(begins.tolist(), answers.tolist(), ends.tolist(), strict=True))
 
 
+def longest_chat(tokens: Tokens) -> int:
+    """In tokens; 0 if there is none."""
+    if tokens.gaps is None or tokens.starts is None:
+        return 0
+    lengths = np.diff(tokens.starts, append=len(tokens))
+    return int(lengths[np.isin(tokens.starts, tokens.gaps[::2])].max())
+
+
 def _note_long(long: int, lost: int, chats: int, longest: int, limit: str) -> None:
     message = f"{long:,} of {chats:,} chats are over {limit} tokens, and are cut there; the longest has {longest:,}."
     if lost:
         message += f" That leaves {lost:,} of them no answer, and those are skipped."
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(f"{message} Raise it to keep more.", stacklevel=2)

@@ -1,12 +1,15 @@
 """Building a character, byte or BPE tokenizer, or fetching one that exists."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from train.data.records import Document
 from transformer.convert.hf import hub
+from transformer.convert.hf.generation import GENERATION, end_ids, read_generation
+from transformer.convert.hf.keys import read_optional
 from transformer.convert.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder
 from transformer.errors import UserError
 from transformer.storage import checkpoint
@@ -97,6 +100,14 @@ def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tok
     return _finish(backend, special)
 
 
+def _with_chat_ends(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    """The token that ends a chat's turn is often named only beside the model's generation settings."""
+    if tokenizer.settings.get("chat_template"):
+        generation = read_generation(folder, read_optional(folder / "config.json"))
+        tokenizer.settings["end_ids"] = end_ids(generation.get("eos_token_id"), folder)
+    return tokenizer
+
+
 def fetch_tokenizer(source: str) -> Tokenizer:
     """From a tokenizer.json, a folder that holds one, or a Hub name."""
     path = local_path(source)
@@ -109,7 +120,7 @@ def fetch_tokenizer(source: str) -> Tokenizer:
     try:
         if path.is_file():
             return read_tokenizer(path)
-        folder = path if path.exists() else hub.download(source, TOKENIZER_FILES, partial=True)
-        return read_tokenizer_folder(folder)
+        folder = path if path.exists() else hub.download(source, [*TOKENIZER_FILES, GENERATION], partial=True)
+        return _with_chat_ends(read_tokenizer_folder(folder), folder)
     except UserError as error:
         raise UserError(f"--tokenizer takes {', '.join(KINDS)}, a path or a Hub name. {error}") from None

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from train.data.chat_spans import longest_chat
 from train.data.corpus import Source, choose_tokenizer, open_sources
 from train.data.records import reading_of
 from train.data.vocabulary import KINDS
@@ -23,6 +25,7 @@ from transformer.errors import UserError
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer, read_tokenizer
 
+CHAT_WINDOW = 512  # the longest that a fine-tune takes unasked
 Batch = dict[str, np.ndarray]
 MakeBatch = Callable[[Rows, np.ndarray], Batch]  # from windows, and random bits for each
 
@@ -149,6 +152,19 @@ def data_identity(described: Sequence[str], tokenizer: Tokenizer | None) -> dict
     return {"data": data, "val_data": val_data, "tokenizer": _describe_vocabulary(tokenizer)}
 
 
+def _with_chat_window(initial: InitialModel, recipe: Recipe, longest: int, folder: RunFolder | None) -> InitialModel:
+    """A fine-tune's usual window suits text, which can be split anywhere. It would cut most chats short."""
+    if not longest or recipe.init is None or "model.max_len" in given_keys(recipe):
+        return initial
+    if folder is not None and folder.exists:
+        return dataclasses.replace(initial, length=folder.read()["identity"]["window"])
+    length = min(64 * math.ceil(longest / 64), CHAT_WINDOW, initial.config.max_len)
+    if length <= initial.length:
+        return initial
+    warnings.warn(f"Windows are widened to {length} tokens for the chats. --model.max-len sets them.", stacklevel=2)
+    return dataclasses.replace(initial, length=length)
+
+
 def open_corpus(
     recipe: Recipe,
     initial: InitialModel,
@@ -165,6 +181,7 @@ def open_corpus(
     tokens = [source.tokens(initial.tokenizer) for source in sources]
     for each in tokens:
         each.check_ids(vocab_size)
+    initial = _with_chat_window(initial, recipe, max(map(longest_chat, tokens)), folder)
     train = tokens[0]
     val = tokens[1] if recipe.val_data else None
     training, validation = split(train, val, recipe.val_fraction, initial.length, overlap)
