@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from transformer.config import TASK_FIELDS, Config
+from transformer.config import SEQUENCE_HEADS, TASK_FIELDS, Config
 from transformer.convert.hf.families import FAMILIES, fitting_family
 from transformer.convert.hf.tables import Task
 from transformer.convert.hf.tasks import ACTIVATION_KEYS, LABEL_KEYS, read_head_pooling, task_of
@@ -33,6 +33,8 @@ def head_config(config: Config, details: Mapping[str, Any], head: str, labels: S
         fields = {ours: declared.get(key, default) for ours, (key, default) in task.settings.items()}
         fields |= task.fixed
         fields["head_pooling"] = read_head_pooling(fields.get("head_pooling"))
+    if config.head in SEQUENCE_HEADS and head in SEQUENCE_HEADS:
+        fields = {name: getattr(config, name) for name in TASK_FIELDS if name != "labels"}
     return body.replace(head=head, labels=tuple(labels), **fields)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from transformer.config import Config
 from transformer.convert.hf.activations import write_activation
 from transformer.convert.hf.keys import optional, positive
-from transformer.convert.hf.tables import ONE_ROW, Family, Tensors, after_rows, linear, norm, table, under
+from transformer.convert.hf.tables import ONE_ROW, Family, Task, Tensors, after_rows, linear, norm, table, under
 from transformer.errors import UserError
 
 TOKEN_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -144,6 +144,14 @@ T5_ENCODER = dataclasses.replace(
     read=_read_t5_network,
     write=_write_t5_network,
     rewritten=T5_NETWORK_KEYS,
+    tasks={
+        "tagger": Task(
+            "T5ForTokenClassification",
+            linear("head/out", "classifier"),
+            settings={"head_dropout": ("classifier_dropout", 0.0)},
+            prefix="transformer.",
+        )
+    },
 )
 
 

@@ -137,10 +137,10 @@ def _misfits(family: Family, config: Config) -> list[str]:
     return [f"{k}={v!r} (it needs {theirs[k]!r})" for k, v in _explicit(config).items() if not fits(k, v)]
 
 
-def fitting_family(config: Config) -> Family | None:
+def fitting_family(config: Config, preferred: str | None = None) -> Family | None:
     """The family that an export would choose, if there is one."""
     try:
-        return _family_of(write_config(config, None))
+        return _family_of(write_config(config, preferred))
     except UserError:
         return None
 
@@ -159,6 +159,9 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
         misfits[family.name] = _misfits(family, config)
         if not misfits[family.name]:
             return _write(family, config)
+    body = fitting_family(config.replace(head="none"), preferred) if config.has_task_head else None
+    if body is not None and task_of(config.head) not in body.tasks:
+        raise UserError(f"A {body.model_type} model with a {config.head} head cannot be exported. {OWN_FORMAT}")
     closest = min(misfits, key=lambda name: len(misfits[name]))
     raise UserError(
         f"This model fits no Hugging Face family. The closest is {closest}, "

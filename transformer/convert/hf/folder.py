@@ -19,7 +19,13 @@ from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN
 from transformer.convert.hf.sentence import SENTENCE_FILES, read_pooling, write_pooling
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import is_reranker, number_keys
-from transformer.convert.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder, write_tokenizer_folder
+from transformer.convert.hf.tokenizer_files import (
+    TOKENIZER_FILES,
+    has_tokenizer,
+    read_tokenizer_folder,
+    write_tokenizer_folder,
+)
+from transformer.convert.hf.vocabulary_files import VOCABULARY_FILES
 from transformer.convert.hf.weights import INDEX, SINGLE, Tensors, shard_names, write_weights
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -43,6 +49,8 @@ def download_hf(name: str, revision: str | None) -> Path:
     if (folder / ADAPTER).exists():
         return folder
     _read_model_settings(folder, name)
+    if not has_tokenizer(folder):
+        hub.download(name, ["config.json", *VOCABULARY_FILES], revision=folder.name, partial=True)
     shards = shard_names(folder) if (folder / INDEX).exists() else []
     has_shards = bool(shards) and all((folder / shard).exists() for shard in shards)
     if not has_shards and not (folder / SINGLE).exists():
@@ -75,7 +83,7 @@ def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) ->
     if config.encoder_layers:
         config = config.replace(start_token=_start_token(config, generation))
     tokenizer = None
-    if (folder / "tokenizer.json").exists():
+    if has_tokenizer(folder):
         tokenizer = read_tokenizer_folder(folder, config.vocab_size)
         tokenizer.settings["end_ids"] = end_ids(generation.get("eos_token_id", settings.get("eos_token_id")), folder)
 
@@ -132,22 +140,25 @@ def _generation(tokenizer: Tokenizer | None, config: Config, details: Mapping[st
     return generation
 
 
-def _with_padding(tokenizer: Tokenizer, details: Mapping[str, Any]) -> tuple[int | None, Tokenizer]:
-    """A decoder's classifier finds a text's end by the pad token, so config.json and the tokenizer must name one."""
+def _with_padding(tokenizer: Tokenizer, details: Mapping[str, Any]) -> Tokenizer:
+    """transformers and sentence-transformers cannot make a batch without a pad token, which many a decoder lacks."""
     number = padding_id(tokenizer, details)
     name = None if number is None else tokenizer.backend.id_to_token(number)
     if name not in tokenizer.special_ids or tokenizer.role("pad_token") is not None:
-        return number, tokenizer
-    return number, Tokenizer(tokenizer.definition, tokenizer.settings | {"pad_token": name})
+        return tokenizer
+    return Tokenizer(tokenizer.definition, tokenizer.settings | {"pad_token": name})
 
 
 def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
     settings = write_config(config, details.get("family"))
     family, theirs = read_config(settings)
     source = details if family.name == details.get("family") else {}  # its keys and tensors fit no other
-    settings = _token_ids(tokenizer, config) | settings | source.get("config", {}) | number_keys(config, details)
-    if pooling_of(config) == "last" and tokenizer is not None:
-        settings["pad_token_id"], tokenizer = _with_padding(tokenizer, details)
+    settings = _token_ids(tokenizer, config) | settings | other_settings(family, source.get("config", {}))
+    settings |= number_keys(config, details)
+    if tokenizer is not None and pooling_of(config) == "last":  # transformers finds a text's end by it
+        settings["pad_token_id"] = padding_id(tokenizer, details)
+    if tokenizer is not None and (config.has_task_head or "pooling" in details):
+        tokenizer = _with_padding(tokenizer, details)
     if tokenizer is None and details.get("unread_tokenizer"):
         message = f"{path} gets no tokenizer, because its source had no tokenizer.json. Copy the source's files over."
         warnings.warn(message, stacklevel=3)

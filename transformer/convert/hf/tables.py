@@ -68,6 +68,7 @@ class Task:
     tensors: Tensors  # the head's, in place of the family's own
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Config fields, as in a Family
     settings: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
+    prefix: str | None = None  # if it is not the family's
 
 
 @dataclass(frozen=True)

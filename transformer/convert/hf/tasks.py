@@ -64,6 +64,7 @@ def for_task(family: Family, kind: str) -> Family:
     return dataclasses.replace(
         family,
         architectures=(task.architecture, task.architecture),
+        prefix=task.prefix or family.prefix,
         fixed={**family.fixed, **task.fixed},
         settings={**family.settings, **task.settings},
         tensors=body | task.tensors,

@@ -17,6 +17,7 @@ from transformer.convert.hf.tokenizer_classes import (
     class_used,
     token_text,
 )
+from transformer.convert.hf.vocabulary_files import VOCABULARY_FILES, read_vocabulary
 from transformer.errors import UserError
 from transformer.storage.files import write_json, write_text
 from transformer.text.tokenizer import USUAL_NAMES, Tokenizer, read_tokenizer
@@ -40,11 +41,24 @@ class PlainTokenizer(PreTrainedTokenizerFast):
 '''
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or _older_definition(folder) is not None
+
+
+def _older_definition(folder: Path) -> str | None:
+    if (folder / "tokenizer.json").exists() or not any((folder / name).exists() for name in VOCABULARY_FILES):
+        return None
+    model, settings = read_optional(folder / "config.json"), _read_settings(folder)
+    declared = settings.get("tokenizer_class") or optional(model, "tokenizer_class", str, folder / "config.json")
+    return read_vocabulary(folder, class_used(model.get("model_type"), {"tokenizer_class": declared}), settings)
+
+
 def read_tokenizer_folder(folder: Path, rows: int | None = None) -> Tokenizer:
     """The tokenizer as transformers loads it. `rows` is the size of the model's token table, if there is one."""
     model = read_optional(folder / "config.json")
     settings = _read_settings(folder)
-    tokenizer = read_tokenizer(folder / "tokenizer.json")
+    older = _older_definition(folder)
+    tokenizer = read_tokenizer(folder / "tokenizer.json") if older is None else Tokenizer(older)
     backend = tokenizer.backend
     settings = _batch_defaults(tokenizer.definition) | settings
     _refuse_unsupported(folder, settings, model, tokenizer.definition)
