@@ -71,6 +71,7 @@ class StepFunctions:
         self.init = functools.partial(jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
+        self.predict = jit(self.predict_batch, out_shardings=self.replicated)
 
     def start(self, pretrained: Params, extra: Params) -> tuple[State, Params | None]:
         """The first state, and the frozen weights. What trains, and is not among these values, is drawn."""
@@ -152,6 +153,11 @@ class StepFunctions:
         means = _in_float32(self.objective.score(self._params(weights, frozen), micro, self.config))
         count = self._count(micro)
         return jax.tree.map(lambda mean: jnp.where(count > 0, mean * count, 0), means), count
+
+    def predict_batch(self, weights: Params, frozen: Params | None, batch: Any) -> tuple[Array, Any]:
+        """The numbers of a [1, rows, ...] batch's examples, and what the objective predicts for each."""
+        micro = jax.tree.map(lambda x: x[0], batch)
+        return micro["example"], self.objective.predict(self._params(weights, frozen), micro, self.config)
 
     def split(self, weights: Params) -> tuple[Params, Params]:
         """The model's weights or its adapters, and the extra weights."""

@@ -1,20 +1,44 @@
-"""Write a folder that Hugging Face transformers loads. LoRA adapters are merged."""
+"""Write a folder that Hugging Face transformers loads. LoRA adapters are merged, or written for PEFT."""
 
 import argparse
 
 from train.cli import options
+from train.recipe.parts import read_parts
 from train.terminal import say
+from transformer.errors import UserError
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, devices=False)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--format", choices=("hf", "orbax"), default="hf", type=str.lower, help="orbax fits any model")
+    parser.add_argument("--adapter", action="store_true", help="write only a LoRA run's adapters, as PEFT reads them")
 
 
 def run(args: argparse.Namespace) -> None:
     from transformer.storage.files import claim_folder, local_path
 
     with claim_folder(local_path(args.out)):
-        options.load_model(args).save(args.out, format=args.format)
+        if args.adapter:
+            _export_adapter(args)
+        else:
+            options.load_model(args).save(args.out, format=args.format)
     say(f"Wrote {args.out}")
+
+
+def _export_adapter(args: argparse.Namespace) -> None:
+    import jax
+
+    from train.start.origin import base_of
+    from transformer.convert.hf.peft_export import save_adapter
+    from transformer.storage.files import local_path
+    from transformer.storage.stored import read_adapters
+
+    if args.format != "hf":
+        raise UserError("--adapter writes PEFT's format. Leave out --format.")
+    adapters = read_adapters(local_path(args.model), args.step, read_parts(args.parts))
+    weights = jax.tree.map(lambda x: x.astype(args.dtype or "float32"), adapters.weights)
+    base = base_of(adapters.folder)
+    architecture = save_adapter(local_path(args.out), adapters._replace(weights=weights), base)
+    labels = f" with num_labels={len(adapters.config.labels)}" if adapters.config.labels else ""
+    say(f"PEFT loads this adapter onto {base or 'its base model'}, opened as {architecture}{labels}.")

@@ -5,13 +5,16 @@ import hashlib
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from train.recipe.schema import Recipe
 from train.recipe.sections import SHAPE
 from transformer.config import code_of, from_record
+from transformer.convert.new_head import put_head
 from transformer.convert.sources import open_model
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -88,6 +91,30 @@ def describe(init: str | None, before: Mapping[str, Any] | None) -> dict[str, An
     return kept | {"init_path": _absolute(init)}
 
 
+def base_of(checkpoint_path: Path) -> str | None:
+    """The model that a checkpoint's adapters adapt, by its Hub name or its full path. Notes what PEFT would trip on."""
+    run = RunFolder.around(checkpoint_path.resolve())
+    if not run.exists:
+        message = f"{checkpoint_path} is outside its run, so its base model is unknown. Set base_model_name_or_path."
+        warnings.warn(message, stacklevel=2)
+        return None
+    record = run.read()
+    path, began_with = record["init_path"], record.get("init_fingerprint")
+    if began_with is None and not os.path.exists(path):
+        return record["init"]
+    if began_with not in (None, fingerprint(path)):
+        warnings.warn(
+            f"{path} is gone or has changed since this run began, and the adapter fits only the weights that it had "
+            "then. Without --adapter, export needs no base model.",
+            stacklevel=2,
+        )
+    elif not (Path(path) / "config.json").exists():
+        warnings.warn(f"PEFT cannot read the base model, {path}. Export that too, and use the result.", stacklevel=2)
+        if (base := RunFolder(Path(path))).exists:  # it may train on, so its step is named
+            return str(base.find("latest"))
+    return path
+
+
 def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
     """The model of `recipe.init`, as the run in `folder` knows it if that has a checkpoint."""
     init = str(recipe.init)
@@ -101,8 +128,11 @@ def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
     config = from_record(manifest["config"], parts)
 
     def read(dtype: str, mesh: Mesh | None) -> Params:
-        """Called only if every checkpoint proves damaged, so that the run starts over."""
-        current, _, _, read_current = open_model(init, parts=parts)
+        """Called only if the frozen weights are lost, or every checkpoint proves damaged."""
+        opened = open_model(init, parts=parts)
+        if config.has_task_head or config.head == "none":  # the run may have put this head on it
+            opened = put_head(opened, config.head, config.labels, jax.random.key(recipe.seed))
+        current, _, _, read_current = opened
         if any(getattr(current, name) != getattr(config, name) for name in (*SHAPE, "max_len")):
             raise UserError(f"{init} is no longer the model that this run began with. Choose another --out.")
         return read_current(dtype, mesh)

@@ -1,9 +1,18 @@
 """From whatever names a model to its Config, its tokenizer and a way to read its weights."""
 
 import os
+import tempfile
+import weakref
+from pathlib import Path
 
-from transformer.convert.hf.folder import download_hf, open_hf
+from jax.sharding import Mesh
+
+from transformer.convert.hf import hub, peft
+from transformer.convert.hf.folder import ADAPTER, download_hf, open_hf, save_hf
+from transformer.convert.hf.keys import optional
+from transformer.convert.hf.peft_tensors import WEIGHTS
 from transformer.errors import UserError
+from transformer.parts import Params
 from transformer.storage import stored
 from transformer.storage.files import local_path
 
@@ -15,13 +24,64 @@ def open_model(
     path = local_path(source)
     if not path.exists():
         _require_latest(source, step)
-        return open_hf(download_hf(str(source), revision))
+        return _open_folder(_download(str(source), revision))
     if revision is not None:
         raise UserError(f"{source} is a folder here, so it has no revision {revision!r}. Only Hub models have them.")
     if stored.is_stored(path):
         return stored.open_stored(path, step, parts)
     _require_latest(source, step)
-    return open_hf(path)
+    return _open_folder(path)
+
+
+def _download(name: str, revision: str | None) -> Path:
+    folder = download_hf(name, revision)
+    if (folder / ADAPTER).exists() and not (folder / WEIGHTS).exists():
+        peft.read_adapter_config(folder)
+        hub.download(name, [WEIGHTS], revision=folder.name)
+    return folder
+
+
+def _open_folder(folder: Path, above: tuple[Path, ...] = ()) -> stored.Opened:
+    """A Hugging Face model, or a PEFT adapter. `above` holds the adapters that this folder is the base of."""
+    if not (folder / ADAPTER).exists():
+        return open_hf(folder)
+    if folder.resolve() in above:
+        raise UserError(f"{folder} is its own base model. Correct {peft.BASE} in its {ADAPTER}.")
+    record = peft.read_adapter_config(folder)
+    name = record[peft.BASE]
+    try:
+        base = _find_base(folder, name, optional(record, "revision", str, folder / ADAPTER))
+        is_ours = stored.is_stored(base)
+        opened = stored.open_stored(base, "latest", ()) if is_ours else _open_folder(base, (*above, folder.resolve()))
+    except UserError as error:
+        raise UserError(
+            f"{folder} adapts {name}, which cannot be read. {error} If it has moved, correct {peft.BASE} in {ADAPTER}."
+        ) from None
+    if is_ours or (base / ADAPTER).exists():
+        return _adapt_export(folder, record, opened)
+    return peft.open_adapter(folder, record, base)
+
+
+def _find_base(adapter: Path, name: str, revision: str | None) -> Path:
+    """As for PEFT, a relative path starts from the current folder. Failing that, it starts from the adapter's."""
+    for path in (local_path(name), adapter / name):
+        if path.is_dir():
+            return path
+    return _download(name, revision)
+
+
+def _adapt_export(folder: Path, record: dict[str, object], base: stored.Opened) -> stored.Opened:
+    """An adapter names Hugging Face's tensors, so a base in another form is exported first."""
+    scratch = tempfile.TemporaryDirectory(prefix="transformer-base-")
+    config, tokenizer, details, read_base = base
+    save_hf(Path(scratch.name), read_base("float32", None), config, tokenizer, details)
+    config, tokenizer, details, read_merged = peft.open_adapter(folder, record, Path(scratch.name))
+
+    def read(dtype: str, mesh: Mesh | None) -> Params:
+        return read_merged(dtype, mesh)
+
+    weakref.finalize(read, scratch.cleanup)
+    return config, tokenizer, details, read
 
 
 def _require_latest(source: str | os.PathLike[str], step: int | str) -> None:

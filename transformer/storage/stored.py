@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
     return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
 
 
-def find_checkpoint(path: Path, step: int | str) -> Path:
+def _find(path: Path, step: int | str) -> Path:
     run = RunFolder(path)
     if not run.exists and step != "latest":
         raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps.")
@@ -59,7 +59,7 @@ def find_checkpoint(path: Path, step: int | str) -> Path:
 
 
 def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
-    folder = find_checkpoint(path, step)
+    folder = _find(path, step)
     with _reading(folder):
         manifest = checkpoint.verify(folder, skip="state")
         tokenizer = checkpoint.stored_tokenizer(folder, manifest)
@@ -74,7 +74,7 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
         with _reading(folder):
             if not manifest.get("lora"):
                 return checkpoint.restore(folder, {"params": wanted})["params"]
-            adapters = read_adapters(folder, manifest, config, mesh)
+            adapters = _read_lora(folder, manifest, config, mesh)
             params = checkpoint.restore(base, {"params": targets(lora.frozen_spec(config), "float32", mesh)})["params"]
         merged = lora.merge(params, adapters, manifest["lora"]["scale"])
         return jax.tree.map(lambda x, target: jax.device_put(x.astype(dtype), target.sharding), merged, wanted)
@@ -82,16 +82,42 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
     return config, tokenizer, manifest["details"], read
 
 
-def read_adapters(folder: Path, manifest: dict[str, Any], config: Config, mesh: Mesh | None) -> Params:
+def _read_lora(folder: Path, manifest: dict[str, Any], config: Config, mesh: Mesh | None) -> Params:
     """What trained in a verified LoRA checkpoint."""
     spec = lora.lora_spec(config, manifest["lora"]["rank"])
     return checkpoint.restore(folder, {"lora": targets(spec, "float32", mesh)})["lora"]
 
 
+class Adapters(NamedTuple):
+    """A LoRA checkpoint without its frozen weights."""
+
+    weights: Params  # the factors, and a task's head
+    rank: int
+    scale: float
+    config: Config
+    tokenizer: Tokenizer | None
+    details: dict[str, Any]
+    folder: Path
+
+
+def read_adapters(path: Path, step: int | str, parts: Parts) -> Adapters:
+    refusal = UserError(f"{path} has no adapters of ours. Only a run with --lora-rank, or its checkpoint, has them.")
+    if not is_stored(path):
+        raise refusal
+    with _reading(_find(path, step)) as folder:
+        manifest = checkpoint.verify(folder, skip="state")
+        if not manifest.get("lora"):
+            raise refusal
+        config, tokenizer = from_record(manifest["config"], parts), checkpoint.stored_tokenizer(folder, manifest)
+        weights = _read_lora(folder, manifest, config, None)
+    rank, scale = manifest["lora"]["rank"], manifest["lora"]["scale"]
+    return Adapters(weights, rank, scale, config, tokenizer, manifest["details"], folder)
+
+
 def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params:
     if not is_stored(path):
         raise UserError(f"{path} is neither a run folder nor a checkpoint.")
-    with _reading(find_checkpoint(path, step)) as folder:
+    with _reading(_find(path, step)) as folder:
         shapes = checkpoint.verify(folder, skip="state").get(EXTRA)
         if shapes is None:
             raise UserError(f"{path} holds no extra weights. Only a run of fit(..., extra_weights=) has them.")
