@@ -33,7 +33,7 @@ def as_chat(field: str, value: Any, record: Iterable[tuple[str, Any]]) -> Any:
 
 def is_one_chat(lists: Mapping[str, list[Any]], wanted: Any) -> bool:
     """Whether a JSON file's one object, which has these lists, is a chat, and no wrapper around records."""
-    names = [wanted.strip().casefold()] if isinstance(wanted, str) else CHATS
+    names = [wanted.strip().casefold()] if isinstance(wanted, str) else [*CHATS, "completion"]
     firsts = [items[0] for key, items in lists.items() if key.strip().casefold() in names]
     keys = [set(map(str.casefold, first)) for first in firsts if isinstance(first, dict)]
     return any("role" in each or each >= {"from", "value"} for each in keys)

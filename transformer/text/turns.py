@@ -1,5 +1,6 @@
 """A conversation as training examples: each answer follows exactly the tokens that generation feeds for it."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,42 @@ class Example:
         return mask
 
 
+class _Encoder:
+    """Tokenises a text that keeps growing, without reading its earlier turns again."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.text = ""  # up to and including an end token, before which nothing depends on what follows
+        self.ids: list[int] = []
+        self.end = ""
+
+    def encode(self, text: str) -> list[int]:
+        ids = self._from_known(text) or self.tokenizer._encode_rendered(text)
+        for name, token in _parting_ends(self.tokenizer).items():
+            if name in text and token in ids:
+                self.text = text[: text.rindex(name) + len(name)]
+                self.ids, self.end = ids[: len(ids) - ids[::-1].index(token)], name
+        return ids
+
+    def _from_known(self, text: str) -> list[int] | None:
+        if not self.text or not text.startswith(self.text):
+            return None
+        rest = self.tokenizer._encode_rendered(self.end + text.removeprefix(self.text))
+        return self.ids + rest[1:] if rest[:1] == self.ids[-1:] else None
+
+
+@functools.lru_cache(8)
+def _parting_ends(tokenizer: Tokenizer) -> dict[str, int]:
+    """The end tokens at which the tokenizer always splits a text, and which stand for nothing else."""
+    added = tokenizer.backend.get_added_tokens_decoder()
+    ends = {number: added[number] for number in tokenizer.end_ids if number in added}
+    return {
+        token.content: number
+        for number, token in ends.items()
+        if token.special and not token.normalized and not token.single_word and number != tokenizer._unknown_id
+    }
+
+
 def is_answer(message: Message) -> bool:
     """An assistant's turn with `weight` 0 is only context, as in OpenAI's fine-tuning files."""
     return message["role"] == "assistant" and message.get("weight") != 0
@@ -40,10 +77,11 @@ def is_answer(message: Message) -> bool:
 def encode_turns(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Example]:
     """Usually one example. A template that rewrites earlier turns, as Qwen3's does, needs a new one at each rewrite."""
     examples: list[Example] = []
+    encoder = _Encoder(tokenizer)
     for number, message in enumerate(messages):
         if not is_answer(message):
             continue
-        prompt, answer = encode_answer(tokenizer, messages[:number], message)
+        prompt, answer = _encode_answer(encoder, messages[:number], message)
         if not examples or prompt[: len(examples[-1].ids)] != examples[-1].ids:
             examples.append(Example([], []))
         example = examples[-1]
@@ -54,12 +92,18 @@ def encode_turns(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Exam
 
 def encode_answer(tokenizer: Tokenizer, history: Sequence[Message], message: Message) -> tuple[list[int], list[int]]:
     """The ids that generation feeds after `history`, and those that it should then write, with the end token."""
+    return _encode_answer(_Encoder(tokenizer), history, message)
+
+
+def _encode_answer(encoder: _Encoder, history: Sequence[Message], message: Message) -> tuple[list[int], list[int]]:
+    tokenizer = encoder.tokenizer
     if message.get("tool_calls") and "tool_calls" not in default_template(tokenizer.settings):
         raise UserError(f"Message {len(history) + 1} has tool_calls, which this model's chat template leaves out.")
     prompt_text = _prompt_text(tokenizer, history)
     answer_text = _answer_text(tokenizer, history, message, prompt_text)
-    prompt = tokenizer._encode_rendered(prompt_text)
-    answer = _ids_after(tokenizer, prompt_text, prompt, answer_text)
+    prompt, whole = encoder.encode(prompt_text), encoder.encode(prompt_text + answer_text)
+    is_parted = whole[: len(prompt)] == prompt
+    answer = whole[len(prompt) :] if is_parted else _ids_apart(tokenizer, answer_text)
     return prompt, _through_end(tokenizer, answer, [*history, message])
 
 
@@ -89,12 +133,8 @@ def _answer_text(tokenizer: Tokenizer, history: Sequence[Message], message: Mess
     )
 
 
-def _ids_after(tokenizer: Tokenizer, before: str, before_ids: list[int], text: str) -> list[int]:
-    """The ids of `text` where it follows `before`, whose own ids stay as they are."""
-    whole = tokenizer._encode_rendered(before + text)
-    if whole[: len(before_ids)] == before_ids:
-        return whole[len(before_ids) :]
-    # A token spans the join. Alone, the text might gain the space that some tokenizers put at a start.
+def _ids_apart(tokenizer: Tokenizer, text: str) -> list[int]:
+    """For an answer that would merge with its header. Alone, it might gain a tokenizer's opening space."""
     for anchor in ANCHORS:
         anchor_ids, whole = tokenizer._encode_rendered(anchor), tokenizer._encode_rendered(anchor + text)
         if anchor_ids and whole[: len(anchor_ids)] == anchor_ids:
