@@ -6,16 +6,20 @@ import io
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from train.cli import generate, options
+from train.recipe.schema import Recipe
 from train.terminal import say, show
 from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from transformer.inference.conversation import Conversation
+    from transformer.model import Model
 
+GREETING = "Hello!"
 SETTINGS = (
     *("max_new_tokens", "stop", "repetition_penalty", "folder_settings"),
     *("temperature", "top_k", "top_p", "min_p", "seed"),
@@ -105,6 +109,28 @@ def _from_pipe(conversation: "Conversation") -> None:
             _show_reply(conversation, text, threading.Event())
         except UserError as error:
             raise UserError(f"Line {number} of the input: {error}") from None
+
+
+def first_question(recipe: Recipe) -> str | None:
+    """Something to ask a model that this recipe has trained, if its data is chats. It is only a suggestion."""
+    from train.data.corpus import Source
+    from train.data.records import reading_of
+
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(UserError, OSError):
+        source = Source(recipe.val_data or recipe.data, reading_of(recipe))
+        if source.prepared is not None:
+            return None if source.prepared.gaps is None else GREETING
+        first = next(source.documents(), None)
+        if first is not None and first.messages is not None:
+            asked = (message["content"] for message in first.messages if message["role"] == "user")
+            return next((text for text in asked if len(text) <= 200), GREETING)
+    return None
+
+
+def show_sample(model: "Model", question: str) -> None:
+    with contextlib.suppress(UserError):  # it may not fit the context, and the run has ended well all the same
+        (reply,) = model.generate(question, chat=True, temperature=0)
+        show(f"\nSample:\n> {question}\n{reply.text}\n")
 
 
 def run(args: argparse.Namespace) -> None:

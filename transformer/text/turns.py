@@ -45,7 +45,7 @@ class _Encoder:
     def encode(self, text: str) -> list[int]:
         ids = self._from_known(text) or self.tokenizer._encode_rendered(text)
         for name, token in _parting_ends(self.tokenizer).items():
-            if name in text and token in ids:
+            if text.count(name) == ids.count(token) > 0:
                 self.text = text[: text.rindex(name) + len(name)]
                 self.ids, self.end = ids[: len(ids) - ids[::-1].index(token)], name
         return ids
