@@ -109,7 +109,8 @@ def hidden(p, rows, c, encoded=None):
         layer = jax.tree.map(lambda w, i=index: w[i], p["blocks"])
         if c.relative_buckets:
             layer["attn"]["relative"] = p["relative"]
-        own = {name: value[index % len(value)] for name, value in vars(c).items() if isinstance(value, tuple)}
+        patterns = {name: value for name, value in vars(c).items() if isinstance(value, tuple) and name != "labels"}
+        own = {name: value[index % len(value)] for name, value in patterns.items()}
         x = block(layer, x, c.replace(**own), encoded, index == 0)
     return norm(p["final_norm"], x, c) if c.final_norm else x
 

@@ -13,7 +13,7 @@ from jaxtyping import Int
 from transformer.config import Config, pooling_of
 from transformer.errors import UserError
 from transformer.text.tokenizer import Tokenizer
-from transformer.text.truncation import kept_ids
+from transformer.text.truncation import check_texts, kept_ids
 from transformer.text.words import word_of_tokens, word_starts
 
 QUESTION_WINDOW, TAG_WINDOW, OVERLAP = 384, 512, 128  # in tokens; SQuAD's published figures use the first and last
@@ -168,8 +168,7 @@ class TaskEncoder:
         return windows
 
     def _with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-        for text in texts:
-            self.tokenizer.check_characters(text)
+        check_texts(self.tokenizer, texts)
         return _encode(self.tokenizer.backend, texts)
 
     def _room(self, template: Template, least: int) -> int:

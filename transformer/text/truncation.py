@@ -17,11 +17,15 @@ WIDEST = 2**18  # only one unbroken word can make a window grow this far, and it
 Token = tuple[int, int]  # where it starts in the text, and its id
 
 
+def check_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> None:
+    """`check_characters`, with one notice for them all."""
+    tokenizer.check_characters("".join(set().union(*texts)))
+
+
 def kept_ids(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> list[list[int]]:
     """Each text's ids. Of a long one, only the `count` at the end that the tokenizer keeps when it cuts."""
     short = [text for text in texts if len(text) <= WINDOW]
-    for text in short:
-        tokenizer.check_characters(text)
+    check_texts(tokenizer, short)
     whole = iter(tokenizer.encode_batch(short))
     part = last_ids if tokenizer.settings.get("truncation_side") == "left" else first_ids
     return [next(whole) if len(text) <= WINDOW else part(tokenizer, text, count) for text in texts]

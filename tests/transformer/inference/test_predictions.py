@@ -24,7 +24,7 @@ def task_model(head, labels=(), **changes):
 
 def expected_logits(model, tokens):
     p, c = reference.wide(model.params), model.config
-    x = reference.hidden(p, p["embed"]["tokens"][tokens], c.replace(head="none", labels=()))
+    x = reference.hidden(p, p["embed"]["tokens"][tokens], c)
     if c.head not in ("tagger", "span"):
         x = {"first": x[0], "mean": x.mean(0), "last": x[-1]}[c.head_pooling or ("last" if c.causal else "first")]
     if c.head_layer != "none":
