@@ -42,8 +42,10 @@ def put_head(opened: Opened, head: str, labels: Sequence[str], key: PRNGKeyArray
     """`head_config` for a whole model. Its last layer is new. A pretrained one before that is kept: BERT's pooler."""
     old, tokenizer, details, read_old = opened
     config = head_config(old, details, head, labels)
-    if config == old:  # a number that is trained as one is no longer log-odds
-        return config, tokenizer, {name: value for name, value in details.items() if name != "reranker"}, read_old
+    if head == old.head == "regression" and len(labels) == len(old.labels) == 1:
+        return config, tokenizer, _body_details(details), read_old  # one number, under whatever name
+    if config == old:
+        return opened
 
     def read(dtype: str, mesh: Mesh | None) -> Params:
         params = dict(read_old(dtype, mesh))

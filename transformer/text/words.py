@@ -27,7 +27,7 @@ def word_starts(text: str, encoding: tokenizers.Encoding) -> Bool[np.ndarray, "T
         if index and start < last_end:  # more bytes of the same character
             begins[index] = False
         elif not piece.strip():  # a space on its own begins the word that follows it at once
-            begins[index] = bool(text[end : end + 1].strip())
+            begins[index] = piece in ("", " ") and bool(text[end : end + 1].strip())
         elif index and begins[index - 1] and last_character.isspace() and not piece[0].isspace():
             begins[index] = False
         else:

@@ -58,7 +58,8 @@ def test_classify_keeps_the_order_and_counts_what_it_cuts():
         close(label.logits, logits)
         close(label.probability, reference.softmax(logits).max())
         assert label.label == NAMES[logits.argmax()]
-    assert model.classify("") == labels[2:] and model.classify([]) == []
+    close([label.logits for label in model.classify("")], [labels[2].logits])
+    assert model.classify([]) == []
 
 
 def test_several_labels_and_numbers():
@@ -83,7 +84,7 @@ def test_a_long_text_is_tagged_to_its_end():
 
 
 def test_the_answer_is_the_best_span_of_any_window():
-    model, context = task_model("span"), "the grass is green . Answer : 12 is playing é " * 3
+    model, context = task_model("span"), "the grass is green . Answer : 12 is playing é . green : the é is grass 21 Answer"
     (windows,), _ = TaskEncoder(WORDPIECE, model.config, {}, 16).questions(["is"], [context])
     spans = []
     for window in windows:

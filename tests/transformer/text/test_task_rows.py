@@ -44,6 +44,11 @@ def test_running_text_has_the_words_that_training_marks(tokenizer):
     assert np.array_equal(running.words >= 0, (split.words >= 0) | (split.inner >= 0))
 
 
+def test_a_line_break_is_not_the_first_token_of_a_word():
+    ((_, spans),) = TaskEncoder(BYTE_LEVEL, CONFIG, {}).running_texts(["the\ngrass"])
+    assert spans[:, 0].tolist() == [0, 4]
+
+
 def test_windows_overlap_and_locate_only_whole_answers():
     context = "the grass is green . the grass is playing"
     (windows,), cut = TaskEncoder(WORDPIECE, CONFIG, {}, 10).questions(["is"], [context])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import tokenizers
-from tokenizers import AddedToken, models, pre_tokenizers
+from tokenizers import models, pre_tokenizers
 
 from transformer.convert.hf.tokenizer_classes import CLASSES, Settings, token_text
 from transformer.errors import UserError
@@ -19,7 +19,7 @@ def read_vocabulary(folder: Path, class_name: str, settings: Settings) -> str | 
         return None
     settings = {**known.tokens, **settings}
     if known.model is models.WordPiece and (folder / WORD_PIECES).is_file():
-        pieces = {piece: number for number, piece in enumerate(_lines(folder / WORD_PIECES))}
+        pieces = {piece: number for number, piece in enumerate(_lines(folder / WORD_PIECES)) if piece}
         unknown = token_text(settings["unk_token"])
         if unknown not in pieces:
             return None
@@ -33,10 +33,6 @@ def read_vocabulary(folder: Path, class_name: str, settings: Settings) -> str | 
         return None
     for name, step in known.steps(backend, settings).items():
         setattr(backend, name, step)
-    names = [token_text(settings[role]) for role in known.tokens]
-    backend.add_tokens(
-        [AddedToken(name, special=True) for name in names if backend.token_to_id(name or "") is not None]
-    )
     return backend.to_str()
 
 
