@@ -55,7 +55,7 @@ class Template:
         sample = "a"
         if not _encode(backend, [sample])[0].ids:  # a vocabulary of other characters
             sample = next(token for token in backend.get_vocab() if _encode(backend, [token])[0].ids)
-        encoding = backend.encode(*[sample] * count)
+        encoding = backend.encode(sample, sample if count == 2 else None)
         self.pieces: list[tuple[int | None, int, int]] = []  # which text, or else a special token's id; the type
         text = -1
         length = len(_encode(backend, [sample])[0])

@@ -38,7 +38,8 @@ def read_vocabulary(folder: Path, class_name: str, settings: Settings) -> str | 
 
 def _byte_pairs(folder: Path) -> models.BPE:
     tokens = read_json(folder / TOKENS)
-    merges = [tuple(line.split(" ")) for line in _lines(folder / MERGES) if line and not line.startswith("#version")]
+    lines = [line for line in _lines(folder / MERGES) if line and not line.startswith("#version")]
+    merges = [(first, second) for first, _, second in (line.partition(" ") for line in lines)]
     try:
         return models.BPE(tokens, merges)
     except Exception as error:  # the library raises nothing narrower
