@@ -166,10 +166,12 @@ def test_a_published_reranker_keeps_its_scale(tmp_path):
 
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     pairs = [("Who lives in Berlin?", "3.5 million people do."), ("Who lives in Berlin?", "Cats nap.")]
-    model = tj.load(name)
-    model.save(tmp_path / "out", format="hf")
-    for source in (name, str(tmp_path / "out")):
-        close([label.score for label in model.classify(pairs)], CrossEncoder(source).predict(pairs).tolist(), 1e-4)
+    published = CrossEncoder(name)
+    published.save_pretrained(str(tmp_path / "saved"))  # which moves its activation out of config.json
+    tj.load(tmp_path / "saved").save(tmp_path / "out", format="hf")
+    scores = [label.score for label in tj.load(name).classify(pairs)]
+    for ranker in (published, CrossEncoder(str(tmp_path / "out"))):
+        close(scores, ranker.predict(pairs).tolist(), 1e-4)
     assert read_json(tmp_path / "out/config.json")["problem_type"] is None
 
     edit_json(tmp_path / "out/config.json", problem_type="regression")

@@ -16,7 +16,7 @@ from transformer.config import Config, pooling_of
 from transformer.convert.hf import hub
 from transformer.convert.hf.families import other_settings, read_config, write_config
 from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
-from transformer.convert.hf.sentence import SENTENCE_FILES, read_pooling, write_pooling
+from transformer.convert.hf.sentence import SENTENCE_FILES, read_cross_encoder, read_pooling, write_pooling
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import is_reranker, number_keys
 from transformer.convert.hf.tokenizer_files import (
@@ -88,9 +88,11 @@ def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) ->
         tokenizer.settings["end_ids"] = end_ids(generation.get("eos_token_id", settings.get("eos_token_id")), folder)
 
     others = {key: value for key, value in other_settings(family, settings).items() if key not in GENERATION_KEYS}
+    if config.has_task_head:
+        others |= read_cross_encoder(folder)
     details = {
         "family": family.name,
-        "pooling": read_pooling(folder),
+        "pooling": None if config.has_task_head else read_pooling(folder),
         "config": _beyond(others, _token_ids(tokenizer, config) | family.write(config)),
         "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
         "reranker": is_reranker(config, settings),

@@ -3,6 +3,7 @@
 `embed` and export refuse a pooling that has "unsupported"; the model itself still loads.
 """
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,16 @@ def read_pooling(folder: Path) -> dict[str, Any] | None:
         return None
     pooling = {"mode": "mean", "normalize": False}
     return pooling | _read_steps(folder) | _read_encoder(folder) | _read_prompts(folder)
+
+
+def read_cross_encoder(folder: Path) -> dict[str, Any]:
+    """For a model with a task head, which has no pooling: its activation, as the key of config.json that holds one."""
+    declared = read_optional(folder / MODEL_CONFIG)
+    has_more_steps = (folder / MODULES).exists() and len(read_json(folder / MODULES, list)) > 1
+    if has_more_steps or declared.get("default_prompt_name"):
+        warnings.warn(f"The sentence-transformers steps and prompt of {folder} are not applied.", stacklevel=2)
+    activation = optional(declared, "activation_fn", str, folder / MODEL_CONFIG)
+    return {} if activation is None else {"sentence_transformers": {"activation_fn": activation}}
 
 
 def _read_steps(folder: Path) -> dict[str, Any]:
