@@ -122,7 +122,7 @@ def test_no_checkpoint_appears_before_its_frozen_weights(runs, copy, corpus, mon
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     settings = tuning(corpus, copy, out=copy / "new")
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):
         patch.setattr(checkpoint, "_seal", full)
         fit(settings)
     assert not [*copy.glob("new/*frozen*"), *copy.glob("new/checkpoints/*")]
