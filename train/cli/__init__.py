@@ -18,7 +18,10 @@ from typing import NoReturn
 from train.terminal import say
 from transformer.errors import UserError, suggest
 
-COMMANDS = ("train", "prepare", "generate", "eval", "embed", "export", "compare", "trace", "plan", "bench")
+COMMANDS = (
+    *("train", "prepare", "generate", "chat", "predict", "eval"),
+    *("embed", "export", "compare", "trace", "plan", "bench"),
+)
 SHORTHANDS = {"lr": "learning-rate", "wd": "weight-decay", "layers": "num-layers", "heads": "num-heads"}
 MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 

@@ -1,4 +1,4 @@
-"""Measure loss, perplexity and bits per byte on texts or pairs, or accuracy on last words."""
+"""Measure a model on data: its loss, and its perplexity, accuracy, F1 or exact match."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,8 @@ from transformer.settings import warn_idle
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_settings(parser, ("data", *options.READING, "source_field", "target_field"), required=["data"])
+    fields = ("label_field", "source_field", "target_field")
+    options.add_settings(parser, ("data", *options.READING, *fields), required=["data"])
     parser.add_argument("--window", type=int, metavar="N", help="tokens of context; default: the model's, up to 1,024")
     parser.add_argument("--stride", type=int, metavar="N", help="tokens between windows; default: half a window")
     parser.add_argument("--last-word", action="store_true", help="predict each record's last word, as in LAMBADA")
@@ -34,6 +35,8 @@ def _last_words(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     from train.tools.evaluate import last_word
 
     _note_idle_flags(args, chosen.parse_special)
+    if chosen.label_field is not None:
+        warn_idle({"--label-field": "--last-word reads no labels"})
     if chosen.source_field is not None or chosen.target_field is not None:
         raise UserError("--last-word reads single texts, and not pairs. Leave out --source-field and --target-field.")
     reading = dataclasses.replace(reading_of(chosen), parse_special=False)
@@ -49,11 +52,22 @@ def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     from train.objectives.language import refuse_pair_fields
     from train.tools.eval_pairs import evaluate_pairs
     from train.tools.eval_reading import pairs_for, reading_for
+    from train.tools.eval_tasks import TaskFiles, evaluate_task
     from train.tools.evaluate import evaluate
 
-    reading = reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args))
-    source = Source(chosen.data, reading)  # a wrong path need not wait for the model
+    with warnings.catch_warnings(action="ignore"):  # a wrong path need not wait for the model
+        Source(chosen.data, reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args)))
     model = options.load_model(args)
+    if model.config.has_task_head:
+        if chosen.source_field is not None or chosen.target_field is not None:
+            raise UserError("--source-field and --target-field are an encoder-decoder's. Use --text-field A,B.")
+        if args.stride is not None:
+            warn_idle({"--stride": "a task's windows have a fixed overlap"})
+        return evaluate_task(model, TaskFiles(args.model, chosen), args.window)
+    if chosen.label_field is not None:
+        warn_idle({"--label-field": f"{args.model} has no head for a task, so it is scored as a language model"})
+    reading = reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args))
+    source = Source(chosen.data, reading)
     if model.config.encoder_layers:
         if args.stride is not None:
             warn_idle({"--stride": "each pair is scored in one piece"})

@@ -1,9 +1,12 @@
 """Flags that several commands share."""
 
 import argparse
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from train.data.files import find_files
 from train.recipe.parts import read_parts
 from train.recipe.reading import CODE_KEYS, PartNames, built_in, find_recipe, parse, read_typed
 from train.recipe.schema import FIELDS, Recipe
@@ -50,6 +53,12 @@ def typed_settings(args: argparse.Namespace) -> dict[str, Any]:
 def settings(args: argparse.Namespace) -> Recipe:
     """The settings of a command that has no recipe, checked as a recipe's are."""
     return Recipe().replace(**unflatten(parse(typed_settings(args), FIELDS), "."))
+
+
+def data_files(chosen: Recipe) -> list[Path]:
+    """A wrong path need not wait for the model. Reading the files gives their notices."""
+    with warnings.catch_warnings(action="ignore"):
+        return find_files(chosen.data, chosen.encoding)
 
 
 def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) -> None:

@@ -32,6 +32,10 @@ TEXTS = ("text", *LIKELY)
 ID = re.compile(r"|#|(.*[\W_])?(id|idx|index|uid|guid|uuid|qid)\d?|unnamed: \d+|__index_level_\d+__")
 
 
+class NoFieldError(UserError):
+    """A field that the records do not have."""
+
+
 def named_texts(text_field: str | None) -> list[str]:
     """The names in `--text-field a,b`, after the whole of it, which may be one field's name."""
     return [] if text_field is None else [text_field, *text_field.split(",")]
@@ -87,7 +91,7 @@ def find_label(rows: Sequence[Row], label_field: str | None, usual: Sequence[str
 
 def no_label(rows: Sequence[Row], name: str = "label") -> UserError:
     first = rows[0]
-    return UserError(f"{first.where}: there is no field {name!r}. Choose with --label-field from: {first.listing}.")
+    return NoFieldError(f"{first.where}: there is no field {name!r}. Choose with --label-field from: {first.listing}.")
 
 
 def typed_texts(first: Row, text_field: str, widths: Sequence[int]) -> list[str]:
@@ -96,7 +100,7 @@ def typed_texts(first: Row, text_field: str, widths: Sequence[int]) -> list[str]
     for name in names:
         key = first.find(name)
         if key is None:
-            raise UserError(
+            raise NoFieldError(
                 f"{first.where}: there is no field {name!r}. Choose with --text-field from: {first.listing}."
             )
         found.append(key)

@@ -1,8 +1,9 @@
 """CoNLL files: a word and its tag in each line, and an empty line after each sentence."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from transformer.errors import UserError
 
 COMMENT = re.compile(r"# ?[\w.]+( \w+)? ?[=:] |# (newdoc|newpar|id)\b")
 UNIVERSAL_WIDTH = 10  # CoNLL-U has a number, the word, its lemma and its part of speech, and six more
+SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 WORDS = ("token", "tokens", "word", "words")
 TAGS = ("tags", "ner_tags", "labels", "label", "tag", "ner", "upos", "pos_tags")
 
@@ -27,8 +29,18 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(" ") for cell in re.split("\t+" if "\t" in line else " +", line)] if line else []
 
 
-def read_conll(path: Path, encoding: str | None) -> Iterator[list[Line]]:
-    """The word is the first column and the tag the last."""
+def looks_like_conll(path: Path, encoding: str | None, tags: Collection[str]) -> bool:
+    """Whether its name says so, or its lines end in tags. Otherwise each line is a sentence."""
+    if files.suffix(path) in SUFFIXES:
+        return True
+    lines = itertools.islice(files.read_aligned_lines(path, encoding), 200)
+    rows = [cells for line in lines if not COMMENT.match(line) and (cells := _cells(line))]
+    tagged = [len(cells) > 1 and (cells[-1] in tags or bool(re.fullmatch(r"O|[BI]-\S+", cells[-1]))) for cells in rows]
+    return sum(tagged) > 0.8 * len(rows)
+
+
+def read_conll(path: Path, encoding: str | None, with_tags: bool = True) -> Iterator[list[Line]]:
+    """The word is the first column and the tag the last. Without tags, a word may stand alone."""
     lines = [
         (number, _cells(line))
         for number, line in enumerate(files.read_aligned_lines(path, encoding), 1)
@@ -43,6 +55,8 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[list[Line]]:
             if sentence:
                 yield sentence
             sentence = []
+        elif len(cells) == 1 and not with_tags:
+            sentence.append(Line(number, cells[0], ""))
         elif len(cells) == 1:
             raise UserError(f"{path}, line {number}: {cells[0][:40]!r} stands alone. A line needs a word and its tag.")
         elif len(cells) != width:

@@ -19,6 +19,7 @@ from transformer.errors import UserError
 
 DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+RECORD_KEYS = {"context", "text", "tokens", "paragraphs", "chosen", "messages", "conversations"}
 
 
 class NamedClass(int):
@@ -120,7 +121,7 @@ def _json(path: Path, encoding: str | None, by_line: bool) -> Iterator[Row]:
 def _unwrapped(whole: dict[str, Any], path: Path) -> list[tuple[str, Any]]:
     """The records of a file like {"version": 1, "data": [...]}. Nothing, if the object is a record itself."""
     lists = [key for key, items in whole.items() if isinstance(items, list) and items and isinstance(items[0], dict)]
-    if not lists or {"context", "text", "tokens", "paragraphs"} & set(map(plain, whole)):
+    if not lists or RECORD_KEYS.intersection(map(plain, whole)):
         return []
     if len(lists) > 1:
         raise UserError(f"{path} has several lists of records: {', '.join(lists)}. Give each a file of its own.")

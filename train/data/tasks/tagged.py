@@ -14,7 +14,7 @@ from train.data.corpus import Source
 from train.data.fields import plain
 from train.data.records import Reading
 from train.data.tasks import columns
-from train.data.tasks.conll import TAGS, WORDS, read_conll
+from train.data.tasks.conll import TAGS, WORDS, looks_like_conll, read_conll
 from train.data.tasks.labelled import label_text
 from train.data.tasks.names import Placed, distinct_names, folded, match_names
 from train.data.tasks.rows import Row, format_of, read_rows, structure, text_paths
@@ -35,9 +35,10 @@ class Tagged:
         return zip(self.tags, self.lines or [self.where] * len(self.tags), strict=True)
 
 
-def read_tagged(source: Source, label_field: str | None = None) -> list[Tagged]:
+def read_tagged(source: Source, label_field: str | None = None, *, with_tags: bool = True) -> list[Tagged]:
     with source.notices.gathered():
-        examples = [each for path in text_paths(source) for each in _read(path, source.reading, label_field)]
+        paths = text_paths(source)
+        examples = [each for path in paths for each in _read(path, source.reading, label_field, with_tags)]
     if not examples:
         raise UserError(f"{source.name} holds no tagged words.")
     return [dataclasses.replace(example, tags=_with_beginnings(example.tags)) for example in examples]
@@ -66,27 +67,49 @@ def is_conll(path: Path, reading: Reading, label_field: str | None = None) -> bo
     return not has_header or not (" " in below or "[" in below)
 
 
+def holds_words(source: Source, tags: Sequence[str]) -> bool:
+    """Whether a tagger's input is split into words already. If not, it is running text."""
+    reading, signs = source.reading, _signs(source.reading, None)
+
+    def is_split(path: Path) -> bool:
+        if is_conll(path, reading):
+            return looks_like_conll(path, reading.encoding, tags)
+        rows = read_rows(path, format_of(path, reading, signs), reading.encoding, signs)
+        field = rows[0].find(*([reading.text_field] if reading.text_field else SENTENCES)) if rows else None
+        return field is not None and (plain(field) in WORDS or isinstance(rows[0].get(field), list))
+
+    with warnings.catch_warnings(action="ignore"):  # reading the files will give them
+        forms = {is_split(path): path for path in text_paths(source)}
+    if len(forms) > 1:
+        raise UserError(f"{forms[True]} holds lists of words, and {forms[False]} running text. Give one kind.")
+    return True in forms
+
+
 def _signs(reading: Reading, label_field: str | None) -> list[str]:
     return [*filter(None, (label_field, reading.text_field)), *SENTENCES, *WORDS, *TAGS]
 
 
-def _read(path: Path, reading: Reading, label_field: str | None) -> Iterator[Tagged]:
+def _read(path: Path, reading: Reading, label_field: str | None, with_tags: bool) -> Iterator[Tagged]:
     if is_conll(path, reading, label_field):
         if label_field is not None or "text_field" in reading.given():
             warnings.warn(f"{path} has no fields: its first column is the word, and its last the tag.", stacklevel=2)
-        for sentence in read_conll(path, reading.encoding):
+        for sentence in read_conll(path, reading.encoding, with_tags):
             numbers, words, tags = zip(*sentence, strict=True)
             lines = tuple(f"{path}, line {number}" for number in numbers)
-            yield Tagged(words, tags, lines[0], {"tokens": list(words), "tags": list(tags)}, lines)
+            fields = {"tokens": list(words), "tags": list(tags)} if any(tags) else {"tokens": list(words)}
+            yield Tagged(words, tags, lines[0], fields, lines)
         return
     signs = _signs(reading, label_field)
     rows = read_rows(path, format_of(path, reading, signs), reading.encoding, signs)
     if not rows:
         return
+    word_field = find_words(rows[0], reading.text_field)
+    if not with_tags:
+        yield from (Tagged(words_in(row, word_field), (), row.where, row.fields) for row in rows)
+        return
     tag_field = columns.find_label(rows, label_field, TAGS)
     if tag_field is None:
         raise columns.no_label(rows, "tags")
-    word_field = find_words(rows[0], reading.text_field)
     for row in rows:
         words = words_in(row, word_field)
         tags = tuple(label_text(tag, row.where) for tag in _items(row, tag_field))
