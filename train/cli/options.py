@@ -39,6 +39,8 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, 
             style = {"metavar": "DIR" if key == "out" else "MODEL"}
         elif key in ("data", "val_data"):
             style = {"nargs": "+", "action": "extend", "metavar": "PATH"}
+        elif key == "mix":
+            style = {"nargs": "+", "action": "extend", "metavar": "WEIGHT"}
         text = field.metadata["help"].partition("; none")[0] if key in required else field.metadata["help"]
         flag = "--" + key.replace("_", "-")
         groups[section].add_argument(
