@@ -17,31 +17,58 @@ from transformer.errors import UserError, suggest
 from transformer.parts import Params, Spec
 from transformer.weights.spec import model_spec
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "expert", "sequence", "tensor")  # from the least traffic to the most
+ALWAYS = ("data", "fsdp", "tensor")  # a mesh of ours has the other axes only if they split something
 Rules = Mapping[str | None, tuple[str, ...]]  # for each logical axis, the mesh axes that split it
 UserRules = Mapping[str, str | Sequence[str] | None]
+Logical = str | tuple[str, ...] | None  # a tuple is split by the mesh axes of all its names
 RULES: Rules = {
-    "batch": ("data", "fsdp"),
-    "embed": ("fsdp",),
+    "batch": ("data", "fsdp", "expert"),
+    "length": ("sequence",),
+    "embed": ("fsdp", "expert", "sequence"),
+    "experts": ("expert",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
+INPUT_ROWS = ("data", "fsdp")  # a batch arrives split by these, and the model splits it further
 
 
-def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1, *, devices: Sequence[Any] | None = None) -> Mesh:
-    """A (data, fsdp, tensor) mesh over all devices. `data=None` takes what the other two leave."""
+def make_mesh(
+    data: int | None = None,
+    fsdp: int = 1,
+    tensor: int = 1,
+    *,
+    sequence: int = 1,
+    expert: int = 1,
+    devices: Sequence[Any] | None = None,
+) -> Mesh:
+    """A mesh over all devices. `data=None` takes what the other axes leave."""
     devices = jax.devices() if devices is None else devices
-    if min(fsdp, tensor, 1 if data is None else data) < 1:
-        raise UserError(f"Mesh sizes must be at least 1, got data={data}, fsdp={fsdp}, tensor={tensor}.")
-    shape = (data or max(1, len(devices) // (fsdp * tensor)), fsdp, tensor)
+    asked = {
+        "data": 1 if data is None else data,
+        "fsdp": fsdp,
+        "expert": expert,
+        "sequence": sequence,
+        "tensor": tensor,
+    }
+    sizes = {name: size for name, size in asked.items() if name in ALWAYS or size != 1}
+    if min(sizes.values()) < 1:
+        raise UserError(f"Mesh sizes must be at least 1, got {_in_words(sizes, ', ')}.")
+    if data is None:
+        sizes["data"] = max(1, len(devices) // math.prod(sizes.values()))
+    shape = tuple(sizes.values())
     if math.prod(shape) != len(devices):
         raise UserError(
-            f"The mesh data={shape[0]} x fsdp={fsdp} x tensor={tensor} needs {math.prod(shape)} devices, "
+            f"The mesh {_in_words(sizes, ' x ')} needs {math.prod(shape)} devices, "
             f"but there are {len(devices)}. Choose sizes whose product is {len(devices)}."
         )
     grid = _wired(shape, devices) if devices[0].platform == "tpu" else np.array(devices).reshape(shape)
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(shape))
+
+
+def _in_words(sizes: Mapping[str, int], between: str) -> str:
+    return between.join(f"{name}={size}" for name, size in sizes.items())
 
 
 def count_slices(devices: Sequence[Any]) -> int:
@@ -49,7 +76,7 @@ def count_slices(devices: Sequence[Any]) -> int:
     return len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
 
 
-def _wired(shape: tuple[int, int, int], devices: Sequence[Any]) -> np.ndarray:
+def _wired(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
     """TPU chips laid out along their wiring. The axes with the least traffic run between slices."""
     slices = count_slices(devices)
     if slices == 1:
@@ -61,13 +88,15 @@ def _wired(shape: tuple[int, int, int], devices: Sequence[Any]) -> np.ndarray:
     return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
 
 
-def _mesh_axes(mesh: Mesh | AbstractMesh, axis: str | None, rules: Rules = RULES) -> tuple[str, ...]:
+def _mesh_axes(mesh: Mesh | AbstractMesh, axis: Logical, rules: Rules = RULES) -> tuple[str, ...]:
     """The mesh axes that split a logical one. Inside `shard_map`, its own axes have done so already."""
-    return tuple(n for n in rules.get(axis, ()) if mesh.shape.get(n, 1) > 1 and n not in mesh.manual_axes)
+    logical = axis if isinstance(axis, tuple) else (axis,)
+    ruled = [name for each in logical for name in rules.get(each, ())]
+    return tuple(n for n in ruled if mesh.shape.get(n, 1) > 1 and n not in mesh.manual_axes)
 
 
 def partition(
-    mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None], rules: Rules = RULES
+    mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[Logical], rules: Rules = RULES
 ) -> PartitionSpec:
     """Mesh axes for an array's leading logical axes. One that does not divide evenly is replicated."""
     entries: list[tuple[str, ...] | None] = []
@@ -83,7 +112,7 @@ def partition(
 
 def _rules_for(mesh: Mesh, given: UserRules | None) -> Rules:
     """Our rules, with the user's in place of those that they name."""
-    rules = dict(RULES)
+    rules = {**RULES, "batch": INPUT_ROWS}
     for axis, names in (given or {}).items():
         rules[axis] = (names,) if isinstance(names, str) else tuple(names or ())
         for name in rules[axis]:
@@ -92,7 +121,7 @@ def _rules_for(mesh: Mesh, given: UserRules | None) -> Rules:
     if mesh.size > 1 and not given and not set(mesh.axis_names) & set(AXES):
         raise UserError(
             f"No sharding rule matches the mesh's axes {mesh.axis_names}, so nothing would be split. Name them from "
-            f"{AXES}, or say what each splits, as in param_shardings(config, mesh, rules="
+            f"{ALWAYS}, or say what each splits, as in param_shardings(config, mesh, rules="
             f"{{'batch': {mesh.axis_names[0]!r}, 'heads': ..., 'mlp': ..., 'vocab': ..., 'embed': ...}})."
         )
     return rules
@@ -148,7 +177,7 @@ def mesh_of(x: Array) -> AbstractMesh | None:
     return mesh if free.intersection(AXES) and not mesh.explicit_axes else None
 
 
-def splitting(x: Array, axis: str | None, size: int = 0) -> tuple[tuple[str, ...], int]:
+def splitting(x: Array, axis: Logical, size: int = 0) -> tuple[tuple[str, ...], int]:
     """The mesh axes around x that split a logical axis of this size, and into how many parts."""
     mesh = mesh_of(x)
     if mesh is None:
@@ -158,7 +187,7 @@ def splitting(x: Array, axis: str | None, size: int = 0) -> tuple[tuple[str, ...
     return (names, parts) if size % parts == 0 else ((), 1)
 
 
-def constrain(x: Array, *axes: str | None) -> Array:
+def constrain(x: Array, *axes: Logical) -> Array:
     """Pin an activation's layout, so that the partitioner moves weights rather than activations."""
     mesh = mesh_of(x)
     if mesh is None:
@@ -169,3 +198,8 @@ def constrain(x: Array, *axes: str | None) -> Array:
         entries = [*spec, *[None] * (x.ndim - len(spec))]
         spec = PartitionSpec(*(entry or PartitionSpec.UNCONSTRAINED for entry in entries))
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def splits_length(x: Array) -> bool:
+    """Whether a [B,T,...] array is split along T."""
+    return x.ndim > 1 and splitting(x, "length")[1] > 1 and splitting(x, "length", x.shape[1])[1] > 1

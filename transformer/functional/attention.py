@@ -13,11 +13,11 @@ from transformer.config import Config
 from transformer.functional.layers import Hidden, linear, normalize
 from transformer.functional.masks import Mask
 from transformer.functional.passes import LayerPass
+from transformer.kernels.arrange import by_head, by_length
 from transformer.kernels.choice import choose_kernel
 from transformer.kernels.elementwise import softmax
 from transformer.kernels.products import precision, wide_einsum
 from transformer.parts import Params
-from transformer.sharding import constrain
 
 
 def multi_head(params: Params, x: Hidden, config: Config, call: LayerPass) -> Hidden:
@@ -42,11 +42,11 @@ def attend(
     q: Float[Array, "B T H K"], k: Float[Array, "B S G K"], v: Float[Array, "B S G V"], call: LayerPass
 ) -> Float[Array, "B T H V"]:
     """Give the heads their positions, add what the cache holds, and apply the formula."""
-    q, k, v = (constrain(x.astype(call.config.dtype), "batch", None, "heads") for x in (q, k, v))
+    q, k, v = (by_head(x.astype(call.config.dtype)) for x in (q, k, v))
     q, k = call.rotate(q), call.rotate(k)
     q, k, v = call.tap("q", q), call.tap("k", k), call.tap("v", v)
     keys, values = call.remember(k, v)
-    return apply_formula(q, keys, values, call)
+    return by_length(apply_formula(q, keys, values, call))
 
 
 def apply_formula(

@@ -32,7 +32,7 @@ def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -
     if config.norm_position == "both":
         update = norm(params[f"{name}_out_norm"], update, config)
     update = call.dropout(f"{name}_out", call.tap(f"{name}_out", update))
-    x = constrain(x + update, "batch")
+    x = constrain(x + update, "batch", "length")
     return norm(norm_weights, x, config) if norm_last else x
 
 

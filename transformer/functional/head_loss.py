@@ -12,6 +12,7 @@ from transformer.config import Config
 from transformer.devices import Chip, chip_of
 from transformer.explicit import any_mesh
 from transformer.functional.forward import unembed
+from transformer.kernels.shares import shares_of
 from transformer.kernels.tables import GPU_ROWS, copy_for_shares
 from transformer.parts import Params
 from transformer.sharding import constrain, splitting
@@ -58,25 +59,26 @@ def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array,
         head["embed"] = {"tokens": params["embed"]["tokens"]}
     if jax.export.is_symbolic_dim(targets.size):  # no chunk size suits every shape
         return token_losses(unembed(head, hidden, config), targets).sum()
-    batch_axes, shares = splitting(hidden, "batch", len(hidden))
+    shares = shares_of(hidden, *targets.shape)
     vocab_ways = splitting(hidden, "vocab")[1]
     head, padded = _widen_vocabulary(head, config, _alignment(chip_of(hidden)) * vocab_ways)
-    size = chunk_tokens(chip_of(hidden), len(hidden) // shares, padded // vocab_ways)
-    if targets.size // shares <= size:
-        return _chunk_loss(head, hidden, targets, config, padded, "batch")
+    size = chunk_tokens(chip_of(hidden), len(hidden) // shares.batch_ways, padded // vocab_ways)
+    if targets.size // shares.count <= size:
+        return _chunk_loss(head, hidden, targets, config, padded, "batch", "length")
 
     # Each share of the batch gets a head of its own. So the loop needs no collective, and the heads'
     # gradients are summed once, after it.
     def for_each_share(path: Any, weight: Array) -> Array:
         if path[-1].key != "tokens":
-            return constrain(jax.lax.broadcast(weight, (shares,)), "batch")
+            return constrain(jax.lax.broadcast(weight, (shares.count,)), shares.axis)
         return copy_for_shares(weight.astype(config.dtype), shares, "vocab")
 
     heads = jax.tree.map_with_path(for_each_share, head)
-    chunks = in_chunks(hidden.reshape(shares, -1, hidden.shape[-1]), targets.reshape(shares, -1), size)
+    chunks = in_chunks(shares.split(hidden), shares.split(targets), size)
     loop = functools.partial(_chunked_loss, config, padded)
+    mesh_axes, _ = splitting(hidden, shares.axis)
     with jax.named_scope("loss"):
-        return jax.vmap(loop, (0, 1, 1), spmd_axis_name=batch_axes or None)(heads, *chunks).sum()
+        return jax.vmap(loop, (0, 1, 1), spmd_axis_name=mesh_axes or None)(heads, *chunks).sum()
 
 
 def _alignment(chip: Chip) -> int:
@@ -94,10 +96,10 @@ def _widen_vocabulary(head: Params, config: Config, multiple: int) -> tuple[Para
     return jax.tree.map_with_path(widen, head), (config.vocab_size or 0) + extra
 
 
-def _chunk_loss(head: Params, hidden: Array, targets: Array, config: Config, padded: int, rows: str | None) -> Array:
-    """`rows` is the logical axis that the first axis of `hidden` is split along."""
+def _chunk_loss(head: Params, hidden: Array, targets: Array, config: Config, padded: int, *axes: str | None) -> Array:
+    """`axes` are the logical axes of `targets`."""
     logits = unembed(head, hidden, config.replace(vocab_size=padded))
-    logits = constrain(logits, rows, *[None] * (logits.ndim - 2), "vocab")
+    logits = constrain(logits, *axes, "vocab")
     size = config.vocab_size or 0
     if padded != size:
         known = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) < size

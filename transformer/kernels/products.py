@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from transformer.devices import chip_of
+from transformer.sharding import splits_length
 from transformer.weights.typed import LowRank, Transposed, TypedWeight
 
 TPU_SUBLANES = 8
@@ -76,7 +77,8 @@ def _widened_jvp(formula: str, primals: tuple[Array, Array], tangents: tuple[Arr
 
 def as_rows(x: Float[Array, "*batch D"]) -> Array:
     """A CPU is faster with one batch axis, backward pass included. A TPU would copy x to join them."""
-    return x.reshape(-1, x.shape[-1]) if chip_of(x).platform == "cpu" else x
+    stays_apart = chip_of(x).platform != "cpu" or (x.ndim > 2 and splits_length(x))
+    return x if stays_apart else x.reshape(-1, x.shape[-1])
 
 
 def spread(vector: Float[ArrayLike, " N"], x: Array) -> Array:

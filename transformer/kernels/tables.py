@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer.devices import chip_of, mesh_around
 from transformer.kernels.products import as_rows, matmul, wide_einsum
+from transformer.kernels.shares import Shares, shares_of
 from transformer.sharding import constrain, splitting
 from transformer.weights.typed import PaddedTable, Transposed
 
@@ -41,11 +42,11 @@ def table_logits(table: Float[Array, "V D"] | PaddedTable, x: Float[Array, "*bat
     return logits[..., :size].reshape(*x.shape[:-1], size)
 
 
-def copy_for_shares(table: Float[Array, "N D"], shares: int, rows: str | None) -> Float[Array, "shares N D"]:
+def copy_for_shares(table: Float[Array, "N D"], shares: Shares, rows: str | None) -> Float[Array, "shares N D"]:
     """A copy for each share of the batch. `rows` is the logical axis that splits the table's rows."""
     width_axes, ways = splitting(table, "embed")
-    if chip_of(table).platform != "tpu" or shares == 1 or ways == 1:
-        return constrain(jax.lax.broadcast(table, (shares,)), "batch", rows)
+    if chip_of(table).platform != "tpu" or shares.count == 1 or ways == 1:
+        return constrain(jax.lax.broadcast(table, (shares.count,)), shares.axis, rows)
 
     # Left to itself, the TPU compiler would all-reduce the whole gradient.
     row_axes, parts = splitting(table, rows, len(table))
@@ -55,7 +56,7 @@ def copy_for_shares(table: Float[Array, "N D"], shares: int, rows: str | None) -
         lambda shard: jax.lax.all_gather(shard, width_axes, tiled=True)[None, :size],
         mesh=mesh_around(table),
         in_specs=PartitionSpec((*row_axes, *width_axes)),
-        out_specs=PartitionSpec(splitting(table, "batch")[0], row_axes or None),
+        out_specs=PartitionSpec(splitting(table, shares.axis)[0], row_axes or None),
     )
     return gather(padded)
 
@@ -63,10 +64,11 @@ def copy_for_shares(table: Float[Array, "N D"], shares: int, rows: str | None) -
 def _take_rows(table: Float[Array, "N D"], ids: Int[Array, "B T"], rows: str | None, dtype: str) -> Array:
     """table[ids], with ids clipped. Between devices, the table travels in `dtype`."""
     take = functools.partial(jnp.take, axis=0, mode="clip")
-    _, shares = splitting(table, "batch", ids.shape[0])
-    if chip_of(table).platform == "cpu" or shares == 1 or splitting(table, "embed")[1] == 1:
+    shares = shares_of(table, *ids.shape)
+    if chip_of(table).platform == "cpu" or shares.count == 1 or splitting(table, "embed")[1] == 1:
         return take(constrain(table, rows), ids)
     tables = copy_for_shares(table.astype(dtype), shares, rows)
     tables = tables.astype(jnp.float32)  # a common token's gradient is a long sum
-    found = jax.vmap(take)(tables, constrain(ids.reshape(shares, -1, ids.shape[1]), "batch"))
-    return constrain(found, "batch").reshape(*ids.shape, -1)
+    by_row = shares.split(ids).reshape(shares.count, -1, shares.length // shares.length_ways)
+    found = constrain(jax.vmap(take)(tables, by_row), shares.axis)
+    return shares.join(found.reshape(shares.count, -1, table.shape[1]))
