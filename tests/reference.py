@@ -72,6 +72,16 @@ def attention(p, x, c, context=None):
     return dense(p["out"], np.hstack(outputs))
 
 
+def experts(p, x, c):
+    y = np.zeros_like(x)
+    for t, chances in enumerate(softmax(x @ p["router"])):
+        chosen = np.argsort(-chances, kind="stable")[: c.experts_per_token]
+        for e in chosen:
+            own = {name: {"kernel": matrices[e]} for name, matrices in p["experts"].items()}
+            y[t] += chances[e] / (chances[chosen].sum() if c.normalize_gates else 1) * feed_forward(own, x[t], c)
+    return y
+
+
 def feed_forward(p, x, c):
     act = ACTIVATIONS[c.activation]
     return dense(p["down"], act(dense(p["gate"], x)) * dense(p["up"], x) if c.gated else act(dense(p["up"], x)))
@@ -82,7 +92,7 @@ def wide(params):
 
 
 def block(layer, x, c, encoded, is_first):
-    parts = {"attn": attention, "mlp": feed_forward}
+    parts = {"attn": attention, "mlp": experts if c.num_experts else feed_forward}
     parts["cross"] = lambda p, x, c: attention(p, x, c.replace(score_mod=None), encoded)
     for name in ("attn", "mlp") if encoded is None else ("attn", "cross", "mlp"):
         if c.norm_position == "post":

@@ -14,8 +14,9 @@ from transformer.settings import Settings, check_settings, replaced, setting, se
 EXECUTION = ("dtype", "scan", "remat", "attention")
 CODE = ("attention_part", "feed_forward_part", "score_mod")
 CODE_SETTINGS = {name: f"{name}_settings" for name in CODE}  # where a record holds their own settings
-LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
-ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3)
+LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor")
+ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3, "rope_original_len")
+ROUTING = ("experts_per_token", "normalize_gates", "balance_weight")
 SEQUENCE_HEADS = ("classifier", "multilabel", "regression")  # one row of logits for a whole text
 TASK_HEADS = (*SEQUENCE_HEADS, "tagger", "span")  # their logits are over labels, and not over the vocabulary
 TASK_METHODS = dict.fromkeys(SEQUENCE_HEADS, "classify") | {"tagger": "tag", "span": "answer"}  # of Model
@@ -60,17 +61,22 @@ class Config(Settings):
     qkv_bias: bool | None = setting(None, "biases on queries, keys and values; none: as bias")
     mlp_bias: bool | None = setting(None, "biases in the feed-forward network; none: as bias")
 
+    num_experts: int = setting(0, "feed-forward networks in each block, each d_ff wide; 0: one, and no router", 0, 4096)
+    experts_per_token: int = setting(2, "how many of them each token goes through", 1, 4096)
+    normalize_gates: bool = setting(True, "the chosen experts' weights are scaled to sum to 1")
+    balance_weight: float = setting(0.01, "factor on the loss that evens out the experts' load", 0, 1e3)
+
     positions: Literal["learned", "sinusoidal", "rotary", "none"] = setting("learned", "position encoding")
     relative_buckets: int = setting(0, "learned biases on the scores, by distance, as in T5", 0, 2**12)
     relative_distance: int = setting(128, "the distance from which all share the last bucket", 2, 2**16)
     rope_theta: float | tuple[float, ...] = setting(
         10_000.0, "base of the rotary wavelengths; a list repeats over the layers", 1, 1e12
     )
-    rope_scaling: Literal["none", "linear", "llama3"] = setting("none", "how rotary wavelengths stretch")
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = setting("none", "how rotary wavelengths stretch")
     rope_factor: float | tuple[float, ...] = setting(1.0, "by how much they stretch; or a list", 1e-3, 1e6)
     rope_low_freq_factor: float = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
     rope_high_freq_factor: float = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
-    rope_original_len: int = setting(8192, "llama3: the context that those turns are counted over", 1, 2**24)
+    rope_original_len: int = setting(8192, "llama3 and yarn: the context before it was stretched", 1, 2**24)
     num_token_types: int = setting(0, "rows of BERT's sentence-pair table", 0, 2**16)
     head: Literal["linear", "biased", "mlm", "none", "classifier", "multilabel", "regression", "tagger", "span"] = (
         setting("linear", "mlm is BERT's masked-token head; the last five are task heads")
@@ -112,6 +118,8 @@ class Config(Settings):
         object.__setattr__(self, "labels", _label_names(self.labels))
         if self.has_task_head:
             _check_task_head(self)
+        if self.num_experts:
+            _check_experts(self)
         if self.head_dim is None and self.d_model % self.num_heads:
             raise UserError(
                 f"d_model={self.d_model} is not divisible by num_heads={self.num_heads}. "
@@ -122,7 +130,7 @@ class Config(Settings):
         if self.positions == "rotary" and self.head_size % 2:
             raise UserError(f"Rotary positions need an even head size, got {self.head_size}. Set head_dim.")
         if self.rope_scaling == "none" and self.rope_factor != 1:
-            raise UserError("rope_factor has no effect unless rope_scaling is linear or llama3.")
+            raise UserError("rope_factor has no effect unless rope_scaling is linear, llama3 or yarn.")
         if self.rope_low_freq_factor >= self.rope_high_freq_factor:
             raise UserError("rope_low_freq_factor must be less than rope_high_freq_factor.")
         if self.relative_buckets and not 4 <= self.relative_buckets < 2 * self.relative_distance:
@@ -195,6 +203,15 @@ def _check_task_head(config: Config) -> None:
         raise UserError(f"A {config.head} head needs {least} or more names in labels, got {list(config.labels)}.")
 
 
+def _check_experts(config: Config) -> None:
+    if config.experts_per_token > config.num_experts:
+        raise UserError(f"experts_per_token={config.experts_per_token} is more than num_experts={config.num_experts}.")
+    if config.feed_forward_part is not None:
+        raise UserError("num_experts and feed_forward_part both replace the feed-forward network. Choose one.")
+    if config.mlp_bias:
+        raise UserError("Experts have no biases. Leave out mlp_bias.")
+
+
 def pooling_of(config: Config) -> str | None:
     """Which tokens a task head reads for a whole text. None if it has logits for each token."""
     if config.head not in SEQUENCE_HEADS:
@@ -221,6 +238,8 @@ def idle_fields(config: Config) -> dict[str, str]:
         idle |= dict.fromkeys(ROTARY, f"positions is {config.positions}, not rotary")
     elif config.rope_scaling != "llama3":
         idle |= dict.fromkeys(LLAMA3, f"rope_scaling is {config.rope_scaling}, not llama3")
+        if config.rope_scaling != "yarn":
+            idle["rope_original_len"] = f"rope_scaling is {config.rope_scaling}, not llama3 or yarn"
     if config.positions == "rotary" and config.rope_factor == 1:
         idle["rope_scaling"] = "rope_factor is 1, so nothing stretches"
     if config.head == "none":
@@ -231,6 +250,10 @@ def idle_fields(config: Config) -> dict[str, str]:
             idle["head_pooling"] = f"a {config.head} head reads each token"
     else:
         idle |= dict.fromkeys(TASK_FIELDS, "the model has no task head")
+    if config.num_experts:
+        idle |= {"mlp_bias": "experts have no biases", "mlp_dropout": "experts drop none of their units"}
+    else:
+        idle |= dict.fromkeys(ROUTING, "num_experts is 0")
     if not config.relative_buckets:
         idle["relative_distance"] = "relative_buckets is 0"
     if config.encoder_layers:

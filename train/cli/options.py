@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from transformer.model import Model
 
 READING = ("text_field", "encoding", "data_format", "parse_special")
-DEVICES = ("cpu_devices", "mesh.data", "mesh.fsdp", "mesh.tensor")
+DEVICES = ("cpu_devices", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.sequence", "mesh.expert")
 
 
 def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, required: Iterable[str] = ()) -> None:
@@ -121,7 +122,7 @@ def load_model(args: argparse.Namespace) -> "Model":
     runtime.use_compilation_cache()
     if chosen.cpu_devices is not None and jax.default_backend() != "cpu":
         warn_idle({"--cpu-devices": f"the model runs on a {jax.default_backend().upper()}"})
-    mesh = None if chosen.mesh == MeshSizes() else make_mesh(chosen.mesh.data, chosen.mesh.fsdp, chosen.mesh.tensor)
+    mesh = None if chosen.mesh == MeshSizes() else make_mesh(**dataclasses.asdict(chosen.mesh))
     model = load(args.model, dtype=args.dtype, step=args.step, mesh=mesh, parts=read_parts(args.parts))
     if args.parts and not code_of(model.config):
         warn_idle({"--parts": f"{args.model} was built with no part"})

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from train.devices.layout import TPU_LANES
 from transformer.functional.dropout import ShareKey
 from transformer.parts import Params
+from transformer.sharding import RULES
 
 Measured = tuple[Array, dict[str, Any]]  # a mean loss, and other means
 MeanLoss = Callable[[Params, Params | None, Any, Any], Measured]  # of (weights, frozen weights, micro-batch, key)
@@ -74,11 +75,16 @@ def accumulate_apart(
 def scatter_by_row(gradient: Array, sharding: NamedSharding) -> Array:
     """A TPU reduce-scatters a matrix only by rows. One that is stored by columns is summed so, and then moved."""
     mesh, spec = sharding.mesh, sharding.spec
-    if len(spec) != gradient.ndim or gradient.ndim < 2 or spec[-1] != "fsdp":
+    if len(spec) != gradient.ndim or gradient.ndim < 2 or not set(_names(spec[-1])) & set(RULES["embed"]):
         return gradient
-    row_axes = ("fsdp",) if spec[-2] is None else (spec[-2], "fsdp")
+    row_axes = _names(spec[-2]) + _names(spec[-1])
     rows, rest = divmod(gradient.shape[-2], math.prod(mesh.shape[name] for name in row_axes))
     if rest or rows < TPU_LANES:
         return gradient
     summed = jax.lax.with_sharding_constraint(gradient, NamedSharding(mesh, PartitionSpec(*spec[:-2], row_axes)))
     return jax.lax.with_sharding_constraint(summed, sharding)
+
+
+def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """The mesh axes in one entry of a PartitionSpec."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import psutil
 
-from train.devices.layout import Layout
+from train.devices.layout import Layout, batch_ways
 from train.terminal import size
 from transformer.config import Config
 from transformer.devices import Chip, chip_of_mesh
@@ -18,7 +18,7 @@ from transformer.functional.head_loss import chunk_tokens
 from transformer.kernels.choice import Needs, choose_backend
 from transformer.plan import encoder_of, plan_of
 from transformer.trees import flatten
-from transformer.weights.spec import is_stacked, model_spec
+from transformer.weights.spec import active_size, is_stacked, model_spec
 
 # Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
 PEAK_TFLOPS = {
@@ -35,7 +35,7 @@ MEMORY_ADVICE = (
 
 
 def flops_per_token(config: Config, length: int, source_length: int | None = None) -> int:
-    """Forward and backward: 6 per weight in a product, plus 12 L H K T for attention (PaLM's formula).
+    """Forward and backward: 6 per weight that a token meets, plus 12 L H K T for attention (PaLM's formula).
 
     An encoder-decoder's tokens are its targets'. Each bears its share of the work on a row's `source_length` others.
     """
@@ -47,7 +47,7 @@ def flops_per_token(config: Config, length: int, source_length: int | None = Non
         if path.startswith(("blocks/cross/k/", "blocks/cross/v/")):
             on_source += math.prod(weight.shape)
         else:
-            in_products += math.prod(weight.shape)
+            in_products += active_size(weight, config)
     if config.has_head and config.tie_embeddings:
         in_products += (config.vocab_size or 0) * config.d_model
     windows = [layer.window for layer in plan_of(config).layers]
@@ -86,21 +86,22 @@ def activation_bytes(
 ) -> int:
     """A rough count of what the backward pass keeps."""
     mesh, source_length = layout.mesh.shape, source_length or length
-    rows = layout.rows.shape[1] // (mesh["data"] * mesh["fsdp"])
+    rows, splits = layout.rows.shape[1] // batch_ways(layout.mesh), mesh.get("sequence", 1)
     row = _row_bytes(config, length, source_length, layout, backend)
     if config.encoder_layers:
         row += _row_bytes(encoder_of(config), source_length, 0, layout, backend)
     vocab = max(1, (config.vocab_size or 0) // mesh["tensor"])
-    logits = 12 * vocab * min(rows * length, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
-    return int(rows * row + logits)
+    logits = 12 * vocab * min(rows * length // splits, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
+    return int(rows * row / splits + logits)
 
 
 def _row_bytes(config: Config, length: int, source_length: int, layout: Layout, backend: str) -> float:
     """What one stack of layers keeps of one row."""
     mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
-    products = (
-        (config.num_heads + config.kv_heads) * 2 * config.head_size + (1 + config.gated) * config.ff_size
-    ) / mesh["tensor"]
+    units = (1 + config.gated) * config.ff_size
+    if config.num_experts:  # a device makes room for all the tokens of those that share the experts with it
+        units = (units + 2 * config.d_model) * config.experts_per_token * mesh.get("expert", 1)
+    products = ((config.num_heads + config.kv_heads) * 2 * config.head_size + units) / mesh["tensor"]
     scores = 8 * config.num_heads * length / mesh["tensor"] * ("plain" in backend)
     streams = 4 * config.d_model
     if config.has_source:  # cross-attention is always plain

@@ -1,5 +1,6 @@
 """Which devices a run uses, and which rows of a batch each one gets."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.runtime import TINY_MODEL
 from transformer.settings import given
-from transformer.sharding import batch_sharding, count_slices, make_mesh
+from transformer.sharding import RULES, batch_sharding, count_slices, make_mesh
 from transformer.weights.spec import count_params
 
 REPLICATE_UP_TO = 2**28  # parameters; above this an accelerator run shards its weights by default
@@ -72,6 +73,23 @@ def _default_fsdp(config: Config, devices: Sequence[Any]) -> int:
     return next((n for n in splits if n >= fast and parameters / n <= SMALL_SHARE), most)
 
 
+def batch_ways(mesh: Mesh) -> int:
+    return math.prod(mesh.shape.get(name, 1) for name in RULES["batch"])
+
+
+def _require_even_split(sizes: MeshSizes, config: Config) -> None:
+    """Otherwise the answer would be right, but each device would repeat the others' work."""
+    if sizes.expert > 1 and not config.num_experts:
+        raise UserError(f"mesh.expert={sizes.expert} splits experts, and this model has none. Use mesh.fsdp.")
+    if config.num_experts % sizes.expert:
+        raise UserError(f"mesh.expert={sizes.expert} must divide model.num_experts={config.num_experts}.")
+    if sizes.sequence > 1 and config.num_heads % (sizes.sequence * sizes.tensor):
+        raise UserError(
+            f"Attention is split by heads, so mesh.sequence x mesh.tensor = {sizes.sequence * sizes.tensor} "
+            f"must divide model.num_heads={config.num_heads}."
+        )
+
+
 def make_layout(
     sizes: MeshSizes, batch_size: int, micro_batches: int, config: Config, devices: Sequence[Any], may_fill: bool = True
 ) -> Layout:
@@ -82,7 +100,8 @@ def make_layout(
     asked = sizes != MeshSizes()
     replicate = "fsdp" in given(sizes)  # as 1, unless a mesh was asked for
     if asked:
-        mesh = make_mesh(sizes.data, sizes.fsdp, sizes.tensor, devices=devices)
+        _require_even_split(sizes, config)
+        mesh = make_mesh(**dataclasses.asdict(sizes), devices=devices)
     elif devices[0].platform == "cpu" and jax.process_count() == 1:
         usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
         count = min(usable, key=lambda n: math.ceil(rows / n))
@@ -91,10 +110,11 @@ def make_layout(
         mesh = make_mesh(fsdp=fsdp, devices=devices[:count])
     else:
         mesh = make_mesh(fsdp=1 if replicate else _default_fsdp(config, devices), devices=devices)
-    ways = mesh.shape["data"] * mesh.shape["fsdp"]
+    ways = batch_ways(mesh)
     if rows % ways and (asked or not may_fill):
+        axes = " x ".join(name for name in RULES["batch"] if name in mesh.shape)
         raise UserError(
-            f"The mesh splits each batch {ways} ways (data x fsdp), which does not divide {rows} rows. "
+            f"The mesh splits each batch {ways} ways ({axes}), which does not divide {rows} rows. "
             f"Make batch_size a multiple of {ways * micro_batches}, or change the mesh."
         )
     table = np.arange(batch_size).reshape(micro_batches, rows)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from train.devices.layout import batch_ways
 from transformer.config import Config
 from transformer.devices import chip_of_mesh
 from transformer.errors import UserError
@@ -58,7 +59,7 @@ def _disagreement(config: Config, length: int, inputs: Collection[str], mesh: Me
 
 
 def _layer_disagreement(config: Config, length: int, inputs: Collection[str], mesh: Mesh) -> str | None:
-    rows = ROWS_PER_DEVICE * mesh.size // mesh.shape["tensor"]
+    rows = ROWS_PER_DEVICE * batch_ways(mesh)
     compare = jax.jit(functools.partial(_errors, config), out_shardings=NamedSharding(mesh, PartitionSpec()))
     for documents_per_row in (3, max(3, length // 8)):  # a crowded batch takes another way through cuDNN
         masks = _masks(rows, length, inputs, documents_per_row)

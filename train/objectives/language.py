@@ -44,8 +44,8 @@ class TokenObjective(Objective):
         return language_model_terms(params, batch, config, None)[0], {}
 
     def is_by_row(self, config: Config) -> bool:
-        """A user's part may mix rows, as a router does."""
-        return config.attention_part is None and config.feed_forward_part is None
+        """The experts' balancing loss mixes rows, and so may a user's part."""
+        return not config.num_experts and config.attention_part is None and config.feed_forward_part is None
 
     def takes_fillers(self, config: Config) -> bool:
         """A filler has no targets, but a loss that a part adds would count its tokens."""

@@ -102,8 +102,9 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
         if f"model.{name}" in chosen and isinstance(values, tuple) and len(values) > depth:
             warnings.warn(f"model.{name}={values} is cut to {values[:depth]}, one for each layer.", stacklevel=2)
     if "model.max_len" in chosen and recipe.model.max_len > config.max_len:
+        advice = " To extend that, add --model.rope-scaling yarn." if config.positions == "rotary" else ""
         warnings.warn(
-            f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.",
+            f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.{advice}",
             stacklevel=2,
         )
 

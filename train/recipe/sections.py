@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from transformer.config import EXECUTION, Config
-from transformer.settings import Settings, check_settings, setting, settings_of
+from transformer.settings import Settings, check_settings, given, setting, settings_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,8 @@ class MeshSizes(Settings):
     data: int | None = setting(None, "devices that split the batch; none: all that are left", 1, 2**20)
     fsdp: int = setting(1, "devices that split the batch and the weights", 1, 2**20)
     tensor: int = setting(1, "devices that split heads, feed-forward units and vocabulary", 1, 2**20)
+    sequence: int = setting(1, "devices that split the length and the weights", 1, 2**20)
+    expert: int = setting(1, "devices that split the experts, the batch and the other weights", 1, 2**20)
 
     def __post_init__(self) -> None:
         check_settings(self, "mesh.")
@@ -38,4 +40,9 @@ SECTIONS: dict[str, type] = {"model": Config, "optimizer": Optimizer, "mesh": Me
 # A fine-tune takes these fields of its Config from the recipe. Its window is the recipe's max_len.
 TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", "head_dropout", *EXECUTION)
 NEW_WEIGHTS = ("init_std", "residual_init")
-SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len"))
+SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len", "balance_weight"))
+
+
+def is_chosen(model: Config, name: str) -> bool:
+    """Whether a recipe asks for this value. A run's own recipe.toml gives none, but holds what was once given."""
+    return name in given(model) or getattr(model, name) != getattr(Config, name)

@@ -15,7 +15,7 @@ from jaxtyping import Int
 from train.data import buckets
 from train.data.held_out import choose_held_out, fair_order, numbered, text_hashes
 from train.data.windows import scramble
-from train.devices.layout import Layout
+from train.devices.layout import Layout, batch_ways
 from train.recipe.schema import Recipe
 from train.start.feed import Batch
 
@@ -139,7 +139,7 @@ class ExampleData:
         longest = buckets.longest_of(self._by_length(self.val, rows), self.lengths)
         widths = buckets.choose_widths(longest, rows, int(longest.max()), FORWARD_SAVING)
         chosen = self.val[np.isin(self.owners[self.val], self.owners[self.val[:limit]])]
-        ways = layout.mesh.shape["data"] * layout.mesh.shape["fsdp"]
+        ways = batch_ways(layout.mesh)
         for index in self._by_length(chosen, rows):
             width = buckets.width_for(self.lengths[index[index >= 0]].max(), widths)
             # Validation cuts no text sooner than the model must, so it may be far wider than training.

@@ -10,10 +10,11 @@ from jax.sharding import Mesh
 
 from train.recipe import idle
 from train.recipe.schema import Recipe
-from train.recipe.sections import SHAPE, TUNABLE
+from train.recipe.sections import SHAPE, TUNABLE, is_chosen
 from train.recipe.tasks import with_task_defaults
 from train.start import origin
-from transformer.config import CODE, Config, to_record
+from train.start.context import with_longer_context
+from transformer.config import CODE, ROTARY, Config, to_record
 from transformer.devices import Chip
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -54,11 +55,16 @@ def open_initial_model(
         raise UserError("A model from --init keeps its own tokenizer. Leave out --tokenizer.")
     else:
         config, tokenizer, details, read = origin.open_init(recipe, folder)
+        config = with_longer_context(config, recipe.model, recipe.init)
         _require_shape(recipe, config, folder)
         recipe = with_task_defaults(recipe, config)
         asked = recipe.model.replace(dtype=dtype)
         config = config.replace(**{name: getattr(asked, name) for name in TUNABLE})
+        if is_chosen(recipe.model, "balance_weight"):
+            config = config.replace(balance_weight=asked.balance_weight)
         initial = InitialModel(config, min(asked.max_len, config.max_len), tokenizer, details, read)
+    if initial.length % recipe.mesh.sequence:
+        raise UserError(f"mesh.sequence={recipe.mesh.sequence} must divide the window of {initial.length} tokens.")
     idle.report(recipe, initial.config, chip.platform, own)
     return initial
 
@@ -83,6 +89,8 @@ def _require_shape(recipe: Recipe, config: Config, folder: RunFolder | None) -> 
         if is_default and _began_unchecked(folder):
             warnings.warn(f"{conflict} The run goes on with {held!r}, as it began.", stacklevel=3)
             continue
+        if name in ROTARY and config.positions == "rotary":
+            raise UserError(f"{conflict} To change it, also set --model.max-len above {config.max_len}.")
         raise UserError(
             f"{conflict} A fine-tuned model keeps its shape: remove the setting, or use the finetune recipe."
         )

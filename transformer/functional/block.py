@@ -6,6 +6,7 @@ from transformer.config import Config
 from transformer.functional.attention import multi_head
 from transformer.functional.call import Call, run_part
 from transformer.functional.cross import cross_attention
+from transformer.functional.experts import EXPERTS
 from transformer.functional.layers import ACTIVATIONS, Hidden, linear, norm
 from transformer.parts import Params, Part
 from transformer.sharding import constrain
@@ -57,4 +58,6 @@ def part_of(name: str, config: Config) -> Part:
         return config.attention_part or ATTENTION
     if name == "cross":
         return CROSS_ATTENTION
+    if config.num_experts:
+        return EXPERTS
     return config.feed_forward_part or FEED_FORWARD

@@ -46,9 +46,10 @@ def site_axes(site: str) -> str:
 def _check_site(site: str, config: Config) -> None:
     """Which sites a user's part has is known only once it is traced."""
     has_own_parts = config.attention_part is not None or config.feed_forward_part is not None
-    sites = [*SITES, *CROSS_SITES] if config.has_source else list(SITES)
+    in_stack = ["router" if name == "mlp_hidden" and config.num_experts else name for name in SITES]
+    sites = [*in_stack, *CROSS_SITES] if config.has_source else list(in_stack)
     if config.encoder_layers:
-        sites += [ENCODER + name for name in SITES]
+        sites += [ENCODER + name for name in in_stack]
     if site not in sites and not has_own_parts:
         raise UserError(f"Unknown site {site!r}. The sites are: {', '.join(sites)}.")
 

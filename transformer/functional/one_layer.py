@@ -119,6 +119,6 @@ def _start_across(config: Config, given: Inputs, context: Array, context_mask: A
 def feed_forward(params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None) -> Hidden:
     """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
     part = part_of("mlp", config)
-    check_params(params, part.weights(config), ("up", "gate", "down"))
+    check_params(params, part.weights(config), ("up", "gate", "down", "router", "experts"))
     x, shared = start(config, Inputs(embeddings=x, dropout_key=dropout_key))
     return run_part("mlp", part, params, x, Call(config, shared))

@@ -1,6 +1,7 @@
 """Where each token stands, and the sinusoidal and rotary encodings of that."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,12 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.plan import only_layer
 
-Frequencies = tuple[float, ...]  # radians per position, for each pair of a head's columns
+YARN_FAST, YARN_SLOW = 32, 1  # turns in the original context: faster waves stay, and slower ones stretch fully
+
+
+class Frequencies(NamedTuple):
+    radians: tuple[float, ...]  # per position, for each pair of a head's columns
+    amplitude: float
 
 
 def segment_order(real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] | None) -> Int[Array, "B T"]:
@@ -84,14 +90,29 @@ def rotary_frequencies(config: Config, head_size: int) -> Frequencies:
         turns = config.rope_original_len * frequencies / (2 * np.pi)
         low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
         kept = np.clip((turns - low) / (high - low), 0, 1)
-    return tuple(frequencies * (kept + (1 - kept) / factor))
+    amplitude = 1.0
+    if config.rope_scaling == "yarn":
+        kept = _kept_by_yarn(float(theta), head_size, config.rope_original_len)
+        amplitude += 0.1 * math.log(max(factor, 1))  # sharper scores make up for the greater number of keys
+    return Frequencies(tuple(frequencies * (kept + (1 - kept) / factor)), amplitude)
+
+
+def _kept_by_yarn(theta: float, head_size: int, context: int) -> Float[np.ndarray, " half"]:
+    """How much of each wave stays as it is (Peng et al., 2023). The blend runs between whole pairs of columns."""
+
+    def pair_with(turns: int) -> float:
+        return head_size / 2 * math.log(context / (2 * math.pi * turns), theta)
+
+    first = max(math.floor(pair_with(YARN_FAST)), 0)
+    last = min(math.ceil(pair_with(YARN_SLOW)), head_size - 1)
+    return 1 - np.clip((np.arange(head_size // 2) - first) / (last - first or 1e-3), 0, 1)
 
 
 def rotary_table(positions: Int[Array, "B T"], frequencies: Frequencies) -> Float[Array, "2 B T 1 half"]:
     """The cosine and sine of each position's angles."""
-    angles = positions[..., None, None] * np.array(frequencies, np.float32)[None, None, None]
+    angles = positions[..., None, None] * np.array(frequencies.radians, np.float32)[None, None, None]
     # Without the barrier XLA computes them again for each head of each layer.
-    return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+    return jax.lax.optimization_barrier(frequencies.amplitude * jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
 
 
 def rotate(x: Float[Array, "B T H K"], table: Float[Array, "2 #B T 1 half"]) -> Float[Array, "B T H K"]:

@@ -42,13 +42,22 @@ def feed_forward_spec(config: Config) -> Spec:
     return spec | {"down": _linear_spec((f, d), ("mlp", "embed"), bias)}
 
 
+def experts_spec(config: Config) -> Spec:
+    count, d, f = config.num_experts, config.d_model, config.ff_size
+    names = ("up", "gate") if config.gated else ("up",)
+    experts = {name: Weight((count, d, f), ("experts", "embed", "mlp")) for name in names}
+    experts["down"] = Weight((count, f, d), ("experts", "mlp", "embed"), "residual")
+    return {"router": Weight((d, count), ("embed", None)), "experts": experts}
+
+
 def block_spec(config: Config) -> Spec:
     attention, mlp = config.attention_part, config.feed_forward_part
+    our_mlp = experts_spec if config.num_experts else feed_forward_spec
     spec = {
         "attn_norm": norm_spec(config),
         "attn": attention.weights(config) if attention else attention_spec(config),
         "mlp_norm": norm_spec(config),
-        "mlp": mlp.weights(config) if mlp else feed_forward_spec(config),
+        "mlp": mlp.weights(config) if mlp else our_mlp(config),
     }
     if config.has_source:
         spec |= {"cross_norm": norm_spec(config), "cross": attention_spec(config)}
@@ -129,6 +138,18 @@ def model_spec(config: Config) -> Spec:
 
 def is_stacked(weight: Weight) -> bool:
     return weight.axes is not None and weight.axes[:1] == ("layers",)
+
+
+def is_by_expert(weight: Weight) -> bool:
+    return "experts" in (weight.axes or ())
+
+
+def active_size(weight: Weight, config: Config) -> int:
+    """How many of its numbers one token meets."""
+    size = math.prod(weight.shape)
+    if config.num_experts and is_by_expert(weight):
+        return size // config.num_experts * config.experts_per_token
+    return size
 
 
 def count_params(config: Config) -> int:

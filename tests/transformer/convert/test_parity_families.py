@@ -1,4 +1,4 @@
-"""T5, BART, Blenderbot, MPNet, Gemma and ModernBERT against transformers: unusual settings, older keys, real models."""
+"""Encoder-decoders, experts, MPNet, Gemma and ModernBERT against transformers: unusual settings and real models."""
 
 import json
 
@@ -26,6 +26,8 @@ BART |= dict(encoder_attention_heads=4, decoder_attention_heads=4, encoder_ffn_d
 GEMMA = SIZES | dict(num_hidden_layers=3, num_key_value_heads=2, head_dim=12, sliding_window=5, query_pre_attn_scalar=7)
 MODERN = SIZES | dict(num_hidden_layers=3, local_attention=6, pad_token_id=0)
 LINEAR = dict(rope_type="linear", factor=4.0)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10, rope_theta=30.0)
+EXPERTS = SIZES | dict(num_key_value_heads=2, head_dim=8, num_experts_per_tok=3)
 
 # Each has the settings that it is built with, and edits to its config.json, where None removes a key.
 CASES = {
@@ -80,6 +82,14 @@ CASES = {
         | dict(rope_parameters=None, global_rope_theta=300.0, local_rope_theta=20.0),
     ),
     "modernbert-bare": ("modernbert", "", MODERN | dict(attention_bias=True, hidden_activation="silu"), {}),
+    "mixtral": ("mixtral", CAUSAL, EXPERTS | dict(num_local_experts=5, sliding_window=6), {}),
+    "qwen3-moe": ("qwen3_moe", CAUSAL, EXPERTS | dict(num_experts=6, moe_intermediate_size=12), {}),
+    "qwen3-moe-yarn": (
+        "qwen3_moe",
+        CAUSAL,
+        EXPERTS | dict(num_experts=4, moe_intermediate_size=8, norm_topk_prob=True, rope_parameters=YARN),
+        {},
+    ),
 }
 
 

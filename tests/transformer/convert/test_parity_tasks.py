@@ -20,8 +20,8 @@ pytestmark = pytest.mark.parity
 
 CLASSES = {"sequence": "ForSequenceClassification", "tagger": "ForTokenClassification", "span": "ForQuestionAnswering"}
 ONE_LAYER = dict(num_hidden_layers=1, pad_token_id=1)
-BODIES = {name: SIZES | ONE_LAYER for name in ("bert", "roberta", "xlm-roberta", "mpnet")}
-BODIES |= {name: GROUPED | ONE_LAYER for name in ("llama", "mistral", "qwen2", "qwen3")}
+BODIES = dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet"), SIZES | ONE_LAYER)
+BODIES |= dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), GROUPED | ONE_LAYER)
 BODIES |= {
     "distilbert": dict(vocab_size=50, dim=32, n_layers=1, n_heads=4, hidden_dim=48, pad_token_id=1),
     "modernbert": MODERN | dict(num_hidden_layers=2, pad_token_id=1),

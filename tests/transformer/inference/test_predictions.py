@@ -84,7 +84,10 @@ def test_a_long_text_is_tagged_to_its_end():
 
 
 def test_the_answer_is_the_best_span_of_any_window():
-    model, context = task_model("span"), "the grass is green . Answer : 12 is playing é . green : the é is grass 21 Answer"
+    model, context = (
+        task_model("span"),
+        "the grass is green . Answer : 12 is playing é . green : the é is grass 21 Answer",
+    )
     (windows,), _ = TaskEncoder(WORDPIECE, model.config, {}, 16).questions(["is"], [context])
     spans = []
     for window in windows:

@@ -86,7 +86,7 @@ def test_harmless_keys_are_ignored_and_the_two_gelus_differ(folder):
         (dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx"),
         (dict(quantization_config={"bits": 4}), "quantization_config"),
         (dict(activation_function="mish"), "mish"),
-        (dict(model_type="llama", architectures=None, rope_scaling={"rope_type": "yarn"}), "yarn"),
+        (dict(model_type="llama", architectures=None, rope_scaling={"rope_type": "longrope"}), "longrope"),
         (dict(n_layer=3), "lacks tensor h.2"),
         (dict(n_layer=1), "unexpected tensor h.1"),
         (dict(n_inner=32), r"c_fc.* has shape \(.*64.*implies"),

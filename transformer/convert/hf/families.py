@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformer.config import CODE, Config, idle_fields, pooling_of, to_record
-from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma
+from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma, mixtures
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.rotary import BY_LAYER
@@ -22,6 +22,7 @@ FAMILIES = {
         *(encoders.BERT, encoders.ROBERTA, encoders.XLM_ROBERTA, encoders.DISTILBERT),
         *(gemma.GEMMA2, gemma.GEMMA3, encoders.MPNET, encoders.MODERNBERT),
         *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART, encoder_decoders.BLENDERBOT),
+        *(mixtures.MIXTRAL, mixtures.QWEN3_MOE),
     )
 }
 OWN_FORMAT = "Save it with format='orbax', or export it with --format orbax."
@@ -154,7 +155,7 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
         raise UserError(f"A model with vocab_size=None fits no Hugging Face family. {OWN_FORMAT}")
     misfits = {}
     for family in sorted(FAMILIES.values(), key=lambda family: family.name != preferred):
-        if family.has_encoder != (config.encoder_layers > 0):
+        if (family.has_encoder, family.has_experts) != (config.encoder_layers > 0, config.num_experts > 0):
             continue
         misfits[family.name] = _misfits(family, config)
         if not misfits[family.name]:
@@ -162,6 +163,8 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
     body = fitting_family(config.replace(head="none"), preferred) if config.has_task_head else None
     if body is not None and task_of(config.head) not in body.tasks:
         raise UserError(f"A {body.model_type} model with a {config.head} head cannot be exported. {OWN_FORMAT}")
+    if not misfits:
+        raise UserError(f"No Hugging Face family that is supported has both an encoder and experts. {OWN_FORMAT}")
     closest = min(misfits, key=lambda name: len(misfits[name]))
     raise UserError(
         f"This model fits no Hugging Face family. The closest is {closest}, "

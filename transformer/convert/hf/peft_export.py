@@ -84,10 +84,10 @@ def _factor(row: Row, which: str) -> str:
 
 def _joined_factors(rows: list[Row], weights: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """A [R,I] and B [O,R] of one of their modules. If it fuses several of ours, each gets its own part of R."""
-    a = np.concatenate([weights[_factor(row, "a")][row.layer] for row in rows], 1)
+    a = np.concatenate([weights[_factor(row, "a")][row.index] for row in rows], 1)
     pieces = []
     for number, row in enumerate(rows):
-        b = weights[_factor(row, "b")][row.layer]
+        b = weights[_factor(row, "b")][row.index]
         before, after = number * len(b), (len(rows) - 1 - number) * len(b)
         pieces.append(row.layout.write(np.pad(b, ((before, after), (0, 0)))))
     b = np.concatenate(pieces, rows[0].layout.axis)

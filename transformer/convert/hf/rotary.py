@@ -7,6 +7,7 @@ from transformer.config import Config
 from transformer.convert.hf.keys import checked, optional
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, shortest_pattern
 from transformer.errors import UserError
+from transformer.functional.positions import YARN_FAST, YARN_SLOW
 from transformer.plan import plan_of
 
 LLAMA3_ROPE = {
@@ -14,6 +15,7 @@ LLAMA3_ROPE = {
     "rope_high_freq_factor": "high_freq_factor",
     "rope_original_len": "original_max_position_embeddings",
 }
+YARN_ONLY = {"beta_fast": YARN_FAST, "beta_slow": YARN_SLOW, "truncate": True, "attention_factor": None, "mscale": None}
 BY_LAYER = ("rope_theta", "rope_factor")  # the fields in which layers may differ
 
 
@@ -30,8 +32,8 @@ def read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _fields(rope: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "linear", "llama3"):
-        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear and llama3 are.")
+    if kind not in ("default", "linear", "llama3", "yarn"):
+        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear, llama3 and yarn are.")
     if rope.get("partial_rotary_factor", 1) != 1:
         raise UserError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported.")
     for key in ("rope_theta", "factor"):
@@ -42,7 +44,13 @@ def _fields(rope: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
         fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
     if kind == "llama3":
         fields |= {ours: rope.get(theirs) for ours, theirs in LLAMA3_ROPE.items()}
-        fields["rope_original_len"] = fields["rope_original_len"] or settings.get("max_position_embeddings")
+    if kind == "yarn":
+        for key, only in YARN_ONLY.items():
+            if rope.get(key, only) != only:
+                raise UserError(f"YaRN with {key}={rope[key]!r} is not supported: it would change the result.")
+    if kind in ("llama3", "yarn"):
+        original = rope.get("original_max_position_embeddings")
+        fields["rope_original_len"] = original or settings.get("max_position_embeddings")
     return fields
 
 
@@ -52,6 +60,8 @@ def _scaling(layer: Config) -> dict[str, Any] | None:
     scaling: dict[str, Any] = {"rope_type": layer.rope_scaling, "factor": layer.rope_factor}
     if layer.rope_scaling == "llama3":
         scaling |= {theirs: getattr(layer, ours) for ours, theirs in LLAMA3_ROPE.items()}
+    if layer.rope_scaling == "yarn":
+        scaling["original_max_position_embeddings"] = layer.rope_original_len
     return scaling
 
 

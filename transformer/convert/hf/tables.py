@@ -104,3 +104,7 @@ class Family:
     def has_encoder(self) -> bool:
         """Whether it is an encoder and a decoder together."""
         return any(path.startswith("encoder/") for path in self.tensors)
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.settings

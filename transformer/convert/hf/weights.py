@@ -23,7 +23,7 @@ from transformer.parts import Params
 from transformer.storage import files
 from transformer.storage.stored import targets
 from transformer.trees import flatten, unflatten
-from transformer.weights.spec import is_stacked, model_spec
+from transformer.weights.spec import is_by_expert, is_stacked, model_spec
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
@@ -64,7 +64,7 @@ class Row(NamedTuple):
     """One of their tensors, and its place in our tree."""
 
     path: str
-    layer: int | None  # its index, if our weight is stacked
+    index: tuple[int, ...]  # in our weight: its layer if that is stacked, and then its expert
     name: str
     layout: Layout
 
@@ -75,9 +75,9 @@ def tensor_rows(family: Family, config: Config) -> Iterator[Row]:
     for path, (name, layout) in tensors.items():
         if path not in spec:
             continue
-        layers = range(spec[path].shape[0]) if is_stacked(spec[path]) else [None]
-        for layer in layers:
-            yield Row(path, layer, name.format(layer), layout)
+        weight = spec[path]
+        for index in np.ndindex(weight.shape[: is_stacked(weight) + is_by_expert(weight)]):
+            yield Row(path, index, name.format(*index), layout)
 
 
 class Tensors:
@@ -159,11 +159,11 @@ class Tensors:
         """Every tensor is needed, is there, and has the right shape, before any is read."""
         spec = flatten(model_spec(config))
         wanted = {}
-        for path, layer, name, layout in tensor_rows(self.family, config):
+        for path, index, name, layout in tensor_rows(self.family, config):
             if self.absent.fullmatch(name):
                 continue
             stand_in = np.broadcast_to(False, spec[path].shape)  # it takes no memory
-            sizes = list(layout.write(stand_in if layer is None else stand_in[layer]).shape)
+            sizes = list(layout.write(stand_in[index]).shape)
             sizes[layout.axis] *= layout.pieces
             wanted[name] = tuple(sizes)
         missing, extra = wanted.keys() - self.places, self.places.keys() - wanted
@@ -189,12 +189,12 @@ class Tensors:
         params = {}
         for path, target in flatten(targets(model_spec(config), dtype, mesh)).items():
             first = rows[path][0]
-            if first.layer is None and first.name in self.places:
+            if not first.index and first.name in self.places:
                 host = np.ascontiguousarray(self._ours(first), target.dtype)  # with no copy, if none is needed
             else:
                 host = np.empty(target.shape, target.dtype)
                 for row in rows[path]:
-                    host[row.layer] = self._ours(row)
+                    host[row.index] = self._ours(row)
             placed = jax.make_array_from_callback(target.shape, target.sharding, host.__getitem__)
             params[path] = placed.block_until_ready()
         return unflatten(params)
@@ -218,13 +218,13 @@ def write_weights(
     prefix = family.prefix if config.has_head or config.has_task_head else ""
     pieces, axes = defaultdict(list), {}
     absent = re.compile(family.absent(settings))
-    for path, layer, name, layout in tensor_rows(family, config):
+    for path, index, name, layout in tensor_rows(family, config):
         if absent.fullmatch(name):
             continue
         x = flat[path] if path in flat else np.zeros(spec[path].shape, flat["embed/tokens"].dtype)
         in_body = not path.startswith("head/") or name.startswith("pooler.")
         stored_name = prefix + name if in_body else name
-        pieces[stored_name].append(layout.write(x if layer is None else x[layer]))
+        pieces[stored_name].append(layout.write(x[index]))
         axes[stored_name] = layout.axis
     if family.unties_copies and not config.tie_embeddings:
         pieces.update({prefix + name: [flat["embed/tokens"]] for name in family.token_copies})

@@ -1,0 +1,99 @@
+"""Bringing each token to its experts, and their results back. No token is dropped, however they choose."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from transformer.kernels.grouped import grouped_matmul
+from transformer.kernels.shares import shares_of
+from transformer.parts import Params
+from transformer.sharding import mesh_of, splitting
+
+Product = Callable[[Array, Array], Array]  # of rows that are sorted by expert, and the experts' [E,I,O] matrices
+Network = Callable[[Params, Array, Product], Array]
+
+
+def dispatch(
+    network: Network,
+    weights: Params,
+    x: Float[Array, "B T D"],
+    chosen: Int[Array, "B T k"],
+    gates: Float[Array, "B T k"],
+) -> Float[Array, "B T D"]:
+    """The sum over each token's chosen experts of gate * network(x). An expert of -1 is none.
+
+    `weights["down"]` is [E,F,D], and the others are [E,D,F].
+    """
+    count, units, _ = weights["down"].shape
+    mesh = mesh_of(x)
+    if mesh is None:
+        tokens = (each.reshape(-1, each.shape[-1]) for each in (x, chosen, gates))
+        return _on_one_device(network, count, weights, *tokens).reshape(x.shape)
+
+    # Each device sorts its own tokens. Left to itself, the partitioner would have all of them do all the work.
+    shares = shares_of(x, *x.shape[:2])
+    token_axes, _ = splitting(x, shares.axis)
+    expert_axes, _ = splitting(x, "experts", count)
+    unit_axes, _ = splitting(x, "mlp", units)
+    traded = tuple(name for name in expert_axes if name in token_axes)
+    summed = tuple(name for name in (*expert_axes, *unit_axes) if name not in traded)
+
+    def on_each(weights: Params, numbers: Int[Array, " held"], *own: Array) -> Array:
+        tokens = [jax.lax.all_gather(each[0], traded, tiled=True) if traded else each[0] for each in own]
+        x, chosen, gates = tokens
+        y = _on_one_device(network, count, weights, x, chosen - numbers[0], gates)
+        if traded:
+            y = jax.lax.psum_scatter(y, traded, tiled=True)
+        return jax.lax.psum(y, summed)[None]
+
+    by_token, experts = PartitionSpec(token_axes or None), expert_axes or None
+    by_expert = {name: PartitionSpec(experts, None, unit_axes or None) for name in weights}
+    by_expert["down"] = PartitionSpec(experts, unit_axes or None)
+    split = jax.shard_map(
+        on_each,
+        mesh=mesh,
+        in_specs=(by_expert, PartitionSpec(experts), by_token, by_token, by_token),
+        out_specs=by_token,
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
+    )
+    if shares.count > 1 and x.dtype != jnp.float32:  # they travel in the narrower type
+        weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
+    return shares.join(split(weights, jnp.arange(count), *map(shares.split, (x, chosen, gates))))
+
+
+def _on_one_device(
+    network: Network,
+    total: int,
+    weights: Params,
+    x: Float[Array, "N D"],
+    chosen: Int[Array, "N k"],
+    gates: Float[Array, "N k"],
+) -> Float[Array, "N D"]:
+    """`weights` are those of some of the `total` experts, and `chosen` counts from the first of them."""
+    held, per_token = len(weights["down"]), chosen.shape[1]
+    experts = jnp.where((chosen >= 0) & (chosen < held), chosen, held).reshape(-1)  # the others sort last
+    order = jnp.argsort(experts)
+    back = jnp.argsort(order)
+    sizes = (experts[:, None] == jnp.arange(held)[None]).sum(0, dtype=jnp.int32)
+
+    rows = _permute(jnp.repeat(x, per_token, axis=0), order, back)
+    product = functools.partial(grouped_matmul, sizes=sizes, usual=len(rows) // total)
+    results = _permute(network(weights, rows, product), back, order).reshape(len(x), per_token, -1)
+    return (results.astype(jnp.float32) * gates[..., None]).sum(1).astype(x.dtype)
+
+
+@jax.custom_vjp
+def _permute(x: Float[Array, "M D"], order: Int[Array, " M"], back: Int[Array, " M"]) -> Float[Array, "M D"]:
+    return x.at[order].get(mode="promise_in_bounds")
+
+
+# JAX's own derivative would be a scatter, which is far slower.
+_permute.defvjp(
+    lambda x, order, back: (_permute(x, order, back), (order, back)),
+    lambda orders, grad: (_permute(grad, *orders[::-1]), None, None),
+)
