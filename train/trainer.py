@@ -64,6 +64,7 @@ class Trainer:
         activations = cost.activation_bytes(
             self.config, self.length, self.layout, self.backend[0], self.initial.source_length
         )
+        activations = activations * self.objective.micro_batches() // self.recipe.micro_batches  # it may split itself
         cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
         self.state: State = {}
         self.frozen: Params | None = None

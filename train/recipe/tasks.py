@@ -7,7 +7,7 @@ from typing import Any
 
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.sections import SECTIONS
-from transformer.config import Config
+from transformer.config import SEQUENCE_HEADS, Config
 from transformer.settings import given, mark_given
 from transformer.trees import unflatten
 
@@ -28,7 +28,7 @@ USUAL = {
     "contrastive": Usual(32, 4e-5, epochs=1, least_steps=50),
     "preference": Usual(8, 1e-5, length=1024, epochs=1, least_steps=1),
 }
-OBJECTIVE_OF_HEAD = {"classify": "classify", "tag": "tag", "span": "span"}
+OBJECTIVE_OF_HEAD = dict.fromkeys(SEQUENCE_HEADS, "classify") | {"tagger": "tag", "span": "span"}
 NARROW = 384
 LORA_FACTOR, HIGHEST_RATE = 10, 1e-3
 MOST_EPOCHS, MOST_STEPS = 30, 800  # unless asked for: a first try should end in minutes

@@ -56,9 +56,11 @@ def open_initial_model(
     else:
         config, tokenizer, details, read = origin.open_init(recipe, folder)
         config = with_longer_context(config, recipe.model, recipe.init)
-        _require_shape(recipe, config, folder)
         recipe = with_task_defaults(recipe, config)
+        _require_shape(recipe, config, folder)
         asked = recipe.model.replace(dtype=dtype)
+        if asked.head_dropout is None:  # a head keeps its published rate
+            asked = asked.replace(head_dropout=config.head_dropout)
         config = config.replace(**{name: getattr(asked, name) for name in TUNABLE})
         if is_chosen(recipe.model, "balance_weight"):
             config = config.replace(balance_weight=asked.balance_weight)
@@ -81,6 +83,8 @@ def _require_shape(recipe: Recipe, config: Config, folder: RunFolder | None) -> 
         "mlp_bias": config.bias,
     }
     for name in (*SHAPE, *CODE):
+        if name in ("head", "labels") and recipe.objective in ("classify", "tag"):  # they describe the new head
+            continue
         wanted, held = (implied.get(name) if side.get(name) is None else side[name] for side in (asked, found))
         is_default = asked.get(name) == default.get(name)
         if wanted == held or (is_default and name not in given(recipe.model)):

@@ -1,0 +1,194 @@
+"""classify, tag, span and contrastive: what they read, what they refuse, and whole runs."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from folders import make_folder
+from helpers import close, losses, normal, same_bits
+from task_files import RECORDS, labelled, pairs, questions, tagged, write_records
+
+import transformer as tj
+from train import Recipe, fit
+from train.objectives.choice import choose_objective
+from train.objectives.matching import judge_vectors, rivals
+from train.objectives.tag import later_tags
+from train.start.model import open_initial_model
+from train.trainer import Trainer
+
+BEST_BY = {"classify": "accuracy", "tag": "f1", "span": "f1", "contrastive": "mrr"}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return make_folder(tmp_path_factory.mktemp("tasks") / "base", "bert", "bert")
+
+
+@pytest.fixture
+def recipe_for(base, tmp_path):
+    def make(objective, records, val=None, **changes):
+        files = {"data": write_records(tmp_path / "a.jsonl", records)}
+        if val is not None:
+            files["val_data"] = write_records(tmp_path / "b.jsonl", val)
+        return Recipe(init=base, objective=objective, **files).replace(**changes)
+
+    return make
+
+
+def opened(recipe):
+    initial = open_initial_model(recipe, "cpu")
+    objective = choose_objective(recipe, initial.config)
+    return objective, *objective.open(initial, None)
+
+
+def relabelled(label, count=30):
+    return [record | {"label": label(number)} for number, record in enumerate(labelled(count))]
+
+
+@pytest.mark.parametrize(
+    ("label", "head", "names", "best_by"),
+    [
+        (lambda n: n % 2, "classifier", ("0", "1"), "accuracy"),
+        (lambda n: ["b", "a"][: n % 3], "multilabel", ("a", "b"), "f1"),
+        (lambda n: n / 7, "regression", ("score",), "spearman"),
+    ],
+)
+def test_the_labels_choose_the_head(recipe_for, label, head, names, best_by):
+    objective, _, initial = opened(recipe_for("classify", relabelled(label)))
+    assert (initial.config.head, initial.config.labels, objective.best_by) == (head, names, best_by)
+
+
+def test_named_labels_keep_their_meaning_under_a_head_in_another_order(recipe_for, base, tmp_path):
+    model = tj.load(base)
+    config = model.config.replace(head="classifier", labels=("good", "bad"))
+    tj.Model(tj.init_params(jax.random.key(0), config), config, model.tokenizer).save(tmp_path / "tuned")
+    recipe = recipe_for("auto", relabelled(lambda n: n % 2), init=tmp_path / "tuned", model={"labels": "bad,good"})
+    with pytest.warns(UserWarning, match="0 is 'bad', 1 is 'good'"):
+        objective, _, initial = opened(recipe)
+    assert [initial.config.labels[index] for index in objective.gold[:2]] == ["bad", "good"]
+
+
+def test_validation_is_fair_and_an_epoch_is_whole_in_a_sorted_file(recipe_for):
+    objective, data, _ = opened(recipe_for("classify", labelled(300)))
+    for sample in (data.val, data.val[:9]):
+        assert np.mean(objective.gold[sample]) == pytest.approx(1 / 3)
+    batches = [data.rows(0, 32, step, np.arange(32)) for step in range(data.epoch_steps)]
+    seen = [tuple(row[mask]) for batch in batches for row, mask in zip(batch["tokens"], batch["mask"], strict=True)]
+    assert sorted(filter(None, seen)) == sorted(tuple(data.examples.inputs.tokens[index]) for index in data.train)
+    assert len(data.train) == 270 and not np.isin(data.val, data.train).any()
+
+
+BAD = [
+    ("classify", [*labelled(3), {"text": "a"}], None, r"a\.jsonl, line 4: the label is missing"),
+    ("classify", labelled(9), [{"text": "a", "label": "blue"}], r"b\.jsonl, record 1: the label 'blue' is not"),
+    ("classify", labelled(9)[:3], None, r"only one class.*a\.jsonl, line 1"),
+    ("tag", [*tagged(2), {"tokens": ["a", "b"], "tags": ["O"]}], None, r"line 3: there are 2 words and 1 tags"),
+    ("tag", tagged(2), [{"tokens": ["a"], "tags": ["B-X"]}], r"b\.jsonl, record 1: the tag 'B-X' is not"),
+    ("span", [*questions(1), questions(1)[0] | {"context": "a"}], None, r"line 2: the answer 'green grass' is not in"),
+    ("contrastive", [each | {"label": 0} for each in pairs(3)], None, "No pair is a match"),
+    ("contrastive", [each | {"positive": "a"} for each in pairs(9)], None, "too few different matches"),
+    ("contrastive", pairs(3), [pairs(1)[0] | {"negative": "a"}], r"mixes pairs and triples.*b\.jsonl, record 1"),
+    ("contrastive", [{"premise": "a", "hypothesis": "e", "label": n} for n in range(3)], None, "classes of inference"),
+]
+
+
+@pytest.mark.parametrize(("objective", "records", "val", "message"), BAD)
+def test_bad_records_are_refused(recipe_for, objective, records, val, message):
+    with pytest.raises(tj.UserError, match=message):
+        opened(recipe_for(objective, records, val))
+
+
+@pytest.mark.parametrize(("objective", "field", "total"), [("classify", "text", 9), ("contrastive", "positive", 18)])
+def test_cut_texts_are_counted(recipe_for, objective, field, total):
+    records = RECORDS[objective](9)
+    records[4][field] = "the " * 30
+    with pytest.warns(UserWarning, match=rf"1 of {total} texts were cut to fit 24 tokens.*line 5"):
+        opened(recipe_for(objective, records, val_fraction=0, model={"max_len": 24}))
+
+
+def test_each_word_is_learnt_once_across_windows_and_its_pieces_continue_it(recipe_for):
+    record = {"tokens": ["the", "T.h", "playing"] * 5, "tags": ["O", "B-X", "O"] * 5}
+    _, data, initial = opened(recipe_for("tag", [record], val_fraction=0, model={"max_len": 10}))
+    labels = data.examples.batch(data.train, 10)["labels"]
+    assert len(labels) > 2
+    assert [initial.config.labels[tag] for tag in labels[labels >= 0]] == ["O", "B-X", "I-X", "I-X", "O"] * 5
+    assert later_tags(("O", "B-X", "I-X", "E-X", "S-X", "NOUN")).tolist() == [0, 2, 2, -1, -1, 5]
+
+
+def test_a_window_points_at_the_answer_or_at_its_first_token(recipe_for):
+    too_long = {"question": "is", "context": "the " * 20, "answers": ["the " * 15]}
+    recipe = recipe_for("span", [*questions(9, most=9), too_long], val_fraction=0, model={"max_len": 13})
+    with pytest.warns(UserWarning, match="1 of 10 questions do not train.*line 10"):
+        _, data, initial = opened(recipe)
+    batch, answer = data.examples.batch(data.train, 13), initial.tokenizer.encode("green grass")
+    for tokens, (start, end) in zip(batch["tokens"].tolist(), batch["labels"], strict=True):
+        assert tokens[start : end + 1] == (answer if set(answer) <= set(tokens) else tokens[:1])
+    assert 9 <= np.count_nonzero(batch["labels"][:, 0]) < len(data.train)
+    assert set(data.owners[data.train]) == set(range(9))
+
+
+def test_only_pairs_with_a_high_score_train(recipe_for):
+    records = [each | {"score": number % 6} for number, each in enumerate(pairs(60))]
+    with pytest.warns(UserWarning, match=r"20 of 60 pairs.*score 3\.5 or more"):
+        objective, data, _ = opened(recipe_for("contrastive", records))
+    assert set(data.train % 6) == {4, 5} and objective.best_by == "spearman"
+
+
+def test_a_known_match_is_no_negative():
+    ids = np.array([[0, 1], [0, 2], [3, 1], [4, 0], [-1, -1]])
+    assert rivals(ids)[:4].astype(int).tolist() == [[0] * 5, [0] * 5, [0, 1, 0, 1, 0], [1, 1, 1, 0, 0]]
+
+
+def test_vectors_are_judged_by_the_rank_of_the_match():
+    vectors = normal(12, 3, 4).astype(np.float64)
+    units = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+    cosines = units[:, 0] @ np.concatenate([units[:, 1], units[:, 2]]).T
+    ranks = 1 + np.array([list(np.argsort(-row)).index(own) for own, row in enumerate(cosines)])
+    loss = np.mean(np.logaddexp.reduce(20 * cosines, axis=1) - 20 * cosines.diagonal())
+    found = judge_vectors(vectors, np.arange(36).reshape(12, 3), np.ones(12, bool), None, 12)
+    assert found == pytest.approx({"loss": loss, "accuracy": np.mean(ranks == 1), "mrr": np.mean(1 / ranks)})
+
+
+def stop(row):
+    if row["step"] == 3:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("objective", "lora_rank"), [("classify", 0), ("tag", 2), ("span", 0), ("contrastive", 2)])
+def test_a_run_learns_resumes_and_is_scored_as_eval_scores(recipe_for, objective, lora_rank, tmp_path, cli):
+    records = RECORDS[objective](96)
+    settings = dict(steps=60, batch_size=16, lora_rank=lora_rank, log_every=3, eval_every=30, checkpoint_every=30)
+    recipe = recipe_for(objective, records[::2], records[1::2], optimizer={"learning_rate": 1e-2}, **settings)
+    recipe = recipe.replace(model={"dropout": 0.02}, mesh={"data": 1})
+    unbroken, out = fit(recipe), tmp_path / "run"
+    assert unbroken.metrics[-1]["loss"] < 0.5 * unbroken.metrics[0]["loss"]
+    fit(recipe.replace(out=out), on_metrics=stop)
+    resumed = fit(Recipe.load(out))
+    assert same_bits(resumed.model.params, unbroken.model.params)
+    assert losses(resumed.metrics) == losses(unbroken.metrics)
+    assert json.loads((out / "run.json").read_text())["best_by"] == BEST_BY[objective]
+    if objective == "contrastive":
+        sides = [tj.load(out).embed([each[side] for each in records[1::2]]) for side in ("anchor", "positive")]
+        nearest = (sides[0] @ sides[1].T).argmax(1)
+        assert resumed.val_metrics["accuracy"] == pytest.approx(np.mean(nearest == np.arange(48)), abs=0.05)
+        return
+    scores = json.loads(cli("eval", out, "--data", tmp_path / "b.jsonl", "--json").out)
+    assert scores[BEST_BY[objective]] > 0.9
+    for name, value in (resumed.val_metrics | {"loss": resumed.val_loss}).items():
+        close(value, scores[name], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", RECORDS)
+def test_meshes_and_micro_batches_give_the_one_device_gradient(recipe_for, objective):
+    """Eleven records leave fillers in the batch."""
+    recipe = recipe_for(objective, RECORDS[objective](11), val_fraction=0, batch_size=16, model={"dropout": 0.0})
+    results = []
+    for changes in ({"mesh": {"data": 1}}, {"mesh": dict(data=2, fsdp=2, tensor=2), "micro_batches": 2}):
+        trainer = Trainer(recipe.replace(**changes))
+        state, frozen = trainer.new_state()
+        gradient = jax.jit(trainer.functions.gradient)
+        results.append(gradient(state["weights"], frozen, trainer.batch(0), jax.random.key(0)))
+    close(*results, 1e-4)
