@@ -4,13 +4,16 @@ import argparse
 import dataclasses
 import json
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from train.cli import options
 from train.recipe.schema import Recipe
 from train.terminal import show
 from transformer.errors import UserError
 from transformer.settings import warn_idle
+
+if TYPE_CHECKING:
+    from transformer.model import Model
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +48,16 @@ def _last_words(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     return last_word(options.load_model(args), texts)
 
 
+def _task(args: argparse.Namespace, chosen: Recipe, model: "Model") -> dict[str, Any]:
+    from train.tools.eval_tasks import TaskFiles, evaluate_task
+
+    if chosen.source_field is not None or chosen.target_field is not None:
+        raise UserError("--source-field and --target-field are an encoder-decoder's. Use --text-field A,B.")
+    if args.stride is not None:
+        warn_idle({"--stride": "a task's windows have a fixed overlap"})
+    return evaluate_task(model, TaskFiles(args.model, chosen), args.window)
+
+
 def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     from train.data.corpus import Source
     from train.data.pairs import fields_in
@@ -52,18 +65,13 @@ def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     from train.objectives.language import refuse_pair_fields
     from train.tools.eval_pairs import evaluate_pairs
     from train.tools.eval_reading import pairs_for, reading_for
-    from train.tools.eval_tasks import TaskFiles, evaluate_task
     from train.tools.evaluate import evaluate
 
     with warnings.catch_warnings(action="ignore"):  # a wrong path need not wait for the model
         Source(chosen.data, reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args)))
     model = options.load_model(args)
     if model.config.has_task_head:
-        if chosen.source_field is not None or chosen.target_field is not None:
-            raise UserError("--source-field and --target-field are an encoder-decoder's. Use --text-field A,B.")
-        if args.stride is not None:
-            warn_idle({"--stride": "a task's windows have a fixed overlap"})
-        return evaluate_task(model, TaskFiles(args.model, chosen), args.window)
+        return _task(args, chosen, model)
     if chosen.label_field is not None:
         warn_idle({"--label-field": f"{args.model} has no head for a task, so it is scored as a language model"})
     reading = reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args))

@@ -48,6 +48,19 @@ def plain(name: str) -> str:
     return name.strip().casefold()
 
 
+def with_nested(record: dict[str, Any]) -> dict[str, Any]:
+    """The record, and also each field of an object in it under a dotted name, such as "translation.en"."""
+    fields = dict(record)
+    objects = [(name, value) for name, value in record.items() if isinstance(value, dict)]
+    while objects:
+        outer, members = objects.pop(0)
+        for name, value in members.items():
+            fields.setdefault(f"{outer}.{name}", value)
+            if isinstance(value, dict):
+                objects.append((f"{outer}.{name}", value))
+    return fields
+
+
 def find_fields(names: Sequence[str], wanted: Wanted) -> list[str]:
     """The text's field, or the two of a pair. Nothing, if none stands out."""
     known = set(map(plain, names))

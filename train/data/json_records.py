@@ -21,6 +21,7 @@ from train.data.fields import (
     note_half_a_pair,
     plain,
     text_columns,
+    with_nested,
 )
 from transformer.errors import UserError
 
@@ -103,9 +104,10 @@ def _unwrap(value: dict[str, Any], wanted: Wanted, path: Path) -> tuple[Any, Wan
     lists = {key: items for key, items in value.items() if isinstance(items, list) and items}
     objects = [key for key, item in value.items() if isinstance(item, dict) and item]
     texts = [key for key, item in value.items() if isinstance(item, str)]
-    own_fields = [key for key in texts if find_fields([key], wanted) or plain(key) in PAIR]
+    all_texts = [key for key, item in with_nested(value).items() if isinstance(item, str)]
+    own_fields = [key for key in all_texts if find_fields([key], wanted) or plain(key) in PAIR]
     if isinstance(wanted, PairFields):
-        own_fields = find_fields(texts, wanted)
+        own_fields = find_fields(all_texts, wanted)
     holding = [key for key, items in lists.items() if _holds_text(key, items, wanted)]
     unclear = UserError(f"{path}: it is not clear which key holds the texts. {choose_from([*lists, *texts], wanted)}")
     may_be_a_title = wanted is None and all(plain(key) in LIKELY for key in own_fields)
@@ -136,7 +138,7 @@ def _unwrap(value: dict[str, Any], wanted: Wanted, path: Path) -> tuple[Any, Wan
 def _holds_text(key: str, items: list[Any], wanted: Wanted) -> bool:
     """Whether a list's records have a text field, or it is one of strings with a name such as "texts"."""
     if isinstance(items[0], dict):
-        return bool(find_fields(list(items[0]), wanted))
+        return bool(find_fields(list(with_nested(items[0])), wanted))
     return wanted is None and bool(find_fields([key, plain(key).removesuffix("s")], None))
 
 
@@ -146,7 +148,7 @@ def _records(values: Iterable[Placed], wanted: Wanted, path: Path) -> Iterator[R
     first_place = ""
     names: list[str] = []
     keys: list[str] = []
-    has_objects = has_strings = False
+    has_objects = has_strings = is_nested = False
     for place, value in values:
         if not isinstance(value, dict):
             has_strings = True
@@ -155,6 +157,10 @@ def _records(values: Iterable[Placed], wanted: Wanted, path: Path) -> Iterator[R
         if not value:
             yield Record(place, [None])
             continue
+        if not has_objects:
+            is_nested = not find_fields(list(value), wanted)
+        if is_nested:
+            value = with_nested(value)
         if not has_objects:
             has_objects, first_place = True, place
             first_names = list(value)

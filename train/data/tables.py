@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from train.data.chats import BESIDE, as_chat
-from train.data.fields import Record, Wanted, note_half_a_pair, plain, text_columns
+from train.data.fields import Record, Wanted, find_fields, note_half_a_pair, plain, text_columns, with_nested
 from train.data.files import MARK, read_lines
 from train.data.headers import NUMBER, Header, Row, find_header
 from transformer.errors import UserError
@@ -202,14 +202,24 @@ def open_parquet(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
+def _outline(fields: Any) -> dict[str, Any]:
+    """An empty record with the fields of an Arrow schema, and of each struct in it."""
+    from pyarrow.types import is_struct
+
+    return {field.name: _outline(field.type) if is_struct(field.type) else None for field in fields}
+
+
 def read_parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
     number = 0
     with open_parquet(path) as file:
         names = file.schema_arrow.names
+        is_nested = not find_fields(names, wanted)
+        if is_nested:
+            names = list(with_nested(_outline(file.schema_arrow)))
         chosen = [names[column] for column in text_columns(names, wanted, str(path))]
         note_half_a_pair(names, wanted, path)
         beside = [name for name in names if plain(name) in BESIDE]
         for batch in file.iter_batches(256, columns=list(dict.fromkeys(chosen + beside))):
-            for row in batch.to_pylist():
+            for row in map(with_nested, batch.to_pylist()) if is_nested else batch.to_pylist():
                 number += 1
-                yield Record(f"row {number}", [as_chat(name, row[name], row.items()) for name in chosen])
+                yield Record(f"row {number}", [as_chat(name, row.get(name), row.items()) for name in chosen])

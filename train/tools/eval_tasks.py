@@ -16,7 +16,7 @@ from train.data.tasks.columns import NoFieldError
 from train.data.tasks.judging import KINDS, judge_answers, judge_labels, judge_tags
 from train.data.tasks.labelled import Labelled, read_labelled
 from train.data.tasks.labels import Labels, encode_labels
-from train.data.tasks.questions import read_questions
+from train.data.tasks.questions import Question, read_questions
 from train.data.tasks.tagged import encode_tags, read_tagged
 from train.recipe.of_run import recipe_of_run
 from train.recipe.schema import Recipe, given_keys
@@ -26,7 +26,7 @@ from transformer.errors import UserError
 from transformer.inference.predictions import Predictor
 from transformer.model import Model
 from transformer.settings import warn_idle
-from transformer.text.tasks import Row, notice_cut
+from transformer.text.tasks import Row, Window
 
 Examples = TypeVar("Examples")
 ROWS = 1024  # between reports of progress
@@ -91,12 +91,28 @@ class TaskFiles:
         raise errors[0]
 
 
-def checked_rows(predictor: Predictor, examples: Sequence[Labelled]) -> tuple[list[Row], list[int]]:
+def _note_cut(cut: Sequence[int], examples: Sequence[Labelled | Question], limit: int, noun: str) -> None:
+    if cut:
+        count, first = f"{len(cut):,} of {len(examples):,} {noun}", examples[cut[0]].where
+        warnings.warn(f"{count} were cut to fit {limit} tokens. The first is {first}.", stacklevel=3)
+
+
+def text_rows(predictor: Predictor, examples: Sequence[Labelled]) -> tuple[list[Row], int]:
+    """A row for each, and how many were cut."""
     rows, cut = predictor.encoder.texts([example.text for example in examples])
     for example, row in zip(examples, rows, strict=True):
         if not len(row.tokens):
             raise UserError(f"{example.where}: the text has no tokens, and this model needs one. Remove the record.")
-    return rows, cut
+    _note_cut(cut, examples, predictor.encoder.limit, "texts")
+    return rows, len(cut)
+
+
+def question_windows(predictor: Predictor, examples: Sequence[Question]) -> tuple[list[list[Window]], int]:
+    """The windows of each, and how many questions were cut. No context is."""
+    asked, contexts = [each.question for each in examples], [each.context for each in examples]
+    windows, cut = predictor.encoder.questions(asked, contexts)
+    _note_cut(cut, examples, predictor.encoder.limit, "questions")
+    return windows, len(cut)
 
 
 def _texts(predictor: Predictor, files: TaskFiles) -> dict[str, Any]:
@@ -108,10 +124,9 @@ def _texts(predictor: Predictor, files: TaskFiles) -> dict[str, Any]:
         )
     examples = files.read(read_labelled)
     gold = encode_labels(examples, Labels(kind, config.labels))
-    rows, cut = checked_rows(predictor, examples)
-    notice_cut(cut, len(rows), predictor.encoder.limit)
+    rows, cut = text_rows(predictor, examples)
     logits = np.stack(predictor.logits(rows))
-    counts = {"texts": len(rows), "cut": len(cut)}
+    counts = {"texts": len(rows), "cut": cut}
     if kind == "classes":
         counts = {"correct": int(np.sum(logits.argmax(-1) == gold)), **counts}
     return judge_labels(kind, logits, gold) | counts
@@ -121,16 +136,14 @@ def _words(predictor: Predictor, files: TaskFiles) -> dict[str, Any]:
     examples, names = files.read(read_tagged), predictor.config.labels
     gold = encode_tags(examples, names)
     logits = predictor.word_logits([example.words for example in examples])
-    return judge_tags(names, logits, gold) | {"sentences": len(gold), "words": sum(map(len, gold))}
+    return judge_tags(names, logits, gold, examples) | {"sentences": len(gold), "words": sum(map(len, gold))}
 
 
 def _questions(predictor: Predictor, files: TaskFiles) -> dict[str, Any]:
     examples = files.read(read_questions)
-    asked, contexts = [each.question for each in examples], [each.context for each in examples]
-    windows, cut = predictor.encoder.questions(asked, contexts)
-    notice_cut(cut, len(examples), predictor.encoder.limit, "question")
+    windows, cut = question_windows(predictor, examples)
     scores = judge_answers(examples, windows, predictor.window_logits(windows))
-    return scores | {"questions": len(examples), "cut": len(cut)}
+    return scores | {"questions": len(examples), "cut": cut}
 
 
 def evaluate_task(model: Model, files: TaskFiles, window: int | None = None) -> dict[str, Any]:

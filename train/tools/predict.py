@@ -9,14 +9,15 @@ from typing import Any
 
 from train.data.corpus import Source
 from train.data.fields import plain
-from train.data.tasks.labelled import read_labelled
-from train.data.tasks.questions import read_questions
+from train.data.tasks.labelled import Labelled, read_labelled
+from train.data.tasks.questions import Question, read_questions
 from train.data.tasks.tagged import holds_words, read_tagged
-from train.tools.eval_tasks import ReportingPredictor, TaskFiles, checked_rows
+from train.tools.eval_tasks import ReportingPredictor, TaskFiles, question_windows, text_rows
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.inference.labels import Label
 from transformer.inference.predictions import Predictor
+from transformer.inference.spans import best_answer
 from transformer.model import Model
 
 Fields = dict[str, Any]
@@ -42,14 +43,18 @@ def _label_fields(label: Label, config: Config) -> Fields:
     return {"prediction": numbers[0], "probability": _short(label.probability)}  # a reranker
 
 
+def _in_place(examples: Sequence[Labelled | Question], added: dict[int, Fields]) -> Predicted:
+    """`added` is by index. A blank record has the same fields, with nothing in them."""
+    nothing = dict.fromkeys(next(iter(added.values())))
+    return [(example.fields, added.get(index, nothing)) for index, example in enumerate(examples)]
+
+
 def _texts(predictor: Predictor, files: TaskFiles) -> Predicted:
     examples = files.read(functools.partial(read_labelled, with_labels=False))
-    filled = [example for example in examples if "".join(example.text).strip()]
-    checked_rows(predictor, filled)
-    labels = predictor.classify([example.text for example in filled])
-    added = {id(each): _label_fields(label, predictor.config) for each, label in zip(filled, labels, strict=True)}
-    nothing = dict.fromkeys(added[id(filled[0])])
-    return [(example.fields, added.get(id(example), nothing)) for example in examples]
+    filled = {index: example for index, example in enumerate(examples) if "".join(example.text).strip()}
+    rows, _ = text_rows(predictor, list(filled.values()))
+    added = [_label_fields(label, predictor.config) for label in predictor.labels(rows)]
+    return _in_place(examples, dict(zip(filled, added, strict=True)))
 
 
 def _tags(predictor: Predictor, files: TaskFiles) -> Predicted:
@@ -75,12 +80,20 @@ def _tags(predictor: Predictor, files: TaskFiles) -> Predicted:
 
 def _answers(predictor: Predictor, files: TaskFiles) -> Predicted:
     examples = files.read(functools.partial(read_questions, with_answers=False))
-    answers = predictor.answer([each.question for each in examples], [each.context for each in examples])
-    added = [
-        {"prediction": answer.text, "start": answer.start, "end": answer.end, "probability": _short(answer.probability)}
-        for answer in answers
-    ]
-    return [(example.fields, own) for example, own in zip(examples, added, strict=True)]
+    filled = {index: each for index, each in enumerate(examples) if each.question.strip() and each.context.strip()}
+    blank = [each.where for index, each in enumerate(examples) if index not in filled]
+    if not filled:
+        raise UserError(f"The question or the context is empty in every record, from {blank[0]} on.")
+    if blank:
+        count = f"{len(blank):,} records have no question or no context"
+        warnings.warn(f"{count}, and still have their rows. The first is {blank[0]}.", stacklevel=2)
+    windows, _ = question_windows(predictor, list(filled.values()))
+    added = {}
+    for index, own_windows, logits in zip(filled, windows, predictor.window_logits(windows), strict=True):
+        answer = best_answer(filled[index].context, own_windows, logits)
+        place = {"start": answer.start, "end": answer.end}
+        added[index] = {"prediction": answer.text, **place, "probability": _short(answer.probability)}
+    return _in_place(examples, added)
 
 
 def _free_names(predicted: Predicted) -> dict[str, str]:

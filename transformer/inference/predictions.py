@@ -82,6 +82,9 @@ class Predictor:
         for number, row in enumerate(rows, 1):
             if not len(row.tokens):
                 raise UserError(f"Text {number} has no tokens, and this tokenizer has no special one to stand for it.")
+        return self.labels(rows)
+
+    def labels(self, rows: Sequence[Row]) -> list[Label]:
         is_log_odds = bool(self.details.get("reranker"))
         return [read_label(logits, self.config, is_log_odds) for logits in self.logits(rows)]
 

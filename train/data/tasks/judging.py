@@ -8,6 +8,7 @@ from jaxtyping import Float
 from train.data.tasks import measures
 from train.data.tasks.labels import Kind
 from train.data.tasks.questions import Question
+from train.data.tasks.tagged import Tagged
 from transformer.inference.spans import best_answer
 from transformer.text.tasks import Window
 
@@ -31,12 +32,22 @@ def judge_labels(kind: Kind, logits: Float[np.ndarray, "N C"], gold: np.ndarray)
     return {"loss": float(losses.mean()), **measures.label_scores(kind, logits, gold)}
 
 
-def judge_tags(names: Sequence[str], logits: Sequence[np.ndarray], gold: Sequence[np.ndarray]) -> dict[str, float]:
-    """For each sentence, logits [words, tags] and what `encode_tags` gives. F1 is of entities, if tags mark any."""
+def judge_tags(
+    names: Sequence[str], logits: Sequence[np.ndarray], gold: Sequence[np.ndarray], written: Sequence[Tagged] = ()
+) -> dict[str, float]:
+    """For each sentence, logits [words, tags] and what `encode_tags` gives. F1 is of entities, if tags mark any.
+
+    `written` keeps two entities in a row apart where the model has no B- tags, and so `gold` has none.
+    """
     scores = judge_labels("classes", np.concatenate(logits), np.concatenate(gold))
     if measures.has_entities(names):
         predicted = [[names[tag] for tag in sentence.argmax(-1)] for sentence in logits]
-        scores |= measures.entity_scores(predicted, [[names[tag] for tag in sentence] for sentence in gold])
+        wanted = [[names[tag] for tag in sentence] for sentence in gold]
+        for tags, example in zip(wanted, written, strict=False):
+            for place, tag in enumerate(example.tags):
+                if tag.startswith("B-"):
+                    tags[place] = "B" + tags[place][1:]
+        scores |= measures.entity_scores(predicted, wanted)
     return scores
 
 

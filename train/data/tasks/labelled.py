@@ -14,6 +14,8 @@ from train.data.tasks.rows import NamedClass, Row, format_of, read_rows, structu
 from transformer.errors import UserError
 
 MISSING = ("", "nan", "NaN", "#N/A", "<NA>", "NULL", "null")  # "none" and "NA" may well be classes
+SHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
+TOTALS = ("total", "sum", "grand total")
 
 
 class NumberedName(str):
@@ -41,6 +43,8 @@ def label_text(value: Any, where: str) -> str:
     text = "" if value is None else str(value)
     if text.strip() in MISSING:
         raise UserError(f"{where}: the label is missing. Give it one, or remove the record.")
+    if text.strip() in SHEET_ERRORS:
+        raise UserError(f"{where}: the label is a spreadsheet's error, {text.strip()}. Mend it, or remove the record.")
     return text
 
 
@@ -85,15 +89,21 @@ def _read(path: Path, reading: Reading, label_field: str | None, with_labels: bo
     if field is None and with_labels:
         raise columns.no_label(rows)
     names = columns.find_texts(rows, path, reading.text_field, field)
-    blank = []
+    blank, halves = [], []
     for row in rows:
         texts = [columns.text_in(row, name) for name in names]
         if not "".join(texts).strip():
             blank.append(row.where)
             if with_labels:
                 continue
+        elif not all(text.strip() for text in texts):
+            halves.append(row.where)
         label = _label(row, field) if with_labels and field is not None else ""
         yield Labelled(texts[0] if len(texts) == 1 else (texts[0], texts[1]), label, row.where, row.fields)
     if blank:
         outcome = "are skipped" if with_labels else "still have their rows"
         warnings.warn(f"{len(blank):,} records have no text, and {outcome}. The first is {blank[0]}.", stacklevel=2)
+    if halves:
+        warnings.warn(f"{len(halves):,} pairs have only one of their texts. The first is {halves[0]}.", stacklevel=2)
+    if with_labels and kind == "csv" and columns.text_in(rows[-1], names[0]).strip(" :").casefold() in TOTALS:
+        warnings.warn(f"{rows[-1].where} is read as an example. If it is the table's total, remove it.", stacklevel=2)

@@ -46,7 +46,7 @@ def _kind(examples: Sequence[Labelled]) -> Kind:
     if None in numbers.values():
         words = sum(number is None for number in numbers.values())
         # A stray word among many scores is a mistake, which `encode_labels` will point to.
-        return "number" if has_fraction and len(values) > 5 * words else "classes"
+        return "number" if has_fraction and len(values) > 2 * words else "classes"
     if has_fraction:
         return "number"
     counts_up = min(values) in (-1, 0, 1) and len(values) > 0.9 * max(values) and len(examples) >= 2 * len(values)
@@ -79,7 +79,21 @@ def find_labels(examples: Sequence[Labelled], kind: Kind | None = None) -> Label
         )
     if kind == "classes":
         _note_odd_classes(names, len(examples))
+    _note_strays(names, examples)
     return Labels(kind, names)
+
+
+def _note_strays(names: tuple[str, ...], examples: Sequence[Labelled]) -> None:
+    """A slip of the hand makes a class of its own: a word among numbers, or "good." beside "good"."""
+    known = set(map(folded, names))
+    strays = {name: repr(bare) for name in known if (bare := name.rstrip(".,;:")) != name and bare in known}
+    words = [name for name in known if as_number(name) is None]
+    if 2 * len(words) < len(known):
+        strays |= dict.fromkeys(words, "classes that are numbers")
+    if strays:
+        label, where = next((label, where) for label, where in _placed(examples) if folded(label) in strays)
+        beside = strays[folded(label)]
+        warnings.warn(f"{where}: {label[:60]!r} is read as a class of its own, beside {beside}.", stacklevel=3)
 
 
 def _note_odd_classes(names: tuple[str, ...], count: int) -> None:

@@ -65,7 +65,7 @@ def _split_tag(tag: str) -> tuple[str, str]:
     """A tag's place in its entity (B, I, E, or S for a single word), and the entity's type."""
     if tag == "O":
         return "O", ""
-    if re.fullmatch("[BIESLU]-.+|[BI]", tag):
+    if re.fullmatch("[BIESLU][-_].+|[BI]", tag):
         return {"L": "E", "U": "S"}.get(tag[0], tag[0]), tag[2:]
     return "I", tag
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+", re.ASCII)
 
 
 def as_number(label: str) -> float | None:
-    text = label.strip()
+    text = unicodedata.normalize("NFKC", label).strip()
     if DECIMAL_COMMA.fullmatch(text):  # as spreadsheets write it in much of the world
         text = text.replace(",", ".")
     if DECIMAL.fullmatch(text) and math.isfinite(float(text)):
@@ -29,7 +30,8 @@ def tidy(label: str) -> str:
 
 
 def folded(label: str) -> str:
-    return "".join(tidy(label).casefold().split())
+    """The same for spellings that differ in case, in spaces, or in how Unicode writes a letter."""
+    return "".join(tidy(unicodedata.normalize("NFKC", label)).casefold().split())
 
 
 def listing(names: Sequence[str]) -> str:

@@ -39,7 +39,7 @@ class Question:
 def read_questions(
     source: Source, label_field: str | None = None, *, with_answers: bool = True, unanswerable: bool = False
 ) -> list[Question]:
-    """With `unanswerable`, a question may have no answer, as in SQuAD 2."""
+    """With `unanswerable`, a question may have no answer, as in SQuAD 2. Without answers, it may be blank."""
     with source.notices.gathered():
         paths = text_paths(source)
         questions = [each for path in paths for each in _read(path, source.reading, label_field, with_answers)]
@@ -95,7 +95,7 @@ def _read(path: Path, reading: Reading, label_field: str | None, with_answers: b
     moved = []
     for row in rows:
         question, context = (columns.text_in(row, name) for name in names)
-        if not question.strip() or not context.strip():
+        if with_answers and not (question.strip() and context.strip()):
             raise UserError(f"{row.where}: the {'context' if question.strip() else 'question'} is empty.")
         spans = []
         for text, start in [] if field is None else _answers(row, field):

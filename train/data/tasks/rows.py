@@ -11,7 +11,7 @@ from typing import Any
 
 from train.data import tables
 from train.data.corpus import Source
-from train.data.fields import AnyField, plain
+from train.data.fields import AnyField, plain, with_nested
 from train.data.headers import NAME, Header, find_header
 from train.data.json_records import read_values
 from train.data.records import Reading, detect_format
@@ -33,10 +33,13 @@ class Row:
     where: str  # as in "reviews.csv, line 3"
     fields: dict[str, Any]
 
+    def _among(self, name: str) -> dict[str, Any]:
+        return with_nested(self.fields) if "." in name else self.fields
+
     def find(self, *names: str) -> str | None:
-        """How this record spells the first of these names that it has, in any case."""
+        """How this record spells the first of these names that it has, in any case. A dot leads into an object."""
         for name in names:
-            keys = [key for key in self.fields if plain(key) == plain(name)]
+            keys = [key for key in self._among(name) if plain(key) == plain(name)]
             if len(keys) > 1:
                 raise UserError(f"{self.where}: more than one field is named {name!r}. Rename all but one.")
             if keys:
@@ -47,11 +50,11 @@ class Row:
         if name in self.fields:
             return self.fields[name]
         key = self.find(name)
-        return None if key is None else self.fields[key]
+        return None if key is None else self._among(key)[key]
 
     @property
     def listing(self) -> str:
-        return ", ".join(name.strip()[:40] for name in list(self.fields)[:20] if name.strip())
+        return ", ".join(name.strip()[:40] for name in list(with_nested(self.fields))[:20] if name.strip())
 
 
 def text_paths(source: Source) -> list[Path]:
@@ -102,7 +105,7 @@ def _table(table: tables.Table) -> Iterator[Row]:
         names.append(f"Unnamed: {number}" if name in names else name)
     telling = heading.names.index(table.header.fields[0]) if table.header.fields else -1
     for row, cells in tables.read_columns(table, range(len(names)), telling):
-        if any(cell.strip() for cell in cells):
+        if len(names) == 1 or any(cell.strip() for cell in cells):  # under one column, an empty line is an empty text
             yield Row(f"{path}, line {row.line}", dict(zip(names, cells, strict=True)))
 
 

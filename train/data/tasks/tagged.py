@@ -1,6 +1,7 @@
 """Sentences with a tag for each word."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -137,6 +138,8 @@ def _items(row: Row, field: str) -> list[Any]:
         return value
     if value is None:
         raise UserError(f"{row.where}: the record has no {field!r}.")
+    if isinstance(value, str) and re.search(r"""\[['"].*['"],\s.*['"]\]""", value):
+        raise UserError(f"{row.where}: {field!r} looks like a list, but is not one in JSON or Python: {value[:40]!r}.")
     return str(row.get(field)).split()
 
 
