@@ -141,5 +141,8 @@ def split(
     else:
         validation = Windows(val, 0, len(val), length, overlap)
     if validation.count < 1:
-        raise UserError("The validation set is too short to score. Give more text, or raise --val-fraction.")
+        raise UserError(
+            f"The validation set is too short to score, in {validation.tokens.source}. "
+            "Give more text, or raise --val-fraction."
+        )
     return training, validation

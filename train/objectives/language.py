@@ -10,8 +10,11 @@ from jaxtyping import PRNGKeyArray
 from train.data.windows import Rows, scramble
 from train.objectives.base import Measured, Objective
 from train.objectives.metrics import check_metrics
+from train.objectives.source_losses import source_losses, source_terms
+from train.recipe.mix import cannot_mix
 from train.recipe.schema import Recipe
 from train.start.feed import Batch, Corpus, MakeBatch, open_corpus
+from train.start.mixture import Mixture, open_mixture
 from train.start.model import InitialModel
 from transformer.config import Config
 from transformer.errors import UserError
@@ -32,6 +35,8 @@ class TokenObjective(Objective):
     def check(self, config: Config) -> None:
         if config.head == "none":
             raise UserError("This model has no head, so it cannot predict tokens. Use a model with one.")
+        if self.recipe.mix and config.encoder_layers:
+            raise cannot_mix("pairs")
 
     def loss(self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None) -> Measured:
         cross_entropy, added = language_model_terms(params, batch, config, key)
@@ -67,6 +72,7 @@ class LanguageObjective(TokenObjective):
     """Tokens in windows of a corpus."""
 
     overlap: ClassVar[int]  # tokens at the end of a window that are only targets
+    mixture: Mixture | None = None  # the data, once it is open, if the recipe has `mix`
 
     @abc.abstractmethod
     def batch_maker(self, tokenizer: Tokenizer | None) -> MakeBatch:
@@ -80,9 +86,19 @@ class LanguageObjective(TokenObjective):
         refuse_pair_fields(self.recipe)
         super().check(config)
 
-    def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[Corpus, InitialModel]:
+    def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[Corpus | Mixture, InitialModel]:
         self.check(initial.config)
-        return open_corpus(self.recipe, initial, folder, self.overlap, self.batch_maker)
+        if not self.recipe.mix:
+            return open_corpus(self.recipe, initial, folder, self.overlap, self.batch_maker)
+        self.mixture, initial = open_mixture(self.recipe, initial, folder, self.overlap, self.batch_maker)
+        return self.mixture, initial
+
+    def score(self, params: Params, batch: Any, config: Config) -> Measured:
+        loss, metrics = super().score(params, batch, config)
+        return loss, metrics if self.mixture is None else source_terms(self.mixture, loss, batch)
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        return means if self.mixture is None else source_losses(self.mixture, means)
 
 
 def refuse_pair_fields(recipe: Recipe) -> None:

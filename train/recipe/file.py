@@ -51,6 +51,8 @@ def by_name(stored: Mapping[str, Any]) -> dict[str, Any]:
 def to_toml(recipe: Recipe) -> str:
     """Every setting that has a value, but for `out`, since a run folder may be moved, and a shape that `init` sets."""
     values = {key: value for key, value in to_flat(recipe).items() if value is not None and key != "out"}
+    if not recipe.mix:
+        del values["mix"]
     if recipe.epochs is not None:
         del values["steps"]
     if recipe.init is not None:

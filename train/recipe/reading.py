@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from train.data.files import open_text
+from train.recipe.mix import typed_weights
 from train.recipe.sections import SECTIONS, SHAPE
 from transformer.config import CODE
 from transformer.errors import UserError, suggest
@@ -112,6 +113,8 @@ def parse(typed: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
             raise UserError(f"The recipe sets {key} twice.")
         if key in CODE_KEYS:
             values[key] = _part_name(key, value)
+        elif key == "mix":
+            values[key] = typed_weights(value)
         elif is_per_layer(fields[key]):
             values[key] = _per_layer(value, fields[key])
         else:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from train.recipe.mix import cannot_mix, check_counts, checked_weights
 from train.recipe.parts import needs_parts
 from train.recipe.reading import TASKS, fields_of, read_typed, require_one_duration
 from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
@@ -24,6 +25,7 @@ class Recipe(Settings):
     """A training run. `model`, `optimizer` and `mesh` also take dicts. docs/training.md lists the fields."""
 
     data: tuple[str, ...] = setting((), "files, folders or globs; none: Python's standard library")
+    mix: tuple[float, ...] = setting((), "a weight for each path of data, which is then a source of its own")
     val_data: tuple[str, ...] = setting((), "a separate validation set")
     val_fraction: float = setting(0.1, "otherwise, the share at the end of the data that validates", 0, 0.9)
     text_field: str | None = setting(None, "the column or key that holds the text")
@@ -71,6 +73,8 @@ class Recipe(Settings):
         for name, value in vars(self).items():
             if name in ("data", "val_data"):
                 value = _paths(name, value)
+            elif name == "mix":
+                value = checked_weights(value)
             elif name in SECTIONS and not isinstance(value, SECTIONS[name]):
                 value = _changed(SECTIONS[name](), value, f"{name}.")
             object.__setattr__(self, name, os.fspath(value) if isinstance(value, os.PathLike) else value)
@@ -83,6 +87,10 @@ class Recipe(Settings):
             raise UserError("LoRA adapts a trained model. Name one with --init.")
         if self.objective in TASKS and self.init is None:
             raise UserError(f"The {self.objective} objective fine-tunes a trained model. Name one with --init.")
+        if self.mix and self.objective in TASKS:
+            raise cannot_mix(self.objective)
+        if self.mix and self.data:  # the data may be named later
+            check_counts(self.mix, self.data, self.val_data)
         if self.out == "":
             raise UserError("out is empty. Name a folder.")
 

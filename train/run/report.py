@@ -10,8 +10,10 @@ import jax
 
 from train import terminal
 from train.devices import cost, hosts
+from train.objectives.own_batches import OwnData
 from train.run.metrics import Meter, Row, describe_validation
 from train.run.writer import RunWriter
+from train.start.mixture import Mixture
 from train.trainer import Trainer
 from transformer.storage.run_folder import RunFolder
 from transformer.weights.spec import count_params, count_spec
@@ -24,13 +26,17 @@ class Report:
         self.trainer, self.writer, self.on_metrics = trainer, writer, on_metrics
         self.steps = trainer.recipe.steps
         self.rows = [] if writer is None else writer.folder.metrics()
-        self.meter = Meter(_peak_tokens_per_second(trainer))
+        self.mixture = _trained_mixture(trainer)
+        self.meter = Meter(_peak_tokens_per_second(trainer), self._epochs)
         self.seconds_validating = 0.0
         self._update_bar: Callable[[int, str | None], None] = lambda done, note: None
 
     def say(self, message: str) -> None:
         if hosts.leads():
             terminal.say(message)
+
+    def _epochs(self, step: int) -> dict[str, float]:
+        return {} if self.mixture is None else self.mixture.epochs(step * self.trainer.batch_size)
 
     def introduce(self, step: int) -> None:
         trainer, config, mesh = self.trainer, self.trainer.config, self.trainer.mesh
@@ -47,6 +53,9 @@ class Report:
         self.say(f"Model: {weights}; {layers} of width {config.d_model}; {config.dtype}")
         if trainer.data.summary is not None:
             self.say(f"Data: {trainer.data.summary}")
+        if self.mixture is not None:
+            for line in self.mixture.describe_sources(self.steps * trainer.batch_size):
+                self.say(f"  {line}")
         sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
         self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes})")
         self.say("Attention: {} ({})".format(*trainer.backend))
@@ -73,7 +82,8 @@ class Report:
     def validated(self, step: int, scores: Row, seconds: float) -> None:
         self.seconds_validating += seconds
         if scores and (step < self.steps or len(scores) > 1):  # the command prints the last loss as its result
-            self.say(describe_validation(step, scores))
+            for line in describe_validation(step, scores, self._epochs(step)):
+                self.say(line)
 
     def log(self, row: Row) -> None:
         self.rows.append(row)
@@ -97,6 +107,14 @@ class Report:
         step, best = folder.best()
         if best.metric is not None and step != last_step:
             self.say(f"Step {step} has the best validation {best.best_by}, {best.metric:.4f}. Use it with --step best.")
+
+
+def _trained_mixture(trainer: Trainer) -> Mixture | None:
+    """Beside the user's own batches, a mixture only validates."""
+    data = trainer.data
+    if isinstance(data, OwnData) and data.batches is None:
+        return data.fallback if isinstance(data.fallback, Mixture) else None
+    return data if isinstance(data, Mixture) else None
 
 
 def _peak_tokens_per_second(trainer: Trainer) -> float | None:

@@ -137,7 +137,7 @@ def with_tokenizer(
     return initial
 
 
-def _describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
+def describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
     if tokenizer is None:
         return None
     vocabulary = json.dumps(tokenizer.backend.get_vocab(), sort_keys=True)
@@ -149,10 +149,10 @@ def data_identity(described: Sequence[str], tokenizer: Tokenizer | None) -> dict
     data, val_data = described[0], described[1] if len(described) > 1 else None
     if data == val_data:
         warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
-    return {"data": data, "val_data": val_data, "tokenizer": _describe_vocabulary(tokenizer)}
+    return {"data": data, "val_data": val_data, "tokenizer": describe_vocabulary(tokenizer)}
 
 
-def _with_chat_window(initial: InitialModel, recipe: Recipe, longest: int, folder: RunFolder | None) -> InitialModel:
+def with_chat_window(initial: InitialModel, recipe: Recipe, longest: int, folder: RunFolder | None) -> InitialModel:
     """A fine-tune's usual window suits text, which can be split anywhere. It would cut most chats short."""
     if not longest or recipe.init is None or "model.max_len" in given_keys(recipe):
         return initial
@@ -181,7 +181,7 @@ def open_corpus(
     tokens = [source.tokens(initial.tokenizer) for source in sources]
     for each in tokens:
         each.check_ids(vocab_size)
-    initial = _with_chat_window(initial, recipe, max(map(longest_chat, tokens)), folder)
+    initial = with_chat_window(initial, recipe, max(map(longest_chat, tokens)), folder)
     train = tokens[0]
     val = tokens[1] if recipe.val_data else None
     training, validation = split(train, val, recipe.val_fraction, initial.length, overlap)
