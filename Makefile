@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test slow parity lint tpu cuda gpu
+.PHONY: demo test slow parity services lint tpu cuda gpu
 
 demo: $(VENV)/.core
 	$(BIN)/transformer train tiny
@@ -16,6 +16,10 @@ slow: $(VENV)/.test
 
 parity: $(VENV)/.test $(VENV)/.parity
 	$(PYTEST) -n 2 -m "parity or browser"
+
+# Cloud clients and trackers call outside hosts unasked, so these tests get a network with only loopback.
+services: $(VENV)/.test $(VENV)/.services
+	unshare -rn sh -c 'ip link set lo up && $(PYTEST) -n 2 -m services $(TESTS)'
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -44,6 +48,6 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-$(addprefix $(VENV)/.,test lint parity): $(VENV)/.%: $(VENV)/.core
+$(addprefix $(VENV)/.,test lint parity services): $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install -q -e ".[$*]"
 	@touch $@

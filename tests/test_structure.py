@@ -26,6 +26,7 @@ ORDER = [
     "transformer.kernels",
     "transformer.functional",
     "transformer.linen",
+    "transformer.storage.bucket transformer.storage.transfer transformer.storage.lease",
     "transformer.storage.files transformer.text",
     "transformer.inference transformer.inspecting",
     "transformer.storage",
@@ -41,7 +42,7 @@ ORDER = [
     "train.run.events train.run.metrics train.step train.validation train.trainer",
     "train.run",
     "train.loop train",
-    "train.tools",
+    "train.tools train.harness",
     "train.bench",
     "train.cli",
 ]

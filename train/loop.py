@@ -17,13 +17,14 @@ from train.recipe.schema import Recipe
 from train.run.metrics import Row
 from train.run.report import Report
 from train.run.result import Run
+from train.run.tracker import require_tracker
 from train.run.writer import RunWriter
 from train.step import MAX_STREAK
 from train.trainer import Trainer
 from train.validation import run_validation
 from transformer.errors import UserError
-from transformer.storage.files import local_path
-from transformer.storage.run_folder import RunFolder
+from transformer.storage.bucket_run import run_folder_to_write
+from transformer.storage.files import any_path
 from transformer.storage.standing import Standing
 
 PROFILED_STEPS = 3
@@ -59,9 +60,10 @@ def fit(
         val_batches=val_batches,
         validate=validate,
     )
-    folder = None if recipe.out is None else RunFolder(local_path(recipe.out))
+    folder = None if recipe.out is None else run_folder_to_write(any_path(recipe.out))
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
+    require_tracker(recipe.tracker)
     split_cpu(recipe)
     hosts.require_joined()
     with hosts.agreed_compilation_cache(), cost.advice_if_out_of_memory():
@@ -81,7 +83,7 @@ def _run(trainer: Trainer, writer: RunWriter | None, report: Report) -> Run:
         batch = trainer.batch(step)
         report.say("Compiling the step.")
         trainer.prepare(make_state, batch)
-        with hosts.stop_requests() as stop_request, report.progress(step):
+        with hosts.stop_requests() as stop_request, report.progress(step), report.tracking():
             step, interrupted = _train(trainer, writer, report, step, batch, stop_request)
             if writer is not None:
                 writer.wait()
@@ -101,13 +103,14 @@ def _train(
 ) -> tuple[int, signal.Signals | None]:
     """Go on from `step`, whose batch this is. Returns the step reached, and the signal that stopped it early."""
     recipe = trainer.recipe
+    profile_folder = writer.profile_folder() if recipe.profile and writer is not None else None
     profile_from = min(step + 2, recipe.steps - 1)  # the first steps are not typical
     profile_to = min(step + 2 + PROFILED_STEPS, recipe.steps)
     with contextlib.ExitStack() as profiler:
         try:
             while step < recipe.steps:
-                if recipe.profile and writer is not None and step == profile_from:
-                    profiler.enter_context(jax.profiler.trace(writer.folder.profile))
+                if profile_folder is not None and step == profile_from:
+                    profiler.enter_context(jax.profiler.trace(profile_folder))
                 measured = trainer.step(batch)
                 step += 1
                 report.advance(step, batch)

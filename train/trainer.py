@@ -19,12 +19,14 @@ from train.recipe import idle
 from train.recipe.reading import TASKS
 from train.recipe.schema import Recipe
 from train.recipe.tasks import with_steps
+from train.start.ahead import Ahead
 from train.start.model import open_initial_model
 from train.step import State, StepFunctions
 from transformer.devices import chip_of_device
 from transformer.model import Model
 from transformer.parts import Params
 from transformer.profiling import program_bytes
+from transformer.storage.bucket import is_url
 from transformer.storage.run_folder import RunFolder
 
 # Steps that may wait on the devices. With a full queue, XLA's CPU collectives can deadlock.
@@ -70,6 +72,8 @@ class Trainer:
         self.frozen: Params | None = None
         self.queued: collections.deque[jax.Array] = collections.deque()
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
+        is_remote = self.own.batches is None and any(map(is_url, self.recipe.data))
+        self._ahead = Ahead(self._read_batch, self.recipe.steps) if is_remote else None
 
     def _count_steps(self) -> None:
         """The user's own batches have no passes, so they keep the recipe's steps."""
@@ -83,6 +87,9 @@ class Trainer:
 
     def batch(self, step: int) -> Any:
         """The batch of step number `step`, counted from 0, on its devices."""
+        return self._read_batch(step) if self._ahead is None else self._ahead(step)
+
+    def _read_batch(self, step: int) -> Any:
         return self.layout.place(lambda rows: self.data.rows(self.recipe.seed, self.batch_size, step, rows))
 
     def new_state(self) -> tuple[State, Params | None]:
@@ -121,6 +128,10 @@ class Trainer:
         if len(self.queued) > MAX_QUEUED:
             self.queued.popleft().block_until_ready()
         return measured
+
+    @property
+    def unfinished_steps(self) -> int:
+        return sum(not loss.is_ready() for loss in self.queued)
 
     def score(self, limit: int | None = None) -> dict[str, float]:
         """The "loss" and the metrics of the validation batches, or of `limit` rows. Empty if nothing counts."""

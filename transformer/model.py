@@ -40,7 +40,7 @@ from transformer.parts import Params
 from transformer.plan import encoder_of
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
-from transformer.storage.files import local_path
+from transformer.storage.files import any_path
 from transformer.text.joins import encode_joins
 from transformer.text.tokenizer import Tokenizer, checked_ids
 from transformer.weights.checks import check_model
@@ -228,7 +228,7 @@ class Model:
         params = {name: self.params[name] for name in model_spec(self.config)}
         if extra := self.params.keys() - params.keys():
             raise UserError(f"params holds {sorted(extra)}, which the Config does not describe and load would lose.")
-        write(local_path(path), params, self.config, self.tokenizer, self.details)
+        write(any_path(path), params, self.config, self.tokenizer, self.details)
 
     def __repr__(self) -> str:
         config = self.config

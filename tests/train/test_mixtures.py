@@ -84,7 +84,8 @@ def test_any_share_of_a_batch_is_that_part_of_the_whole(data):
 def test_each_source_is_read_in_whole_passes_of_its_own_order(tmp_path):
     for name, first in (("a", 0), ("b", 1000)):
         np.save(tmp_path / f"{name}.npy", np.arange(first, first + 16 * 21 + 1, dtype=np.uint16))
-    mixture, _ = opened(mixed(tmp_path, "a.npy", "b.npy", val_fraction=0, model={"vocab_size": 2000}))
+    with pytest.warns(UserWarning, match="nothing validates"):
+        mixture, _ = opened(mixed(tmp_path, "a.npy", "b.npy", val_fraction=0, model={"vocab_size": 2000}))
     batch = mixture.rows(0, 200, 0, np.arange(200))
     assert "segment_ids" not in batch and mixture.epochs(200) == {"a.npy": 7, "b.npy": 3}
     starts = batch["tokens"][:, 0]
@@ -148,7 +149,7 @@ def test_the_command_reports_each_source_and_resumes(data, tmp_path, cli):
     expected = {name: reference_loss(model, ids) for name, ids in held_out(data).items()}
     close([last["val_loss/book"], last["val_loss/notes"]], [expected["book"], expected["notes"]])
     close(last["val_loss"], 0.7 * expected["book"] + 0.3 * expected["notes"])
-    assert (last["epochs/book"], last["epochs/notes"]) == (7 / 83, 3 / 24)
+    assert (last["epochs/book"], last["epochs/notes"]) == (7 / 83, 3 / 25)
     assert f"  notes: loss {last['val_loss/notes']:.4f}, 0.12 epochs" in said
     assert "  book: 70% of the rows; 1,350 tokens to train, 150 to validate; 0.08 epochs by the end" in said
 
@@ -193,7 +194,7 @@ def test_validation_sets_belong_to_their_sources_or_to_the_run(data, tmp_path, c
 @pytest.mark.slow
 def test_a_source_of_weight_zero_only_validates_and_epochs_count_the_rest(data):
     run = fit(mixed(data, "book", "notes", "other.txt", mix=[1, 1, 0], batch_size=8).replace(epochs=1))
-    assert run.step == 14 and run.metrics[-1]["epochs/other.txt"] == 0  # 83 + 24 windows
+    assert run.step == 14 and run.metrics[-1]["epochs/other.txt"] == 0  # 83 + 25 windows
     assert run.val_metrics["loss/other.txt"] > run.val_loss
     close(run.val_loss, (run.val_metrics["loss/book"] + run.val_metrics["loss/notes"]) / 2)
 

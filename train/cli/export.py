@@ -16,9 +16,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformer.storage.files import claim_folder, local_path
+    from transformer.storage.files import any_path, claim_folder
 
-    with claim_folder(local_path(args.out)):
+    with claim_folder(any_path(args.out)):
         if args.adapter:
             _export_adapter(args)
         else:
@@ -31,14 +31,14 @@ def _export_adapter(args: argparse.Namespace) -> None:
 
     from train.start.origin import base_of
     from transformer.convert.hf.peft_export import save_adapter
-    from transformer.storage.files import local_path
+    from transformer.storage.files import any_path
     from transformer.storage.stored import read_adapters
 
     if args.format != "hf":
         raise UserError("--adapter writes PEFT's format. Leave out --format.")
-    adapters = read_adapters(local_path(args.model), args.step, read_parts(args.parts))
+    adapters = read_adapters(any_path(args.model), args.step, read_parts(args.parts))
     weights = jax.tree.map(lambda x: x.astype(args.dtype or "float32"), adapters.weights)
     base = base_of(adapters.folder)
-    architecture = save_adapter(local_path(args.out), adapters._replace(weights=weights), base)
+    architecture = save_adapter(any_path(args.out), adapters._replace(weights=weights), base)
     labels = f" with num_labels={len(adapters.config.labels)}" if adapters.config.labels else ""
     say(f"PEFT loads this adapter onto {base or 'its base model'}, opened as {architecture}{labels}.")

@@ -19,9 +19,9 @@ def run(args: argparse.Namespace) -> None:
     from train.data.records import reading_of
     from train.data.shards import read_prepared
     from train.data.vocabulary import KINDS
-    from transformer.storage.files import claim_folder, local_path
+    from transformer.storage.files import any_path, claim_folder
 
-    chosen, out = options.settings(args), local_path(args.out)
+    chosen, out = options.settings(args), any_path(args.out)
     kind = (chosen.tokenizer or "char").lower()
     if chosen.model.vocab_size is not None and kind != "bpe":
         warnings.warn("--model.vocab-size has no effect: it sets the size of --tokenizer bpe.", stacklevel=2)

@@ -41,9 +41,9 @@ def run(args: argparse.Namespace) -> int:
     from train.loop import fit
     from train.process import set_up
     from transformer.runtime import join_processes
-    from transformer.storage.files import local_path
+    from transformer.storage.files import any_path
 
-    local_path(recipe.out or "")  # refuse a URL before waiting for the other processes
+    any_path(recipe.out or "")  # a wrong bucket is refused before waiting for the other processes
     set_up(recipe)
     if args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None):
         join_processes(args.coordinator, args.num_processes, args.process_id)

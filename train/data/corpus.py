@@ -45,7 +45,7 @@ class Source:
         self.paths: list[Path] = []
         self.prepared: Tokens | None = None
         self.tokenizer: Tokenizer | None = None
-        folders = [path for path in map(files.local_path, patterns) if shards.is_prepared(path)]
+        folders = [path for path in map(files.any_path, patterns) if shards.is_prepared(path)]
         if folders and len(patterns) > 1:
             raise UserError(f"{folders[0]} is a prepared folder, which stands alone. Prepare all the data together.")
         if folders:

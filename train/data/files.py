@@ -4,13 +4,15 @@ import contextlib
 import glob
 import itertools
 import json
+import types
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from transformer.errors import UserError
-from transformer.storage.files import local_path
+from transformer.storage.bucket import in_bucket
+from transformer.storage.files import any_path
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -37,7 +39,7 @@ def listed(paths: Sequence[Path]) -> str:
 
 def _compression(path: Path) -> str | None:
     """fsspec goes by the name alone, and downloads are often renamed or unpacked. So gzip and zstd go by content."""
-    with path.open("rb") as file:
+    with path.open("rb", HEAD) as file:
         start = file.read(4)
     if start.startswith(b"\x1f\x8b"):
         return "gzip"
@@ -52,8 +54,8 @@ def _open(path: Path, mode: str, encoding: str | None = None, newline: str | Non
 
     compression = _compression(path)
     # This is `fsspec.open` without its reading of "[1]" and "::" in a file's name as patterns.
-    local = fsspec.filesystem("file")
-    opener = fsspec.core.OpenFile(local, str(path.absolute()), mode, compression, encoding, newline=newline)
+    only_path = types.SimpleNamespace(open=lambda name, mode: path.open(mode))
+    opener = fsspec.core.OpenFile(only_path, path.name, mode, compression, encoding, newline=newline)
     try:
         with opener as file:
             yield file
@@ -131,19 +133,26 @@ def read_aligned_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:
-    if suffix(path) == ".parquet":
-        return True
+    if suffix(path) in (".parquet", *TOKEN_SUFFIXES):
+        return suffix(path) == ".parquet"
     try:
         with open_text(path, encoding):
-            return suffix(path) not in TOKEN_SUFFIXES
+            return True
     except BinaryFileError:
         return False
 
 
+def matches(path: Any) -> list[Path]:
+    """The files of a folder or a glob, in the same order on a disk and in a bucket."""
+    if in_bucket(path):
+        return sorted(path.matches(), key=lambda file: file.key.split("/"))
+    search = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    return sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
+
+
 def _members(path: Path, encoding: str | None) -> list[Path]:
     """The text files of a folder or a glob, or else its token files."""
-    search = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-    members = sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
+    members = matches(path)
     if not members:
         raise UserError(f"{path} holds no files." if path.is_dir() else f"{path} does not exist, and matches no file.")
     usable = [file for file in members if _is_text(file, encoding)]
@@ -163,7 +172,7 @@ def find_files(patterns: Iterable[str], encoding: str | None = None) -> list[Pat
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16, cp1252 or latin-1.") from None
     found = []
-    for path in map(local_path, patterns):
+    for path in map(any_path, patterns):
         if path.is_file():
             if path.stat().st_size == 0:
                 raise UserError(f"{path} is empty.")

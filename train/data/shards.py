@@ -1,23 +1,27 @@
-"""A corpus as token ids, and the prepared folder that holds them. It is memory-mapped."""
+"""A corpus as token ids, and the prepared folder that holds them. It is memory-mapped, or read by range."""
 
 import contextlib
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from train.data.bucket_arrays import BucketArray
 from train.data.chat_tokens import tokenize_chats
 from train.data.records import Document
 from train.data.special import TypedTokens, warn_unparsed
-from train.data.token_files import map_array, read_token_file, sampled
+from train.data.token_files import BLOCK, SCAN_ITEMS, map_array, read_token_file, sampled
 from train.data.tokenizing import Piece, tokenize
 from transformer.errors import UserError
 from transformer.storage import files
+from transformer.storage.bucket import in_bucket
+from transformer.storage.copies import local_copy
+from transformer.storage.transfer import at_once
 from transformer.text.tokenizer import Tokenizer, read_tokenizer
 from transformer.text.turns import Example
 
@@ -47,6 +51,16 @@ class Tokens:
     answers: np.ndarray | None = None  # where each document's completion begins, if any has a prompt
     text_bytes: int | None = None
     gaps: np.ndarray | None = None  # if there are chats: where the stretch before each answer begins, then ends
+    described: str | None = None  # what `describe` gave when they were prepared
+
+    @property
+    def are_remote(self) -> bool:
+        return any(isinstance(shard, BucketArray) for shard in self.shards)
+
+    @property
+    def are_too_far_to_scan(self) -> bool:
+        """Even samples of each shard would be a large download, on every host and at every start."""
+        return self.are_remote and len(self) > SCAN_ITEMS
 
     def __len__(self) -> int:
         return sum(map(len, self.shards))
@@ -58,12 +72,21 @@ class Tokens:
         bounds = np.cumsum([0, *map(len, self.shards)])
         owners = np.searchsorted(bounds, offsets, "right") - 1
         ids = np.empty(offsets.shape, np.int64)
-        for owner in np.unique(owners):
+
+        def fill(owner: int) -> None:
             ids[owners == owner] = self.shards[owner][offsets[owners == owner] - bounds[owner]]
+
+        if self.are_remote:
+            at_once(fill, np.unique(owners))
+        else:
+            for owner in np.unique(owners):
+                fill(owner)
         return ids
 
     def check_ids(self, vocab_size: int, ids: np.ndarray | None = None) -> None:
         """Check `ids`, or else the shards."""
+        if ids is None and self.are_too_far_to_scan:  # each batch is checked too
+            ids = self.shards[0][:BLOCK]
         samples = (block for shard in self.shards for block in sampled(shard))
         for block in samples if ids is None else [ids]:
             if block.size and (block.min() < 0 or block.max() >= vocab_size):
@@ -74,7 +97,12 @@ class Tokens:
                 )
 
     def describe(self) -> str:
-        return f"{len(self):,} tokens, hash {fingerprint(*self.shards, self.starts, self.answers, self.gaps)[:16]}"
+        shards = self.shards
+        if self.are_too_far_to_scan:
+            if self.described is not None:
+                return self.described
+            shards = at_once(lambda shard: np.append(shard[:BLOCK], [len(shard), *shard[-BLOCK:]]), shards)
+        return f"{len(self):,} tokens, hash {fingerprint(*shards, self.starts, self.answers, self.gaps)[:16]}"
 
 
 def read_token_files(paths: Sequence[Path], *, legacy: bool = False) -> Tokens:
@@ -93,19 +121,30 @@ def is_prepared(path: Path) -> bool:
     return (path / MANIFEST).is_file() and (path / "tokenizer.json").is_file()
 
 
+def _tokens_of(source: str, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Any]) -> Tokens:
+    shards = [array for name, array in arrays.items() if name.startswith("tokens")]
+    starts, answers, gaps = (arrays.get(f"{name}.i64") for name in ("starts", "answers", "gaps"))
+    return Tokens(source, shards, starts, answers, manifest["text_bytes"], gaps, manifest.get("described"))
+
+
 def read_prepared(folder: Path) -> tuple[Tokens, Tokenizer]:
     manifest = files.read_json(folder / MANIFEST)
     files.check_version(manifest, FORMAT_VERSION, folder)
-    arrays = {}
-    for name, entry in manifest["files"].items():
-        path = folder / Path(name).name
+    indexes = local_copy(folder, lambda name: name.endswith(".i64"))  # they are searched, which needs them at hand
+    checks_shards = not in_bucket(folder) or manifest["tokens"] <= SCAN_ITEMS
+
+    def open_array(name: str) -> np.ndarray:
+        is_index, entry = name.endswith(".i64"), manifest["files"][name]
+        path = (indexes if is_index else folder) / Path(name).name
         array = map_array(path, entry["dtype"]) if path.is_file() else None
-        if array is None or fingerprint(array) != entry["hash"]:
-            raise UserError(f"{path} is missing or damaged. Run `transformer prepare` again.")
-        arrays[name] = array
-    shards = [array for name, array in arrays.items() if name.startswith("tokens")]
-    starts, answers, gaps = (arrays.get(f"{name}.i64") for name in ("starts", "answers", "gaps"))
-    tokens = Tokens(str(folder), shards, starts, answers, manifest["text_bytes"], gaps)
+        if array is None or ((is_index or checks_shards) and fingerprint(array) != entry["hash"]):
+            raise UserError(f"{folder / path.name} is missing or damaged. Run `transformer prepare` again.")
+        return array
+
+    arrays = dict(zip(manifest["files"], at_once(open_array, manifest["files"]), strict=True))
+    tokens = _tokens_of(str(folder), arrays, manifest)
+    if len(tokens) != manifest["tokens"]:
+        raise UserError(f"A shard of {folder} is truncated or damaged. Run `transformer prepare` again.")
     tokenizer = read_tokenizer(folder / "tokenizer.json", manifest["tokenizer"])
     warn_unparsed(manifest.get("unparsed_token"), tokenizer)
     return tokens, tokenizer
@@ -253,9 +292,10 @@ def write_prepared(
             "text_bytes": text_bytes,
             "unparsed_token": None if legacy else typed.unparsed,
         }
-        entries = {
-            name: {"dtype": kind, "hash": fingerprint(map_array(folder / name, kind))} for name, kind in dtypes.items()
-        }
+        arrays = {name: map_array(folder / name, kind) for name, kind in dtypes.items()}
+        entries = {name: {"dtype": dtypes[name], "hash": fingerprint(array)} for name, array in arrays.items()}
+        if writer.count > SCAN_ITEMS:
+            manifest["described"] = _tokens_of(str(path), arrays, manifest).describe()
         files.write_text(folder / "tokenizer.json", tokenizer.definition)
         files.write_json(folder / MANIFEST, manifest | {"tokenizer": tokenizer.settings, "files": entries})
     warn_unparsed(None if legacy else typed.unparsed, tokenizer)

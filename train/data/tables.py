@@ -193,7 +193,8 @@ def open_parquet(path: Path) -> Iterator[Any]:
     except ImportError:
         raise UserError(f"Reading {path} needs the parquet extra: pip install pyarrow.") from None
     try:
-        with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:  # which would keep all that was read
+        # A pre-buffer would keep all that was read.
+        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, pre_buffer=False) as file:
             yield file
     except UnicodeDecodeError as error:
         near = error.object[: error.end + 20][-50:].decode(errors="replace")

@@ -1,30 +1,37 @@
-"""Token files that other programs write: nanoGPT's .bin, llm.c's shards and .npy arrays. All are memory-mapped."""
+"""Token files that other programs write: nanoGPT's .bin, llm.c's shards and .npy arrays. None is read whole."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from train.data.bucket_arrays import BucketArray
 from transformer.errors import UserError
+from transformer.storage.bucket import in_bucket
 
 SCAN_ITEMS = 2**27  # a longer array is checked by even samples, so that a run starts at once
 LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 LARGEST_VOCABULARY = 2**19
+BLOCK = 2**16
 
 
 def sampled(array: np.ndarray) -> Iterable[np.ndarray]:
-    block = 2**16
+    block = BLOCK
     if len(array) <= SCAN_ITEMS:
         return (array[i : i + 16 * block] for i in range(0, len(array), 16 * block))
     return (array[i : i + block] for i in np.linspace(0, len(array) - block, 256, dtype=np.int64))
 
 
-def map_array(path: Path, dtype: str, offset: int = 0) -> np.ndarray:
+def map_array(path: Path, dtype: str, offset: int = 0) -> Any:
+    """A memory map, or what stands in for one in a bucket."""
     size = path.stat().st_size - offset
     if size <= 0 or size % np.dtype(dtype).itemsize:
         raise UserError(
             f"{path} is empty or truncated: {size} bytes are not a whole number of {np.dtype(dtype)} tokens."
         )
+    if in_bucket(path):
+        return BucketArray(path, np.dtype(dtype), offset, size // np.dtype(dtype).itemsize)
     return np.asarray(np.memmap(path, dtype, "r", offset))
 
 
@@ -47,6 +54,8 @@ def _could_be(halves: np.ndarray, dtype: str) -> bool:
 
 def _check_width(path: Path, halves: np.ndarray) -> None:
     """A bare .bin does not state its type, and wider ids would be read as two or four times as many tokens."""
+    if isinstance(halves, BucketArray):  # its start will do. The rest of the length tells whether a width divides it
+        halves = halves[: BLOCK + len(halves) % 4]
     if halves[:3].tobytes() == np.lib.format.MAGIC_PREFIX:
         raise UserError(f"{path} is a NumPy array with a header. Rename it to end in .npy.")
     for dtype, name in (("<u8", "int64"), ("<u4", "uint32")):
@@ -57,14 +66,22 @@ def _check_width(path: Path, halves: np.ndarray) -> None:
             )
 
 
-def _read_npy(path: Path) -> np.ndarray:
+def _read_npy(path: Path) -> Any:
     try:
-        array = np.asarray(np.lib.format.open_memmap(path, "r"))
+        with path.open("rb", 4096) as file:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            shape, _, dtype = read(file)
+            offset = file.tell()
     except (ValueError, EOFError) as error:
         raise UserError(f"{path} is not a whole .npy array of token ids: {error}") from None
-    if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise UserError(f"{path} must hold one row of integer ids, but holds {array.dtype} {array.shape}.")
-    return array
+    if dtype.kind not in "iu" or len(shape) != 1:
+        raise UserError(f"{path} must hold one row of integer ids, but holds {dtype} {shape}.")
+    if path.stat().st_size < offset + shape[0] * dtype.itemsize:
+        raise UserError(f"{path} is not a whole .npy array of token ids: it is shorter than its header says.")
+    if in_bucket(path):
+        return BucketArray(path, dtype, offset, shape[0])
+    return np.asarray(np.memmap(path, dtype, "r", offset, shape)) if shape[0] else np.zeros(0, dtype)
 
 
 def read_token_file(path: Path, legacy: bool) -> np.ndarray:
@@ -72,8 +89,8 @@ def read_token_file(path: Path, legacy: bool) -> np.ndarray:
         raise UserError(f"{path} is compressed, and token files are memory-mapped. Decompress it first.")
     if path.suffix.lower() == ".npy":
         return _read_npy(path)
-    header = np.fromfile(path, "<i4", 3)
-    magic, version, count = np.pad(header, (0, 3 - len(header))).tolist()  # a tiny file has less
+    with path.open("rb", 4096) as file:
+        magic, version, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()  # a tiny file has less
     if magic not in {known for known, _ in LLMC_DTYPES}:
         array = map_array(path, "<u2")
         if not legacy:

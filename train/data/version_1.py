@@ -5,7 +5,6 @@ catches any change to the data. So nothing is checked here.
 """
 
 import csv
-import glob
 import itertools
 import json
 import re
@@ -13,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from train.data.files import TOKEN_SUFFIXES, BinaryFileError, open_text
+from train.data.files import TOKEN_SUFFIXES, BinaryFileError, matches, open_text
 from train.data.records import Document, Reading
 from transformer.errors import UserError
-from transformer.storage.files import local_path
+from transformer.storage.files import any_path
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 BINARY_STARTS = (b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"\xfd7zXZ")
@@ -45,12 +44,11 @@ def _is_text(path: Path, encoding: str | None) -> bool:
 
 def find_files(patterns: Sequence[str], encoding: str | None) -> list[Path]:
     found = []
-    for path in map(local_path, patterns):
+    for path in map(any_path, patterns):
         if path.is_file():
             found.append(path)
             continue
-        search = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-        members = sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
+        members = matches(path)
         if not members:
             raise UserError(f"{path} does not exist, or holds no files.")
         texts = [file for file in members if _is_text(file, encoding)]

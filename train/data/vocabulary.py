@@ -13,7 +13,9 @@ from transformer.convert.hf.keys import read_optional
 from transformer.convert.hf.tokenizer_files import TOKENIZER_FILES, read_tokenizer_folder
 from transformer.errors import UserError
 from transformer.storage import checkpoint
-from transformer.storage.files import local_path
+from transformer.storage.bucket import in_bucket
+from transformer.storage.copies import local_copy
+from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import END, MASK, Tokenizer, read_tokenizer
 
@@ -110,7 +112,7 @@ def _with_chat_ends(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
 
 def fetch_tokenizer(source: str) -> Tokenizer:
     """From a tokenizer.json, a folder that holds one, or a Hub name."""
-    path = local_path(source)
+    path = any_path(source)
     if (path / checkpoint.MANIFEST).is_file():
         stored = checkpoint.stored_tokenizer(path, checkpoint.read_manifest(path))
         if stored is not None:
@@ -120,6 +122,8 @@ def fetch_tokenizer(source: str) -> Tokenizer:
     try:
         if path.is_file():
             return read_tokenizer(path)
+        if in_bucket(path):
+            path = local_copy(path, lambda name: "/" not in name and name.endswith((".json", ".txt", ".jinja")))
         folder = path if path.exists() else hub.download(source, [*TOKENIZER_FILES, GENERATION], partial=True)
         return _with_chat_ends(read_tokenizer_folder(folder), folder)
     except UserError as error:

@@ -18,6 +18,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from train.terminal import say
 from transformer.errors import UserError
+from transformer.storage.bucket import in_bucket
+from transformer.storage.files import INNER_SCRATCH
 
 T = TypeVar("T")
 
@@ -58,7 +60,7 @@ def _first_stranger(folder: Path) -> int | None:
     """The first process whose `folder` is not the leader's, or None if all share it."""
 
     def mark() -> str:
-        (folder / (name := f".shared-{uuid.uuid4().hex}")).touch()
+        (folder / (name := f"{INNER_SCRATCH}.shared-{uuid.uuid4().hex}")).touch()
         return name
 
     marker = folder / from_leader(mark)
@@ -78,16 +80,18 @@ def _require_renames(folder: Path) -> None:
         except OSError as error:
             raise UserError(
                 f"{folder} cannot rename folders ({error.strerror}), which is how a checkpoint is finished. "
-                "Put --out on a disk or NFS, or mount a bucket that has a hierarchical namespace."
+                "Put --out on a disk or NFS, or give the bucket's own gs:// or s3:// URL."
             ) from None
 
 
 def require_shared(folder: Path) -> None:
-    """Each host writes its own part of a checkpoint, and the leader then renames it into place."""
-    from_leader(lambda: _require_renames(folder))
+    """Each host writes its own part of a checkpoint, and the leader then finishes it."""
+    if not in_bucket(folder):
+        from_leader(lambda: _require_renames(folder))
     if jax.process_count() > 1 and (stranger := _first_stranger(folder)) is not None:
         raise UserError(
-            f"Process {stranger} does not see process 0's run folder. Put --out on a mount that all hosts share."
+            f"Process {stranger} does not see process 0's run folder. "
+            "Put --out in a bucket, or on a mount that all hosts share."
         )
 
 

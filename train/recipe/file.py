@@ -13,6 +13,7 @@ from train.recipe.schema import FIELDS, Recipe
 from train.recipe.sections import SHAPE
 from transformer.config import CODE_SETTINGS, code_of
 from transformer.part_records import describe, name_of, own_settings
+from transformer.storage.files import absolute
 from transformer.trees import unflatten
 
 
@@ -53,6 +54,8 @@ def to_toml(recipe: Recipe) -> str:
     values = {key: value for key, value in to_flat(recipe).items() if value is not None and key != "out"}
     if not recipe.mix:
         del values["mix"]
+    if recipe.tracker == "none":
+        del values["tracker"]
     if recipe.epochs is not None:
         del values["steps"]
     if recipe.init is not None:
@@ -60,7 +63,7 @@ def to_toml(recipe: Recipe) -> str:
             if getattr(recipe.model, name) == FIELDS[f"model.{name}"].default:
                 values.pop(f"model.{name}", None)
     for key in ("data", "val_data"):
-        values[key] = [os.path.abspath(os.path.expanduser(path)) for path in values[key]]
+        values[key] = [absolute(path) for path in values[key]]
     for key in ("init", "tokenizer"):
         if values.get(key, "char") not in ("char", "byte", "bpe") and os.path.exists(values[key]):
             values[key] = os.path.abspath(values[key])

@@ -4,13 +4,13 @@ import warnings
 
 from train.recipe.file import read_recipe
 from train.recipe.schema import Recipe
-from transformer.storage.files import local_path
+from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
 
 
 def recipe_of_run(model: str) -> Recipe | None:
     """None if `model` is not a run folder."""
-    folder = RunFolder(local_path(model))
+    folder = RunFolder(any_path(model))
     if not (folder.exists and folder.recipe.is_file()):
         return None
     with warnings.catch_warnings(action="ignore"):

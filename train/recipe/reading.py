@@ -15,6 +15,7 @@ from train.recipe.sections import SECTIONS, SHAPE
 from transformer.config import CODE
 from transformer.errors import UserError, suggest
 from transformer.settings import Settings, choices, is_listing, is_per_layer, kinds, mark_given, settings_of
+from transformer.storage.files import any_path
 from transformer.trees import flatten, unflatten
 
 MAX_RECIPE_CHARS = 2**20
@@ -123,7 +124,7 @@ def parse(typed: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
 
 
 def find_recipe(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
+    path = any_path(source)
     named = built_in().get(str(source).lower().replace("_", "-"))
     for candidate in (path, named, path / "recipe.toml"):
         if candidate is not None and candidate.is_file():

@@ -58,6 +58,7 @@ class Recipe(Settings):
     checkpoint_every: int = setting(500, "steps between checkpoints; 0: only the best and the last", 0, 10**9)
     keep_checkpoints: int = setting(3, "recent checkpoints to keep, besides the best", 1, 10**6)
     cpu_devices: int | None = setting(None, "devices to split the CPU into; none: one per core", 1, 1024)
+    tracker: Literal["none", "wandb"] = setting("none", "also send the metrics to Weights & Biases")
     profile: bool = setting(False, "write a JAX profiler trace of a few steps to the run folder")
 
     model: Config = dataclasses.field(default_factory=Config)
@@ -107,7 +108,7 @@ class Recipe(Settings):
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some fields changed. A dict changes only those keys of its section."""
         require_one_duration(changes)
-        if "steps" in changes:
+        if "steps" in changes and self.epochs is not None:
             changes["epochs"] = None
         model = changes.get("model", {})
         for name, value in changes.items():

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+PATTERN = "events.out.tfevents.*.transformer"
+
 
 def _crc_entry(value: int) -> int:
     for _ in range(8):
@@ -47,7 +49,7 @@ class Events:
 
     def __init__(self, folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         folder.mkdir(exist_ok=True)
-        for stale in folder.glob("events.out.tfevents.*.transformer"):
+        for stale in folder.glob(PATTERN):
             stale.unlink()
         self.path = folder / f"events.out.tfevents.{int(time.time())}.transformer"
         self.path.write_bytes(_record(_field(3, b"brain.Event:2")) + b"".join(map(self._scalars, rows)))

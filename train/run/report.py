@@ -1,8 +1,10 @@
-"""What a run tells as it goes: to the terminal, to its folder's logs and to `on_metrics`."""
+"""What a run tells as it goes: to the terminal, to its folder's logs, to a tracker and to `on_metrics`."""
 
 import contextlib
 import math
+import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,10 +13,13 @@ import jax
 from train import terminal
 from train.devices import cost, hosts
 from train.objectives.own_batches import OwnData
+from train.recipe.file import to_flat
 from train.run.metrics import Meter, Row, describe_validation
+from train.run.tracker import Tracker
 from train.run.writer import RunWriter
 from train.start.mixture import Mixture
 from train.trainer import Trainer
+from transformer.config import to_record
 from transformer.storage.run_folder import RunFolder
 from transformer.weights.spec import count_params, count_spec
 
@@ -29,6 +34,7 @@ class Report:
         self.mixture = _trained_mixture(trainer)
         self.meter = Meter(_peak_tokens_per_second(trainer), self._epochs)
         self.seconds_validating = 0.0
+        self.tracker: Tracker | None = None
         self._update_bar: Callable[[int, str | None], None] = lambda done, note: None
 
     def say(self, message: str) -> None:
@@ -72,12 +78,27 @@ class Report:
             self.meter.restart()
             yield
 
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        recipe, writer = self.trainer.recipe, self.writer
+        if recipe.tracker == "none" or not hosts.leads():
+            yield
+            return
+        run_id, name = (writer.tracker_id, writer.folder.path.name) if writer is not None else (None, None)
+        settings = {key: value for key, value in to_flat(recipe).items() if value is not None}
+        settings |= {f"model.{key}": value for key, value in to_record(self.trainer.config).items()}
+        self.tracker = Tracker(run_id or uuid.uuid4().hex, name, settings)
+        try:
+            yield
+        finally:
+            self.tracker.close(has_failed=sys.exception() is not None)
+
     def advance(self, step: int, batch: Any) -> None:
         length = self.trainer.length
         if isinstance(batch, Mapping) and hasattr(batch.get("tokens"), "shape"):  # batches may differ in length
             length = math.prod(batch["tokens"].shape[2:])
         self.meter.count(self.trainer.batch_size * length)
-        self._update_bar(step, None)
+        self._update_bar(step - self.trainer.unfinished_steps, None)
 
     def validated(self, step: int, scores: Row, seconds: float) -> None:
         self.seconds_validating += seconds
@@ -89,6 +110,8 @@ class Report:
         self.rows.append(row)
         if self.writer is not None:
             self.writer.log(row)
+        if self.tracker is not None:
+            self.tracker.log(row)
         self._update_bar(row["step"], self.meter.describe(row, self.steps))
 
     def call_back(self, row: Row) -> None:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from train.run.metrics import Row
 from transformer.model import Model
 from transformer.parts import Params
-from transformer.storage.files import local_path
+from transformer.storage.files import any_path
 from transformer.storage.stored import read_extra_weights
 
 
@@ -46,4 +46,4 @@ def load_extra_weights(
     source: str | os.PathLike[str], *, step: int | str = "latest", mesh: Mesh | None = None
 ) -> Params:
     """The extra weights of a run folder or a checkpoint. With a mesh, each of its devices gets them whole."""
-    return read_extra_weights(local_path(source), step, mesh)
+    return read_extra_weights(any_path(source), step, mesh)

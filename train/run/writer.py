@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,9 +13,9 @@ import jax
 
 from train.devices import hosts
 from train.recipe.file import to_toml
-from train.run.events import Events
 from train.run.frozen import FrozenWeights
 from train.run.identity import extra_shapes, identity_of, require_same
+from train.run.logs import Logs, open_logs
 from train.run.metrics import Row
 from train.start import origin
 from train.step import State
@@ -25,6 +26,7 @@ from transformer.config import EXECUTION, to_record
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import checkpoint, files
+from transformer.storage.bucket import in_bucket
 from transformer.storage.run_folder import RunFolder
 from transformer.storage.standing import Standing
 from transformer.storage.stored import EXTRA
@@ -40,7 +42,8 @@ class RunWriter:
         self.folder, self.trainer, self.recipe = folder, trainer, trainer.recipe
         self.pool = ThreadPoolExecutor(1, "checkpoint")
         self.saving: Future[None] | None = None
-        self.events: Events | None = None
+        self.logs: Logs | None = None
+        self.tracker_id: str | None = None
         self.saved_step = 0  # of the last checkpoint
         self.best = Standing()
         self.frozen = FrozenWeights(folder, trainer)
@@ -50,12 +53,23 @@ class RunWriter:
         """Lock the folder, and find the step to resume from. On the way out, wait for the last save."""
         with contextlib.ExitStack() as stack:
             hosts.from_leader(lambda: stack.enter_context(self.folder.lock()))
-            stack.callback(self.pool.shutdown)
+            stack.callback(self._close)
             hosts.require_shared(self.folder.path)
             self.saved_step = hosts.from_leader(self._open)
             self.best = Standing.of(hosts.from_leader(lambda: self.folder.best()[1].record))
             yield self
             self.wait()
+
+    def _close(self) -> None:
+        self.pool.shutdown()
+        if self.logs is not None:
+            self.logs.close()
+
+    def profile_folder(self) -> Path | None:
+        """In a bucket, only the leader's trace is kept, with its logs."""
+        if self.logs is not None:
+            return self.logs.local.profile
+        return None if in_bucket(self.folder.path) else self.folder.profile
 
     def _open(self) -> int:
         folder, recipe, tokenizer = self.folder, self.recipe, self.trainer.initial.tokenizer
@@ -70,12 +84,12 @@ class RunWriter:
                 f"The run now ends at step {recipe.steps}, not {before['steps']}. From step {step} on, the learning "
                 f"rate is that of a {recipe.steps}-step schedule, so it may jump."
             )
+        self.tracker_id = (before or {}).get("tracker_id")
+        if self.tracker_id is None and recipe.tracker != "none":
+            self.tracker_id = uuid.uuid4().hex
         folder.write(self._record(before, step), to_toml(recipe), None if tokenizer is None else tokenizer.definition)
         folder.sweep()
-        kept = [row for row in folder.metrics() if row["step"] <= step]
-        folder.write_metrics(kept)
-        with files.writing(folder.events):
-            self.events = Events(folder.events, kept)
+        self.logs = open_logs(folder, [row for row in folder.metrics() if row["step"] <= step])
         return step
 
     def _record(self, before: dict[str, Any] | None, step: int) -> dict[str, Any]:
@@ -94,6 +108,7 @@ class RunWriter:
             **origin.describe(recipe.init, before if step else None),
             "tokenizer": None if tokenizer is None else tokenizer.settings,
             "tokenizer_source": [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal],
+            **({} if self.tracker_id is None else {"tracker_id": self.tracker_id}),
         }
 
     def _last_whole_step(self) -> int:
@@ -147,10 +162,8 @@ class RunWriter:
         return weights
 
     def log(self, row: Row) -> None:
-        if self.events is not None:
-            with files.writing(self.folder.path):
-                self.folder.append_metrics(row)
-                self.events.write(row)
+        if self.logs is not None:
+            self.logs.write(row)
         if self.saving is not None and self.saving.done():
             self.wait()  # report a failed save now, not at the next one
 
@@ -179,6 +192,8 @@ class RunWriter:
             self.best = standing
 
     def _finish(self, finish: Callable[[], None]) -> None:
+        if self.logs is not None:
+            self.logs.flush()
         finish()
         if hosts.leads():
             self.folder.prune(self.recipe.keep_checkpoints)
@@ -194,13 +209,15 @@ class RunWriter:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            self.folder.sweep()
+            if not in_bucket(self.folder.path):  # a bucket may be away, or another trainer's by now
+                self.folder.sweep()
             code = files.full_disk_code(error)
-            cause = f"the disk is full ({os.strerror(code)})" if code else str(error)[:300]
+            said = getattr(error, "strerror", None) if in_bucket(self.folder.path) else None
+            cause = f"the disk is full ({os.strerror(code)})" if code else (said or str(error))[:400].rstrip(".")
             raise OSError(
                 code or errno.EIO,
                 f"A checkpoint could not be saved in {self.folder.path}: {cause}. "
-                "The earlier ones are whole. Make room, then run the same command again.",
+                f"The earlier ones are whole. {'Make room' if code else 'Mend that'}, then run the same command again.",
             ) from error
 
 

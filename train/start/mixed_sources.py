@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from train.data.records import note_idle_choices, reading_of
 from train.recipe.mix import check_counts
 from train.recipe.schema import Recipe
 from transformer.errors import UserError
+from transformer.storage.files import absolute
 from transformer.text.tokenizer import Tokenizer
 
 
@@ -47,7 +47,7 @@ class MixedSources:
 
 def short_names(patterns: Sequence[str]) -> list[str]:
     """The shortest end of each path that tells it from the others. It is the same from any current folder."""
-    paths = [os.path.abspath(os.path.expanduser(pattern)).split(os.sep) for pattern in patterns]
+    paths = [absolute(pattern).split("/") for pattern in patterns]
     names = []
     for pattern, parts in zip(patterns, paths, strict=True):
         if paths.count(parts) > 1:

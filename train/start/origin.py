@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,13 +12,13 @@ from jax.sharding import Mesh
 
 from train.recipe.schema import Recipe
 from train.recipe.sections import SHAPE
-from transformer.config import code_of, from_record
+from transformer.config import ROTARY, code_of, from_record
 from transformer.convert.new_head import put_head
 from transformer.convert.sources import open_model
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import checkpoint
-from transformer.storage.files import local_path
+from transformer.storage.files import absolute, any_path
 from transformer.storage.run_folder import RunFolder
 from transformer.storage.stored import Opened
 from transformer.text.tokenizer import Tokenizer
@@ -29,7 +28,7 @@ SAMPLES, SAMPLE_BYTES = 256, 4096  # of each weight file: training changes nearl
 
 def fingerprint(init: str) -> str | None:
     """A hash that tells one folder's weights from another's without reading them all. None if it has none."""
-    folder = local_path(init)
+    folder = any_path(init)
     run = RunFolder(folder)
     if run.exists and run.steps():
         folder = run.checkpoint(run.steps()[-1])
@@ -38,7 +37,7 @@ def fingerprint(init: str) -> str | None:
     try:
         for path in paths:
             size = path.stat().st_size
-            with path.open("rb") as file:
+            with path.open("rb", SAMPLE_BYTES) as file:
                 for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
                     file.seek(offset)
                     digest.update(file.read(SAMPLE_BYTES))
@@ -47,23 +46,19 @@ def fingerprint(init: str) -> str | None:
     return digest.hexdigest()[:16] if paths else None
 
 
-def _absolute(init: str) -> str:
-    return os.path.abspath(os.path.expanduser(init))
-
-
 def _has_same_name(record: Mapping[str, Any], init: str | None) -> bool:
-    return record["init"] == init or (init is not None and record["init_path"] == _absolute(init))
+    return record["init"] == init or (init is not None and record["init_path"] == absolute(init))
 
 
 def is_same(record: Mapping[str, Any], init: str | None) -> bool:
     """Whether `init` names the model that the run of this record began with, wherever that now is."""
     if _has_same_name(record, init):
         return True
-    if init is None or record["init"] is None or not local_path(init).is_dir():
+    if init is None or record["init"] is None or not any_path(init).is_dir():
         return False
     if record.get("init_fingerprint") is not None:
         return record["init_fingerprint"] == fingerprint(init)
-    return "init_fingerprint" not in record and not os.path.exists(record["init_path"])
+    return "init_fingerprint" not in record and not any_path(record["init_path"]).exists()
 
 
 def describe(init: str | None, before: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -71,7 +66,7 @@ def describe(init: str | None, before: Mapping[str, Any] | None) -> dict[str, An
     if init is None:
         return {"init": None, "init_path": None}
     if before is None:
-        return {"init": init, "init_path": _absolute(init), "init_fingerprint": fingerprint(init)}
+        return {"init": init, "init_path": absolute(init), "init_fingerprint": fingerprint(init)}
     kept = {key: before[key] for key in ("init", "init_path", "init_fingerprint") if key in before}
     if _has_same_name(before, init):
         found = fingerprint(init)
@@ -88,7 +83,7 @@ def describe(init: str | None, before: Mapping[str, Any] | None) -> dict[str, An
             f"and does not read the weights of {init}.",
             stacklevel=2,
         )
-    return kept | {"init_path": _absolute(init)}
+    return kept | {"init_path": absolute(init)}
 
 
 def base_of(checkpoint_path: Path) -> str | None:
@@ -100,7 +95,7 @@ def base_of(checkpoint_path: Path) -> str | None:
         return None
     record = run.read()
     path, began_with = record["init_path"], record.get("init_fingerprint")
-    if began_with is None and not os.path.exists(path):
+    if began_with is None and not any_path(path).exists():
         return record["init"]
     if began_with not in (None, fingerprint(path)):
         warnings.warn(
@@ -108,9 +103,9 @@ def base_of(checkpoint_path: Path) -> str | None:
             "then. Without --adapter, export needs no base model.",
             stacklevel=2,
         )
-    elif not (Path(path) / "config.json").exists():
+    elif not (any_path(path) / "config.json").exists():
         warnings.warn(f"PEFT cannot read the base model, {path}. Export that too, and use the result.", stacklevel=2)
-        if (base := RunFolder(Path(path))).exists:  # it may train on, so its step is named
+        if (base := RunFolder(any_path(path))).exists:  # it may train on, so its step is named
             return str(base.find("latest"))
     return path
 
@@ -133,7 +128,10 @@ def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
         if config.has_task_head or config.head == "none":  # the run may have put this head on it
             opened = put_head(opened, config.head, config.labels, jax.random.key(recipe.seed))
         current, _, _, read_current = opened
-        if any(getattr(current, name) != getattr(config, name) for name in (*SHAPE, "max_len")):
+        fixed = {*SHAPE, "max_len"}
+        if config.positions == "rotary":  # the run may have stretched them
+            fixed -= {*ROTARY, "max_len"}
+        if any(getattr(current, name) != getattr(config, name) for name in fixed):
             raise UserError(f"{init} is no longer the model that this run began with. Choose another --out.")
         return read_current(dtype, mesh)
 

@@ -11,7 +11,7 @@ from transformer.config import code_of, recorded_code
 from transformer.part_records import Code
 from transformer.settings import warn_idle
 from transformer.storage import checkpoint
-from transformer.storage.files import local_path
+from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
 
 
@@ -31,7 +31,7 @@ def with_parts(recipe: Recipe, names: PartNames, parts: Mapping[str, Code], reci
 def _stored_model(recipe: Recipe, recipe_file: Path) -> dict[str, Any]:
     """The record of the run that the recipe is from, or that it resumes, or of the model that it fine-tunes."""
     folders = [recipe_file.parent] if recipe_file.name == "recipe.toml" else []
-    folders += [local_path(name) for name in (recipe.out, recipe.init) if name is not None]
+    folders += [any_path(name) for name in (recipe.out, recipe.init) if name is not None]
     for folder in folders:
         if RunFolder(folder).exists:
             identity = RunFolder(folder).read()["identity"]

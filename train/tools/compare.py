@@ -11,6 +11,7 @@ from typing import Any
 from train.recipe.file import by_name, with_defaults
 from train.tools.plots import figure
 from transformer.errors import UserError
+from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
 
 Group = dict[str, Any]
@@ -64,7 +65,7 @@ def _rank(group: Group) -> tuple[float, float]:
 
 def _read_runs(paths: Sequence[str]) -> list[_Run]:
     records = {}
-    for path in {Path(path).resolve(): Path(path) for path in paths}.values():
+    for path in {path.resolve(): path for path in map(any_path, paths)}.values():
         if not RunFolder(path).exists:
             raise UserError(f"{path} is not a run folder. Give the --out of `transformer train`.")
         records[path] = RunFolder(path).read()

@@ -13,14 +13,14 @@ from train.data.shards import is_prepared
 from train.recipe.of_run import recipe_of_run
 from train.recipe.schema import Recipe
 from transformer.errors import UserError
-from transformer.storage.files import local_path
+from transformer.storage.files import any_path
 
 
 def _text_files(patterns: Sequence[str], encoding: str | None) -> list[Path]:
     """Those that can be found. Reading the data reports the others."""
     found = []
     for pattern in patterns:
-        if is_prepared(local_path(pattern)):
+        if is_prepared(any_path(pattern)):
             continue
         try:
             found += find_files([pattern], encoding)

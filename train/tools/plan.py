@@ -48,7 +48,7 @@ def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -
     initial = open_initial_model(recipe, chip, folder)
     config = initial.config
     choose_objective(recipe, config).check(config)
-    prepared = any(is_prepared(files.local_path(path)) for path in recipe.data)
+    prepared = any(is_prepared(files.any_path(path)) for path in recipe.data)
     if config.vocab_size is None and recipe.tokenizer == "bpe" and not prepared:
         config = config.replace(vocab_size=BPE_SIZE)
     elif config.vocab_size is None:

@@ -14,15 +14,19 @@ from transformer.convert.hf.peft_tensors import WEIGHTS
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import stored
-from transformer.storage.files import local_path
+from transformer.storage.bucket import in_bucket
+from transformer.storage.copies import local_model
+from transformer.storage.files import any_path
 
 
 def open_model(
     source: str | os.PathLike[str], step: int | str = "latest", parts: stored.Parts = (), revision: str | None = None
 ) -> stored.Opened:
     """Check a model and read all but its weights."""
-    path = local_path(source)
+    path = any_path(source)
     if not path.exists():
+        if in_bucket(path):
+            raise UserError(f"{path} does not exist.")
         _require_latest(source, step)
         return _open_folder(_download(str(source), revision))
     if revision is not None:
@@ -43,6 +47,9 @@ def _download(name: str, revision: str | None) -> Path:
 
 def _open_folder(folder: Path, above: tuple[Path, ...] = ()) -> stored.Opened:
     """A Hugging Face model, or a PEFT adapter. `above` holds the adapters that this folder is the base of."""
+    if in_bucket(folder) and not any((folder / name).exists() for name in ("config.json", ADAPTER)):
+        raise UserError(f"{folder} is not a run folder, a saved model or a Hugging Face folder with config.json.")
+    folder = local_model(folder)
     if not (folder / ADAPTER).exists():
         return open_hf(folder)
     if folder.resolve() in above:
@@ -59,12 +66,12 @@ def _open_folder(folder: Path, above: tuple[Path, ...] = ()) -> stored.Opened:
         ) from None
     if is_ours or (base / ADAPTER).exists():
         return _adapt_export(folder, record, opened)
-    return peft.open_adapter(folder, record, base)
+    return peft.open_adapter(folder, record, local_model(base))
 
 
 def _find_base(adapter: Path, name: str, revision: str | None) -> Path:
     """As for PEFT, a relative path starts from the current folder. Failing that, it starts from the adapter's."""
-    for path in (local_path(name), adapter / name):
+    for path in (any_path(name), adapter / name):
         if path.is_dir():
             return path
     return _download(name, revision)

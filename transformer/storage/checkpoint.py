@@ -1,15 +1,16 @@
 """A checkpoint or saved model: an Orbax folder, the tokenizer, and a manifest with a hash of every file.
 
 Orbax loads a flipped bit without a word, so nothing reaches it unverified. A folder takes its final name
-only once its manifest is on the disk.
+only once its manifest is on the disk. In a bucket, the manifest is written last.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ import jax
 
 from transformer.config import CODE
 from transformer.errors import UserError
-from transformer.storage import files
+from transformer.storage import bucket_checkpoint, files, transfer
+from transformer.storage.bucket import in_bucket
 from transformer.text.tokenizer import Tokenizer
 
 # Version 2 adds parts' settings and extra weights, and 3 frozen weights. A folder gets the lowest that describes it.
@@ -48,10 +50,8 @@ def _digest(record: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    names = sorted(names)
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip(names, pool.map(lambda name: files.sha256(folder / name), names), strict=True))
+def is_finished(path: Path) -> bool:
+    return (path / MANIFEST).is_file() if in_bucket(path) else path.exists()
 
 
 def start_save(
@@ -61,6 +61,8 @@ def start_save(
 
     For a run's checkpoints, which have one writer. A saved model goes through `save`.
     """
+    if in_bucket(path):
+        return _start_upload(path, trees, record, tokenizer)
     path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     leads = jax.process_index() == 0
@@ -80,9 +82,47 @@ def start_save(
     return finish
 
 
+def _start_upload(
+    path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokenizer: Tokenizer | None
+) -> Callable[[], None]:
+    scratch = tempfile.TemporaryDirectory(prefix="transformer-", ignore_cleanup_errors=True)
+    staged = Path(scratch.name, "checkpoint")
+    context = _orbax().Context()
+    context.multiprocessing.primary_host = None  # each host has a folder of its own
+    context.array.saving.use_ocdbt = False  # whose index would need all the hosts' files in one place
+    with context:
+        response = _orbax().save_checkpointables_async(staged, dict(trees))
+
+    def finish() -> None:
+        with scratch:
+            response.result()
+            if jax.process_index() != 0:
+                bucket_checkpoint.send_share(staged, path)
+                return
+            _add_tokenizer(staged, tokenizer)
+            _write_manifest(path, record, tokenizer, bucket_checkpoint.send_and_gather(staged, path))
+
+    return finish
+
+
+def _save_in_bucket(
+    path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokenizer: Tokenizer | None
+) -> None:
+    with contextlib.ExitStack() as stack:
+        if jax.process_index() == 0:  # Orbax holds the others back until this one joins them
+            stack.enter_context(files.claim_folder(path))
+            beside = ["_CHECKPOINT_METADATA", "tokenizer.json", bucket_checkpoint.RECEIPTS, MANIFEST]
+            stack.enter_context(files.uploading(path, [*trees, *beside]))
+        finish = _start_upload(path, trees, record, tokenizer)
+        finish()
+
+
 def save(path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
     """Write a new folder, or fill an empty one. Every process calls this, and the first keeps the folder."""
     files.require_empty(path)
+    if in_bucket(path):
+        _save_in_bucket(path, trees, record, tokenizer)
+        return
     staged = files.scratch_of(path) / "orbax"  # Orbax makes its folder itself, and a temporary one beside it
     if jax.process_index() != 0:
         _orbax().save_checkpointables(staged, dict(trees))
@@ -104,16 +144,25 @@ def _version(record: Mapping[str, Any]) -> int:
 
 def _seal(folder: Path, record: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
     """Add the tokenizer to what Orbax wrote, and last the manifest."""
+    _add_tokenizer(folder, tokenizer)
+    for entry in folder.rglob("*"):
+        files.sync(entry)
+    _write_manifest(folder, record, tokenizer, files.hashes(folder, transfer.names_in(folder)))
+
+
+def _add_tokenizer(folder: Path, tokenizer: Tokenizer | None) -> None:
     if tokenizer is not None:
         files.write_text(folder / "tokenizer.json", tokenizer.definition)
-    entries = list(folder.rglob("*"))
-    for entry in entries:
-        files.sync(entry)
+
+
+def _write_manifest(
+    folder: Path, record: Mapping[str, Any], tokenizer: Tokenizer | None, hashes: Mapping[str, str]
+) -> None:
     manifest = {
         "format_version": _version(record),
         **record,
         "tokenizer": None if tokenizer is None else tokenizer.settings,
-        "files": _hashes(folder, (e.relative_to(folder).as_posix() for e in entries if e.is_file())),
+        "files": hashes,
     }
     files.write_json(folder / MANIFEST, manifest | {"sha256": _digest(manifest)})
 
@@ -136,18 +185,33 @@ def verify(path: Path, skip: str | None = None, only: str | None = None) -> dict
     wanted = {name: digest for name, digest in manifest["files"].items() if name.split("/")[0] != skip}
     if only is not None:
         wanted = {name: digest for name, digest in wanted.items() if name == only}
+    listed = set(transfer.names_in(path)) if in_bucket(path) else set()  # one request, and not one for each file
     for name in wanted:
-        if Path(name).is_absolute() or ".." in Path(name).parts or not (path / name).is_file():
+        if Path(name).is_absolute() or ".." in Path(name).parts or not (name in listed or (path / name).is_file()):
             raise DamagedError(path, f"{name} is missing")
-    for name, digest in _hashes(path, wanted).items():
+    if in_bucket(path) and skip is not None:  # `restore` checks the weights as they arrive, which saves a download
+        wanted = {name: digest for name, digest in wanted.items() if "/" not in name}
+    _compare(path, files.hashes(path, wanted), wanted)
+    return manifest
+
+
+def _compare(path: Path, found: Mapping[str, str], wanted: Mapping[str, str]) -> None:
+    for name, digest in found.items():
         if digest != wanted[name]:
             raise DamagedError(path, f"{name} does not match its hash")
-    return manifest
 
 
 def restore(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
     """Read trees of a verified checkpoint straight onto the shardings of their ShapeDtypeStructs."""
-    return _orbax().load_checkpointables(path.resolve(), dict(targets))
+    if not in_bucket(path):
+        return _orbax().load_checkpointables(path.resolve(), dict(targets))
+    hashes = read_manifest(path)["files"]
+    with tempfile.TemporaryDirectory(prefix="transformer-") as scratch:
+        folder = Path(scratch, "checkpoint")
+        with files.writing(folder):
+            fetched = bucket_checkpoint.fetch_share(path, folder, hashes, targets)
+        _compare(path, files.hashes(folder, fetched), hashes)
+        return _orbax().load_checkpointables(folder, dict(targets))
 
 
 def stored_tokenizer(path: Path, manifest: Mapping[str, Any]) -> Tokenizer | None:

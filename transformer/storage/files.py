@@ -1,20 +1,24 @@
-"""Small file operations that must be whole or not happen."""
+"""Small file operations that must be whole or not happen, on a disk or in a bucket."""
 
 import contextlib
 import errno
 import glob
 import hashlib
+import io
 import json
 import os
 import shutil
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
 
 from transformer.errors import UserError
+from transformer.storage import lease, transfer
+from transformer.storage.bucket import bucket_path, in_bucket, is_url
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # An existing folder may be a mount point or someone's current folder, so it is filled from within, not replaced.
@@ -25,9 +29,19 @@ _claimed: set[tuple[int, Path]] = set()  # by which thread
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    if "://" in str(path):
-        raise UserError(f"{path} is a URL, and only folders are supported. Mount the bucket and give its path.")
+    if is_url(path):
+        raise UserError(f"{path} is a URL, and this takes a path on this machine.")
     return Path(path).expanduser()
+
+
+def any_path(path: str | os.PathLike[str]) -> Path:
+    """On this machine, or in a bucket."""
+    return bucket_path(str(path)) if is_url(path) else local_path(path)
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """A name that means the same from any current folder. Links are not followed."""
+    return str(path).rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -63,6 +77,10 @@ def full_disk_code(error: Exception) -> int | None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file so that a crash leaves the old one or the new one."""
+    if in_bucket(path):
+        yield (buffer := io.BytesIO())
+        path.write_bytes(buffer.getvalue())
+        return
     if not path.parent.is_dir():
         raise UserError(f"{path} cannot be written: the folder {path.parent} does not exist.")
     if path.is_dir():
@@ -93,6 +111,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    names = sorted(names)
+    return dict(zip(names, transfer.at_once(lambda name: sha256(folder / name), names), strict=True))
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     if os.name == "posix":
@@ -121,6 +144,13 @@ def _half_moved(folder: Path) -> set[str]:
         return set(read_json(folder / MOVING, list))
     except UserError:
         return set()
+
+
+def clear_bucket_folder(path: Path) -> None:
+    """Remove what an unfinished upload left. Only for the holder of its claim."""
+    for name in _half_moved(path):
+        transfer.remove(path / name)
+    (path / MOVING).unlink()
 
 
 def require_empty(path: Path) -> None:
@@ -157,8 +187,28 @@ def _clear_unfinished(path: Path) -> None:
 def claim(path: Path) -> Iterator[None]:
     """Be the only writer of the output `path`, and clear what a killed one left. Claims of one thread may nest.
 
-    The claim ends with the process, however that ends.
+    The claim ends with the process, however that ends. In a bucket, that of a killed one takes a minute to expire.
     """
+    with _claim_in_bucket(path) if in_bucket(path) else _claim_on_disk(path):
+        yield
+
+
+@contextlib.contextmanager
+def _claim_in_bucket(path: Path) -> Iterator[None]:
+    if lease.is_ours(path):
+        yield
+        return
+    with lease.hold(path, _busy(path)):
+        clear_bucket_folder(path)
+        yield
+
+
+def _busy(path: Path) -> str:
+    return f"Another command is writing {path}. Wait for it, or choose another name."
+
+
+@contextlib.contextmanager
+def _claim_on_disk(path: Path) -> Iterator[None]:
     target = path.resolve()
     holder = (threading.get_ident(), target)
     if holder in _claimed:
@@ -188,7 +238,7 @@ def _locked(lock_file: Path, output: Path) -> Iterator[None]:
         with writing(output):
             lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(f"Another command is writing {output}. Wait for it, or choose another name.") from None
+        raise UserError(_busy(output)) from None
     try:
         yield
     finally:
@@ -229,6 +279,33 @@ def claim_folder(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A scratch folder whose files become those of `path` once the block has filled it."""
+    with _new_in_bucket(path) if in_bucket(path) else _new_on_disk(path) as scratch:
+        yield scratch
+
+
+@contextlib.contextmanager
+def uploading(path: Path, names: Iterable[str]) -> Iterator[None]:
+    """These entries of a claimed folder in a bucket count as left-overs until the block has ended."""
+    write_json(path / MOVING, sorted(names))
+    yield
+    (path / MOVING).unlink()
+
+
+@contextlib.contextmanager
+def _new_in_bucket(path: Path) -> Iterator[Path]:
+    with claim_folder(path), tempfile.TemporaryDirectory(prefix="transformer-") as name:
+        scratch = Path(name)
+        with writing(scratch):
+            yield scratch
+        names = transfer.names_in(scratch)
+        with uploading(path, os.listdir(scratch)):
+            transfer.upload(scratch, path, [name for name in names if name not in MANIFESTS])
+            lease.confirm(path)
+            transfer.upload(scratch, path, [name for name in names if name in MANIFESTS])
+
+
+@contextlib.contextmanager
+def _new_on_disk(path: Path) -> Iterator[Path]:
     with claim_folder(path), writing(path):
         target, scratch = path.resolve(), scratch_of(path)
         scratch.mkdir()

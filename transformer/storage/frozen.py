@@ -5,7 +5,6 @@ same when they are written again, from any mesh.
 """
 
 import hashlib
-import os
 from pathlib import Path
 
 import jax
@@ -14,7 +13,7 @@ from jaxtyping import Array, Float, UInt32
 
 from transformer.errors import UserError
 from transformer.parts import Params
-from transformer.storage import checkpoint
+from transformer.storage import checkpoint, files
 from transformer.storage.run_folder import RunFolder
 from transformer.trees import flatten
 
@@ -56,7 +55,7 @@ def fault(path: Path, name: str) -> str | None:
 
 def find(folder: Path, name: str) -> Path:
     """The verified frozen weights of the checkpoint in `folder`, which may be a link or lie in a linked folder."""
-    places = [RunFolder.around(path).frozen for path in (Path(os.path.abspath(folder)), folder.resolve())]
+    places = [RunFolder.around(path).frozen for path in (files.any_path(files.absolute(folder)), folder.resolve())]
     path = next((place for place in places if place.exists()), places[0])
     problem = fault(path, name)
     if problem is None:

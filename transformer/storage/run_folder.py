@@ -86,7 +86,8 @@ class RunFolder:
         (self.path / "checkpoints").mkdir(exist_ok=True)
 
     def steps(self) -> list[int]:
-        return sorted(int(p.name) for p in (self.path / "checkpoints").glob("*") if p.name.isdecimal())
+        numbered = (folder for folder in (self.path / "checkpoints").glob("*") if folder.name.isdecimal())
+        return sorted(int(folder.name) for folder in numbered if checkpoint.is_finished(folder))
 
     def best(self) -> tuple[int | None, Standing]:
         """The kept checkpoint that validated best, and how well. Of equals, the earliest."""
@@ -115,13 +116,19 @@ class RunFolder:
         return self.checkpoint(int(chosen))
 
     def prune(self, keep: int) -> None:
-        """Keep the last few checkpoints and the best. Renaming first means that none is ever half deleted."""
+        """Keep the last few checkpoints and the best."""
         old = set(self.steps()[:-keep])
         if old:  # finding the best reads every manifest, which a run that keeps them all must not do at each save
             old.discard(self.best_step())  # type: ignore[arg-type]
         for step in old:
-            self.checkpoint(step).replace(self.checkpoint(step).with_name(f".{step}.partial"))
-        self.sweep()
+            self._discard(self.checkpoint(step))
+
+    def _discard(self, folder: Path) -> None:
+        """Renaming first means that none is ever half deleted."""
+        shutil.rmtree(folder.replace(folder.with_name(f".{folder.name}.partial.old")), ignore_errors=True)
+
+    def _move(self, source: Path, target: Path) -> None:
+        source.replace(target)
 
     def sweep(self) -> None:
         """Remove what an unfinished save or deletion left. Only for the writer, between saves."""
@@ -131,12 +138,13 @@ class RunFolder:
     def discard_frozen(self) -> None:
         self.sweep()
         if self.frozen.exists():
-            self.frozen.replace(self.path / ".frozen.partial.old")
-            self.sweep()
+            self._discard(self.frozen)
 
     def set_aside(self, step: int) -> Path:
         names = (self.checkpoint(step).with_name(f"{step}.damaged{n or ''}") for n in range(10_000))
-        return self.checkpoint(step).replace(next(name for name in names if not name.exists()))
+        aside = next(name for name in names if not name.exists())
+        self._move(self.checkpoint(step), aside)
+        return aside
 
     def metrics(self) -> list[dict[str, Any]]:
         """The logged lines, without one that a crash tore."""

@@ -35,7 +35,7 @@ def _reading(folder: Path) -> Iterator[Path]:
     try:
         yield folder
     except Exception:
-        if folder.exists():
+        if checkpoint.is_finished(folder) or not folder.name.isdecimal():
             raise
         raise VanishedError(f"The trainer deleted {folder} while it was being read. Try again.") from None
 

@@ -93,7 +93,7 @@ def test_weights_gathered_from_a_mesh_work_without_jit():
         (["--mesh.fsdp", 8], "multiple of 8"),
         (["--model.attention", "cudnn"], "needs an NVIDIA GPU"),
         (["--model.attention", "splash"], "multiple of 128"),
-        (["--out", "gs://bucket/run"], "URL"),
+        (["--out", "ftp://bucket/run"], "URL"),
         (["--batch-size", 10**6, "--model.max-len", 8000], "Out of memory.*--micro-batches"),
         (["--coordinator", "127.0.0.1:1"], "go together"),
         (["--model.d-model", 65536, "--model.num-layers", 999], "Out of memory.*--mesh.fsdp"),

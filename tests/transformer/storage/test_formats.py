@@ -82,7 +82,7 @@ def test_harmless_keys_are_ignored_and_the_two_gelus_differ(folder):
     ("changes", "message"),
     [
         (dict(model_type="mamba"), "'mamba' is not supported"),
-        (dict(architectures=["GPT2ForSequenceClassification"]), "GPT2ForSequenceClassification"),
+        (dict(architectures=["GPT2DoubleHeadsModel"]), "GPT2DoubleHeadsModel"),
         (dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx"),
         (dict(quantization_config={"bits": 4}), "quantization_config"),
         (dict(activation_function="mish"), "mish"),

@@ -155,12 +155,12 @@ def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | N
     settings = write_config(config, details.get("family"))
     family, theirs = read_config(settings)
     source = details if family.name == details.get("family") else {}  # its keys and tensors fit no other
+    if tokenizer is not None and (config.has_task_head or "pooling" in details):
+        tokenizer = _with_padding(tokenizer, details)
     settings = _token_ids(tokenizer, config) | settings | other_settings(family, source.get("config", {}))
     settings |= number_keys(config, details)
     if tokenizer is not None and pooling_of(config) == "last":  # transformers finds a text's end by it
         settings["pad_token_id"] = padding_id(tokenizer, details)
-    if tokenizer is not None and (config.has_task_head or "pooling" in details):
-        tokenizer = _with_padding(tokenizer, details)
     if tokenizer is None and details.get("unread_tokenizer"):
         message = f"{path} gets no tokenizer, because its source had no tokenizer.json. Copy the source's files over."
         warnings.warn(message, stacklevel=3)

@@ -1,0 +1,264 @@
+"""Paths in gs:// and s3:// buckets. Every request goes through `BucketPath._ask`, which outlasts an outage."""
+
+import errno
+import fnmatch
+import functools
+import glob
+import io
+import posixpath
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, TypeVar, cast
+
+from transformer.errors import UserError
+
+T = TypeVar("T")
+SCHEMES = {"gs": "gcsfs", "s3": "'transformer-jax[s3]'"}  # and what to install for each
+PATIENCE = 900.0  # seconds for which a bucket that has answered before may be away
+BUFFER = 2**22
+REFUSAL = re.compile(r"Forbidden|credential|\b40[13]$", re.IGNORECASE)  # the clients have no common class for it
+_reached: set[tuple[str, str]] = set()
+
+
+class Stat(NamedTuple):
+    st_size: int
+    st_mtime: float  # by the server's clock
+    version: str  # it changes with the content
+
+
+def in_bucket(path: object) -> bool:
+    return isinstance(path, BucketPath)
+
+
+def is_url(path: object) -> bool:
+    return "://" in str(path)
+
+
+def bucket_path(url: str) -> Path:
+    """A BucketPath, once its bucket has answered. It has that part of Path's interface which this project uses."""
+    scheme, _, rest = url.partition("://")
+    name, *parts = rest.split("/")
+    if scheme not in SCHEMES or not name or ".." in parts:
+        raise UserError(f"{url} is not a folder, nor a URL of the form gs://bucket/path or s3://bucket/path.")
+    path = BucketPath(scheme, name, "/".join(part for part in parts if part not in ("", ".")))
+    if (scheme, name) not in _reached:
+        path.reach()
+    return cast(Path, path)
+
+
+@functools.cache
+def _client(scheme: str) -> Any:
+    import fsspec
+
+    try:
+        return fsspec.filesystem(scheme, use_listings_cache=False)  # other hosts write there too
+    except ImportError:
+        raise UserError(f"{scheme}:// needs a client: pip install {SCHEMES[scheme]}.") from None
+
+
+def _stat(info: dict[str, Any]) -> Stat:
+    changed = info.get("LastModified") or datetime.fromisoformat(info["updated"])
+    return Stat(int(info["size"]), changed.timestamp(), str(info.get("ETag") or info.get("generation")))
+
+
+@dataclass(frozen=True, order=True)
+class BucketPath:
+    """An object, or the prefix of some. A write is whole or absent. There is no rename, append or empty folder."""
+
+    scheme: str
+    bucket: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self._full}"
+
+    __fspath__ = __str__
+
+    def __truediv__(self, name: str) -> "BucketPath":
+        return self._at(posixpath.join(self.key, name))
+
+    def _at(self, key: str) -> "BucketPath":
+        return BucketPath(self.scheme, self.bucket, key.strip("/"))
+
+    @property
+    def _full(self) -> str:
+        return f"{self.bucket}/{self.key}".rstrip("/")
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._full)
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "BucketPath":
+        return self._at(posixpath.dirname(self.key))
+
+    def with_name(self, name: str) -> "BucketPath":
+        return self.parent / name
+
+    def with_suffix(self, suffix: str) -> "BucketPath":
+        return self.with_name(self.stem + suffix)
+
+    def resolve(self) -> "BucketPath":
+        return self
+
+    def _ask(self, request: Callable[[Any], T]) -> T:
+        """Failures are OSErrors, so that no caller takes one for a damaged file."""
+        client, began, pause = _client(self.scheme), time.monotonic(), 0.25
+        while True:
+            try:
+                return request(client)
+            except (FileNotFoundError, FileExistsError):
+                raise
+            except Exception as error:
+                cause = str(error).strip()[:300] or type(error).__name__
+                if isinstance(error, PermissionError) or REFUSAL.search(cause.replace(self._full, "")):
+                    advice = "Check this machine's credentials, and their rights to list, read, write and delete there"
+                    raise PermissionError(errno.EACCES, f"Access to {self} was refused ({cause}). {advice}.") from None
+                if (self.scheme, self.bucket) not in _reached or time.monotonic() - began > PATIENCE:
+                    raise OSError(errno.EIO, f"{self} cannot be reached ({cause}).") from None
+            if pause == 4:
+                where = f"{self.scheme}://{self.bucket}"
+                warnings.warn(f"{where} does not answer. Trying for {PATIENCE / 60:.0f} minutes.", stacklevel=2)
+            time.sleep(pause)
+            pause = min(2 * pause, 16)
+
+    def reach(self) -> None:
+        """One raw listing: the clients' own calls take a missing bucket for an empty one."""
+
+        def list_one(client: Any) -> None:
+            if self.scheme == "s3":
+                client.call_s3("list_objects_v2", Bucket=self.bucket, Prefix=self.key, MaxKeys=1)
+            else:
+                client.call("GET", "b/{}/o", self.bucket, prefix=self.key, maxResults=1)
+
+        try:
+            self._ask(list_one)
+        except FileNotFoundError:
+            raise UserError(f"The bucket {self.scheme}://{self.bucket} does not exist. Check its name.") from None
+        _reached.add((self.scheme, self.bucket))
+
+    def _info(self) -> dict[str, Any]:
+        if not self.key:
+            return {"type": "directory"}
+        try:
+            return self._ask(lambda client: client.info(self._full))
+        except FileNotFoundError:
+            return {"type": None}
+
+    def exists(self) -> bool:
+        return self._info()["type"] is not None
+
+    def is_file(self) -> bool:
+        return self._info()["type"] == "file"
+
+    def is_dir(self) -> bool:
+        return self._info()["type"] == "directory"
+
+    def stat(self) -> Stat:
+        info = self._info()
+        if info["type"] != "file":
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(self))
+        return _stat(info)
+
+    def mkdir(self, exist_ok: bool = True) -> None:
+        """A prefix needs no making."""
+
+    def iterdir(self) -> Iterator["BucketPath"]:
+        try:
+            names = self._ask(lambda client: client.ls(self._full, detail=False))
+        except FileNotFoundError:
+            names = []
+        entries = {self._at(name.removeprefix(self.bucket)) for name in names}
+        return iter(sorted(entries - {self}))
+
+    def glob(self, pattern: str) -> Iterator["BucketPath"]:
+        """Among a folder's own entries."""
+        return (entry for entry in self.iterdir() if fnmatch.fnmatchcase(entry.name, pattern))
+
+    def objects(self) -> dict[str, Stat]:
+        """All below this folder, by relative name, without the markers that consoles write for folders."""
+        found = self._ask(lambda client: client.find(self._full, detail=True))
+        prefix = f"{self._full}/"
+        real = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+        return {name.removeprefix(prefix): _stat(real[name]) for name in sorted(real) if name.startswith(prefix)}
+
+    def matches(self) -> list["BucketPath"]:
+        """The files of this folder or glob. As on a disk, hidden ones are left out."""
+        from fsspec.utils import glob_translate
+
+        root, is_folder = self, self.is_dir()
+        while not is_folder and glob.has_magic(root.key):
+            root = root.parent
+        pattern = re.compile(glob_translate(self.key) if root != self else "")
+        visible = (root / name for name in root.objects() if "/." not in f"/{name}")
+        return [path for path in visible if pattern.match(path.key)]
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        data = self._ask(lambda client: client.cat_file(self._full, start=start, end=stop)) if stop > start else b""
+        if len(data) != stop - start:
+            raise OSError(errno.EIO, f"{self} changed while it was being read.")
+        return data
+
+    def read_bytes(self) -> bytes:
+        return self._ask(lambda client: client.cat_file(self._full))
+
+    def read_text(self, encoding: str) -> str:
+        return self.read_bytes().decode(encoding)
+
+    def open(self, mode: str, buffering: int = BUFFER) -> io.BufferedReader:
+        assert mode == "rb"
+        return io.BufferedReader(_Reader(self), buffering)
+
+    def write_bytes(self, data: bytes, exclusive: bool = False) -> None:
+        mode = "create" if exclusive else "overwrite"
+        self._ask(lambda client: client.pipe_file(self._full, data, mode=mode))
+
+    def touch(self) -> None:
+        self.write_bytes(b"\n")
+
+    def upload(self, file: Path) -> None:
+        self._ask(lambda client: client.put_file(str(file), self._full))
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        """Always `missing_ok`, since a request that is repeated may find its own work done."""
+        try:
+            self._ask(lambda client: client.rm_file(self._full))
+        except FileNotFoundError:
+            return
+
+
+class _Reader(io.RawIOBase):
+    """Each read is a request of its own, so an outage in the middle of a file loses nothing."""
+
+    def __init__(self, path: BucketPath) -> None:
+        self.path, self.size, self.position = path, path.stat().st_size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = max(self.position, min(self.position + len(buffer), self.size))
+        data = self.path.read_range(self.position, stop)
+        buffer[: len(data)] = data
+        self.position = stop
+        return len(data)
