@@ -137,7 +137,7 @@ class HarnessModel(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         """Each whole text's log-probability, in windows that score every token once."""
-        windows = []
+        windows: list[list[Any]] = []
         for request in requests:
             ids = self.tok_encode(request.args[0])
             rolling = utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)

@@ -70,7 +70,7 @@ class Trainer:
         cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
         self.state: State = {}
         self.frozen: Params | None = None
-        self.queued: collections.deque[jax.Array] = collections.deque()
+        self.queued: collections.deque[Any] = collections.deque()
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
         is_remote = self.own.batches is None and any(map(is_url, self.recipe.data))
         self._ahead = Ahead(self._read_batch, self.recipe.steps) if is_remote else None

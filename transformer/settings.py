@@ -24,7 +24,12 @@ class Settings:
     __slots__ = ("_given",)  # kept out of vars(), which people pass back to the constructor
 
     def __new__(cls, *args: Any, **values: Any) -> Self:
+        cls._check_arguments(values)
         return mark_given(super().__new__(cls), _chosen(cls, values))
+
+    @staticmethod
+    def _check_arguments(values: Mapping[str, Any]) -> None:
+        """For what only the constructor's own arguments show."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_given": given(self)}

@@ -1,6 +1,7 @@
 """The product's own code paths as contenders, and the machine's limits."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
 from train.start.parts import with_parts
 from train.trainer import Trainer
-from transformer import Config, Model, load, use_all_cores
-from transformer.runtime import use_compilation_cache
+from transformer import Config, Model, feed_forward, forward, init_params, layer_params, load, use_all_cores
+from transformer.runtime import batch_options, use_compilation_cache
 from transformer.trees import flatten
 from transformer.weights.spec import count_spec, model_spec
 
@@ -72,6 +73,53 @@ def train(shape: str, folder: str, profile: bool = False) -> Workload:
         workload.run(1)
         workload.facts["kernels"] = top_kernels(workload.run)
     return workload
+
+
+def _made_up_labels(folder: str) -> list[str]:
+    """Sentences of 4 to 43 words."""
+    lines = shapes.texts(420, 43)
+    records = [{"text": " ".join(line.split()[: 4 + n % 40]), "label": n % 2} for n, line in enumerate(lines)]
+    path = Path(folder, "labelled.json")
+    path.write_text(json.dumps(records))
+    return [str(path)]
+
+
+def classify(data: list[str], folder: str) -> Workload:
+    """A classifier's first few steps, again and again. The model and the batches are left in `folder`."""
+    recipe = Recipe.load("finetune", init=shapes.ENCODER, objective="classify", data=data or _made_up_labels(folder))
+    facts = _start(recipe)
+    trainer, _ = _ready(recipe.replace(batch_size=32))
+    batches = [trainer.batch(step) for step in range(shapes.TUNED_BATCHES)]
+    whole = [jax.tree.map(lambda x: np.asarray(x)[0], batch) for batch in batches]
+    model = trainer.model(trainer.weights()[0])
+    model.save(Path(folder, "model"), format="hf")
+    np.savez(Path(folder, "batches.npz"), **flatten(dict(enumerate(whole))))
+    logits = forward(model.params, whole[0]["tokens"][:2], model.config, mask=whole[0]["mask"][:2]).logits
+
+    def steps() -> Any:
+        return [trainer.step(batch) for batch in batches]
+
+    tokens = sum(int(batch["mask"].sum()) for batch in whole)
+    facts |= {"tokens": tokens, "flops": tokens * cost.flops_per_token(trainer.config, tokens // 32 // len(whole))}
+    return Workload(repeated(steps, jax.block_until_ready), np.asarray(logits).tolist(), facts)
+
+
+def feed_forward_layer(dense: bool) -> Workload:
+    """One layer's forward and backward pass: with experts, or with the dense network of their active size."""
+    facts, config = _start(), shapes.EXPERTS.replace(num_layers=1)
+    units = config.experts_per_token * config.ff_size
+    if dense:
+        config = config.replace(num_experts=0, d_ff=units)
+    weights = layer_params(init_params(jax.random.key(0), config), 0)["mlp"]
+    x = jax.random.normal(jax.random.key(1), (*shapes.EXPERT_ROWS, config.d_model))
+
+    def loss(weights: Any, x: Any) -> Any:
+        return (feed_forward(weights, x, config) ** 2).sum()
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), compiler_options=batch_options(jax.default_backend()))
+    tokens = math.prod(shapes.EXPERT_ROWS)
+    facts |= {"tokens": tokens, "flops": tokens * 6 * 3 * config.d_model * units}
+    return Workload(repeated(lambda: gradient(weights, x), jax.block_until_ready), facts=facts)
 
 
 def bare_step(recipe: str, flags: dict[str, Any], parts: list[str]) -> Workload:

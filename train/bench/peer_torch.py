@@ -15,6 +15,7 @@ from transformer.config import Config
 from transformer.convert.pytorch import MODULES
 from transformer.errors import UserError
 from transformer.runtime import usable_cores
+from transformer.trees import unflatten
 
 
 class _SdpaLayer(nn.TransformerEncoderLayer):
@@ -128,3 +129,32 @@ def train(shape: str, folder: str, compiled: bool, flex: bool = False) -> Worklo
     model.train()
     float(step())
     return Workload(repeated(step, float), losses)
+
+
+def classify(folder: str) -> Workload:
+    """The step of transformers' Trainer, without its bookkeeping. Each batch is padded only to its longest text."""
+    import transformers
+
+    torch.set_num_threads(usable_cores())
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(Path(folder, "model")).to(device)
+    batches = []
+    for batch in unflatten(np.load(Path(folder, "batches.npz"))).values():
+        rows, width = batch["mask"].any(1), batch["mask"].sum(1).max()
+        inputs = {"input_ids": batch["tokens"][rows, :width], "attention_mask": batch["mask"][rows, :width]}
+        inputs["labels"] = batch["labels"][rows]
+        batches.append({name: torch.tensor(x, dtype=torch.long, device=device) for name, x in inputs.items()})
+    logits = model.eval()(**batches[0]).logits[:2].tolist()
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
+
+    def steps() -> float:
+        for batch in batches:
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = model(**batch).loss
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            model.zero_grad()
+        return loss.item()
+
+    return Workload(repeated(steps), logits)

@@ -63,6 +63,20 @@ def train(shape: str, peers: bool, rounds: int, profile: bool = False) -> list[R
         return _race(f"train {shape}", _training(shape, folder, peers, profile=profile), limit, tolerance, rounds)
 
 
+def classify(data: list[str], peers: bool, rounds: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        contenders: dict[str, Contender] = {OURS: ("ours:classify", {"data": data, "folder": folder})}
+        if peers and installed("torch", "transformers"):
+            contenders["transformers"] = ("peer_torch:classify", {"folder": folder})
+        return _race(f"classify, {shapes.TUNED_BATCHES} steps", contenders, {"unit": "flops"}, 2e-2, rounds)
+
+
+def experts(rounds: int) -> list[Row]:
+    names = {OURS: False, "a dense layer of the active size": True}
+    contenders = {name: ("ours:feed_forward_layer", {"dense": dense}) for name, dense in names.items()}
+    return _race("2 of 16 experts", contenders, {"unit": "flops"}, 0, rounds)
+
+
 def decode(
     name: str, parts: list[str], batches: list[int], widths: list[int] | None, peers: bool, rounds: int
 ) -> list[Row]:

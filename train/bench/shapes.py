@@ -1,6 +1,7 @@
 """The work that is timed."""
 
 from train.recipe.schema import Recipe
+from transformer.config import Config
 
 _SMALL = dict(vocab_size=65, max_len=64, bias=False)
 _MEDIUM = dict(vocab_size=65, max_len=256, d_model=384, num_layers=6, num_heads=6, bias=False)
@@ -16,6 +17,11 @@ SHAPES: dict[str, tuple[int, dict[str, object]]] = {  # the batch size, and the 
     "gpt2": (16, {**_GPT2}),
     "gpt2-packed": (16, {**_GPT2}),
 }
+OTHER_SHAPES = ("classify", "experts")  # each has a race of its own
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+TUNED_BATCHES = 8
+EXPERTS = Config(d_model=512, num_heads=8, d_ff=1024, num_experts=16, experts_per_token=2, gated=True, bias=False)
+EXPERT_ROWS = (8, 512)
 DOCUMENT_SHARE = 0.6  # a packed document's mean length, as a share of a row: about 600 tokens, as in web text
 CHECKED_STEPS = 3
 DECODERS = ("openai-community/gpt2", "google-t5/t5-small")

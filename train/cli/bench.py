@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from train.bench.shapes import DECODERS, SHAPES
+from train.bench.shapes import DECODERS, ENCODER, OTHER_SHAPES, SHAPES
 from train.cli import options
 from train.terminal import show
 from train.tools.plots import check_plot
@@ -29,7 +29,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--lengths", nargs="*", type=_count, default=[128, 256], metavar="N", help="either flag alone skips its sweep"
     )
     training = group.add_parser("train", help="the training step")
-    training.add_argument("--shape", nargs="+", choices=SHAPES, help="default: small")
+    training.add_argument("--shape", nargs="+", choices=[*SHAPES, *OTHER_SHAPES], help="default: small")
     training.add_argument("--profile", action="store_true", help="also list our step's top kernels")
     training.add_argument("--whole", metavar="RECIPE", help="time the whole command instead, once per round")
     decoding = group.add_parser("decode", help="greedy generation and beam search")
@@ -37,7 +37,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     decoding.add_argument("--batch-size", nargs="+", type=_count, default=[1, 8], metavar="N")
     decoding.add_argument("--beams", nargs="+", type=_count, metavar="N", help="default: 1, and with an encoder also 4")
     encoding = group.add_parser("encode", help="sentence vectors")
-    encoding.add_argument("source", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", metavar="MODEL")
+    encoding.add_argument("source", nargs="?", default=ENCODER, metavar="MODEL")
     for suite in (compiling, training):
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
     for suite in (compiling, training, decoding, encoding):
@@ -55,7 +55,8 @@ def _note_idle_flags(args: argparse.Namespace) -> None:
     if args.suite == "train" and args.whole:
         idle |= {f"--{name}": "--whole times a recipe's command" for name in ("shape", "profile") if vars(args)[name]}
     elif args.suite == "train":
-        given = [name for name in ("data", "parts") if vars(args)[name]]
+        unread = ("parts",) if "classify" in (args.shape or ()) else ("data", "parts")
+        given = [name for name in unread if vars(args)[name]]
         idle |= {f"--{name}": "without --whole, a fixed model is timed on random tokens" for name in given}
     warn_idle(idle)
 
@@ -67,13 +68,17 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
         return compiling.sweep(args.source, args.data, args.parts, args.depths, args.lengths, args.rounds or 1)
     if args.suite == "train" and args.whole:
         return races.whole(args.whole, args.data, args.parts, args.peers, args.rounds or 3)
-    rounds = args.rounds or 9
+    rounds, rows = args.rounds or 9, []
     if args.suite == "train":
-        return [
-            row for shape in args.shape or ["small"] for row in races.train(shape, args.peers, rounds, args.profile)
-        ]
+        for shape in args.shape or ["small"]:
+            if shape == "classify":
+                rows += races.classify(args.data, args.peers, rounds)
+            elif shape == "experts":
+                rows += races.experts(rounds)
+            else:
+                rows += races.train(shape, args.peers, rounds, args.profile)
+        return rows
     if args.suite == "decode":
-        rows = []
         for name in [args.source] if args.source else DECODERS:
             rows += races.decode(name, args.parts, args.batch_size, args.beams, args.peers, rounds)
         return rows

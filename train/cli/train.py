@@ -66,35 +66,45 @@ def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> 
         say(f"Stopped at step {result.step}. Run the same command again to resume.")
         return
     if result.val_loss is not None:
-        show(f"Validation loss over the whole split: {result.val_loss:.4f}")
+        scores = [f"; {name} {value:.4f}" for name, value in result.val_metrics.items() if value is not None]
+        show(f"Validation loss over the whole split: {result.val_loss:.4f}{''.join(scores)}")
     if model.tokenizer is None:
         say(f"Saved in {out}. Next, in Python: transformer.load({str(recipe.out)!r})")
         return
+    if model.config.has_task_head:
+        command = f"predict {out} --data FILE"
+    elif recipe.objective == "contrastive":
+        command = f"embed {out} --data FILE --out vectors.npy"
+    else:
+        command = _try_out(recipe, model, model.tokenizer, sample)
+    command += "".join(f" --parts {shlex.quote(path)}" for path in parts)
+    launched = Path(sys.argv[0])
+    is_on_path = shutil.which("transformer") or launched.name != "transformer"
+    program = "transformer" if is_on_path else shlex.quote(str(launched))
+    say(f"Saved in {out}. Next:\n  {program} {command}")
+
+
+def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: bool) -> str:
+    """Show a sample of a language model, and return the command that gives more."""
     from train.data.pairs import first_source
     from train.data.texts import first_prompt
 
+    out = shlex.quote(str(recipe.out))
     asked = first_source(recipe) if model.config.encoder_layers else first_prompt(recipe)
-    prompt = _readable(model.tokenizer, *asked, "The", "the", "a")
+    prompt = _readable(tokenizer, *asked, "The", "the", "a")
     if model.config.encoder_layers:
-        command = f"generate {out} --prompt {shlex.quote(prompt)} --temperature 0"
-    elif model.config.causal:
-        command = f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
-    else:
-        command = f"trace {out} {shlex.quote(prompt)}"
-    command += "".join(f" --parts {shlex.quote(path)}" for path in parts)
-    if sample and model.config.encoder_layers:
-        _show_pair(model, prompt)
-    elif sample and model.config.causal:
-        opening = _readable(model.tokenizer, *asked, "The" if recipe.init else "\n", " ")
+        if sample:
+            _show_pair(model, prompt)
+        return f"generate {out} --prompt {shlex.quote(prompt)} --temperature 0"
+    if not model.config.causal:
+        return f"trace {out} {shlex.quote(prompt)}"
+    if sample:
+        opening = _readable(tokenizer, *asked, "The" if recipe.init else "\n", " ")
         settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True)
         model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
         (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
         show(f"\nSample:\n{(opening + completion.text).strip()}\n")
-    launched = Path(sys.argv[0])
-    program = (
-        "transformer" if shutil.which("transformer") or launched.name != "transformer" else shlex.quote(str(launched))
-    )
-    say(f"Saved in {out}. Next:\n  {program} {command}")
+    return f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
 
 
 def _show_pair(model: "Model", source: str) -> None:

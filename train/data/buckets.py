@@ -26,7 +26,7 @@ def epoch_batches(lengths: Int[np.ndarray, " N"], batch_size: int, seed: int, ep
 
     order = np.argsort(scramble(seed, epoch, np.arange(count), 1), kind="stable")
     if epoch == 0:  # the widest comes first, so that a run which will not fit in memory fails at once
-        widest = longest_of(batches[order], lengths).argmax()
+        widest = int(longest_of(batches[order], lengths).argmax())
         order[[0, widest]] = order[[widest, 0]]
     return batches[order]
 

@@ -98,7 +98,8 @@ def _message(given: Any, what: str) -> Message:
             raise UserError(f"{what} has no 'content' or 'value'. {has}")
     if message.get("weight", 1) not in (0, 1):
         raise UserError(f"{what} has the weight {message['weight']!r:.40}. Give 0 to leave it unscored, or 1.")
-    return message | {"role": ROLES[role], "content": _text(message.get("content", ""), what)}
+    fields = {str(name): value for name, value in message.items()}
+    return fields | {"role": ROLES[role], "content": _text(message.get("content", ""), what)}
 
 
 def _text(content: Any, what: str) -> str:

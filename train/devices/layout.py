@@ -51,7 +51,7 @@ class Layout:
     def place_whole(self, batch: Any) -> Any:
         """A batch of any size, which every host holds, as one micro-batch. If it does not split, it is replicated."""
         rows = len(jax.tree.leaves(batch)[0])
-        splits = rows % (self.mesh.shape["data"] * self.mesh.shape["fsdp"]) == 0
+        splits = rows % batch_ways(self.mesh) == 0
         sharding = self.sharding if splits else NamedSharding(self.mesh, PartitionSpec())
         return jax.tree.map(lambda x: jax.make_array_from_callback((1, *x.shape), sharding, x[None].__getitem__), batch)
 

@@ -32,7 +32,7 @@ def checked_weights(value: Any) -> tuple[float, ...]:
     for weight in weights:
         if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
             raise UserError(f"mix takes numbers, as in --mix 0.7 0.3 or mix = [0.7, 0.3], got {weight!r}.")
-        if not 0 <= weight < math.inf:  # false for NaN too
+        if not 0 <= float(weight) < math.inf:  # false for NaN too
             raise UserError(f"The weights of mix must be finite and not negative, got {weight}.")
     if weights and not any(weights):
         raise UserError("The weights of mix are all 0, which leaves nothing to train on. Raise one.")

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from train.recipe.mix import cannot_mix, check_counts, checked_weights
 from train.recipe.parts import needs_parts
@@ -65,10 +65,10 @@ class Recipe(Settings):
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
     mesh: MeshSizes = dataclasses.field(default_factory=MeshSizes)
 
-    def __new__(cls, *args: Any, **values: Any) -> Self:
-        if not is_listing(values, settings_of(cls)):  # a copy names both
+    @staticmethod
+    def _check_arguments(values: Mapping[str, Any]) -> None:
+        if not is_listing(values, settings_of(Recipe)):  # a copy names both
             require_one_duration(values)
-        return super().__new__(cls, *args, **values)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

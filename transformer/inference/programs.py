@@ -45,7 +45,8 @@ def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> S
 def resumed_state(config: Config, cache: Cache, length: int, size: int, mesh: Mesh | None) -> State:
     """A state of one row that has already read the first `length` tokens of `cache`."""
     state = empty_state(config, 1, 1, size)
-    state = dataclasses.replace(state, cache=_refit(cache, np.int32(length), size), fed=np.int32(length))
+    fed: Any = np.int32(length)
+    state = dataclasses.replace(state, cache=_refit(cache, fed, size), fed=fed)
     return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
 
 

@@ -215,8 +215,8 @@ class BucketPath:
     def read_bytes(self) -> bytes:
         return self._ask(lambda client: client.cat_file(self._full))
 
-    def read_text(self, encoding: str) -> str:
-        return self.read_bytes().decode(encoding)
+    def read_text(self, encoding: str, errors: str = "strict") -> str:
+        return self.read_bytes().decode(encoding, errors)
 
     def open(self, mode: str, buffering: int = BUFFER) -> io.BufferedReader:
         assert mode == "rb"

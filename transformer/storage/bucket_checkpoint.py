@@ -15,16 +15,31 @@ from typing import Any
 import jax
 
 from transformer.storage import files, lease, transfer
-from transformer.trees import flatten
 
 CHUNK = re.compile(r"(?P<array>[^/]+/[^/]+)/c(?P<place>(/\d+)*)")
 RECEIPTS = "uploaded"
 LONGEST_WAIT = 3600.0  # seconds, for the slowest host's upload
+Shards = Mapping[str, list[tuple[slice, ...]]]  # by array
 
 
-def send_share(staged: Path, path: Any) -> None:
+def _arrays(trees: Mapping[str, Any]) -> dict[str, Any]:
+    """By the names of their folders."""
+    return {
+        f"{name}/{jax.tree_util.keystr(path, simple=True, separator='.')}": array
+        for name, tree in trees.items()
+        for path, array in jax.tree.leaves_with_path(tree)
+    }
+
+
+def first_replicas(trees: Mapping[str, Any]) -> Shards:
+    """The shards that are this host's to upload. Other hosts may hold copies."""
+    arrays = {name: x for name, x in _arrays(trees).items() if isinstance(x, jax.Array)}
+    return {name: [each.index for each in x.addressable_shards if each.replica_id == 0] for name, x in arrays.items()}
+
+
+def send_share(staged: Path, path: Any, own: Shards) -> None:
     """A host other than the first uploads its chunks, and then a receipt with their hashes."""
-    hashes = files.hashes(staged, filter(CHUNK.fullmatch, transfer.names_in(staged)))
+    hashes = files.hashes(staged, _chunks_of(own, transfer.names_in(staged), staged))
     transfer.upload(staged, path, hashes)
     files.write_json(path / RECEIPTS / str(jax.process_index()), hashes)
 
@@ -50,23 +65,30 @@ def send_and_gather(staged: Path, path: Any) -> dict[str, str]:
 def fetch_share(path: Any, folder: Path, names: Iterable[str], targets: Mapping[str, Any]) -> list[str]:
     """Download what this host needs of `targets`, and return the names of those files."""
     wanted = [name for name in names if "/" not in name or name.split("/")[0] in targets]
-    chunks = [match for name in wanted if (match := CHUNK.fullmatch(name))]
     others = [name for name in wanted if not CHUNK.fullmatch(name)]
     transfer.download(path, folder, others)
-    arrays = {f"{tree}/{key.replace('/', '.')}": x for tree in targets for key, x in flatten(targets[tree]).items()}
-    needed = [chunk[0] for chunk in chunks if _is_needed(chunk, arrays.get(chunk["array"]), folder)]
-    transfer.download(path, folder, needed)
-    return others + needed
+    shards = {
+        name: list(x.sharding.addressable_devices_indices_map(x.shape).values())
+        for name, x in _arrays(targets).items()
+        if not x.sharding.is_fully_addressable
+    }
+    chunks = _chunks_of(shards, wanted, folder)
+    transfer.download(path, folder, chunks)
+    return others + chunks
 
 
-def _is_needed(chunk: re.Match[str], target: Any, folder: Path) -> bool:
-    if target is None or target.sharding.is_fully_addressable:
-        return True
-    grid = json.loads((folder / chunk["array"] / "zarr.json").read_bytes())["chunk_grid"]
-    sizes = grid["configuration"]["chunk_shape"]
+def _chunks_of(shards: Shards, names: Iterable[str], folder: Path) -> list[str]:
+    """The chunks among `names` that overlap these shards, and all those of an array that is not listed."""
+    chunks = [match for name in names if (match := CHUNK.fullmatch(name))]
+    return [chunk[0] for chunk in chunks if chunk["array"] not in shards or _overlaps(chunk, shards, folder)]
+
+
+def _overlaps(chunk: re.Match[str], shards: Shards, folder: Path) -> bool:
+    array = json.loads((folder / chunk["array"] / "zarr.json").read_bytes())
+    sizes = array["chunk_grid"]["configuration"]["chunk_shape"]
     starts = [int(number) * size for number, size in zip(chunk["place"].split("/")[1:], sizes, strict=True)]
-    for shard in target.sharding.addressable_devices_indices_map(target.shape).values():
-        bounds = [part.indices(length)[:2] for part, length in zip(shard, target.shape, strict=True)]
+    for shard in shards[chunk["array"]]:
+        bounds = [part.indices(length)[:2] for part, length in zip(shard, array["shape"], strict=True)]
         axes = zip(starts, sizes, bounds, strict=True)
         if all(start < last and first < start + size for start, size, (first, last) in axes):
             return True

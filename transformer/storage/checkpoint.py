@@ -10,7 +10,7 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,22 +82,34 @@ def start_save(
     return finish
 
 
+@contextlib.contextmanager
+def _folder_for_each_host() -> Iterator[None]:
+    from unittest import mock
+
+    context = _orbax().Context()
+    context.multiprocessing.primary_host = None
+    context.array.saving.use_replica_parallel = False
+    context.array.saving.use_ocdbt = False  # whose index would need all the hosts' files in one place
+    # Even so Orbax wants one path on all hosts, which processes on one machine cannot have.
+    check = "orbax.checkpoint.experimental.v1._src.saving.execution._check_directory_consistency"
+    with context, mock.patch(check) if jax.process_count() > 1 else contextlib.nullcontext():
+        yield
+
+
 def _start_upload(
     path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokenizer: Tokenizer | None
 ) -> Callable[[], None]:
     scratch = tempfile.TemporaryDirectory(prefix="transformer-", ignore_cleanup_errors=True)
     staged = Path(scratch.name, "checkpoint")
-    context = _orbax().Context()
-    context.multiprocessing.primary_host = None  # each host has a folder of its own
-    context.array.saving.use_ocdbt = False  # whose index would need all the hosts' files in one place
-    with context:
+    own_shards = bucket_checkpoint.first_replicas(trees)
+    with _folder_for_each_host():
         response = _orbax().save_checkpointables_async(staged, dict(trees))
 
     def finish() -> None:
         with scratch:
             response.result()
             if jax.process_index() != 0:
-                bucket_checkpoint.send_share(staged, path)
+                bucket_checkpoint.send_share(staged, path, own_shards)
                 return
             _add_tokenizer(staged, tokenizer)
             _write_manifest(path, record, tokenizer, bucket_checkpoint.send_and_gather(staged, path))

@@ -11,7 +11,7 @@ import uuid
 
 import numpy as np
 import pytest
-from helpers import FLAGS, byte_model, close, losses, prose, recipe, same_bits
+from helpers import FLAGS, SHAPE, byte_model, close, losses, prose, recipe, same_bits
 from servers import buckets, free_port
 
 import transformer as tj
@@ -60,8 +60,8 @@ def chosen(corpus):
 
 
 @pytest.fixture(scope="module")
-def local_run(chosen):
-    return fit(chosen)
+def local_run(chosen, tmp_path_factory):
+    return fit(chosen.replace(out=tmp_path_factory.mktemp("local")))
 
 
 def start(*words, **environment):
@@ -125,12 +125,12 @@ def test_a_local_run_moves_to_a_bucket_and_a_damaged_step_is_set_aside(root, cho
     assert (root / "checkpoints/4.damaged" / name).exists()
 
 
-def test_lora_from_a_model_in_a_bucket(root, corpus, cli):
-    byte_model().save(root / "base", format="hf")
+def test_lora_from_a_model_in_a_bucket(root, corpus, cli, tmp_path):
+    byte_model(**SHAPE).save(root / "base", format="hf")
     tuned = recipe(corpus, init=root / "base", lora_rank=2, out=root / "run", steps=20, checkpoint_every=10)
     assert fit(tuned, on_metrics=stop_at(10)).step == 10
     resumed = fit(tuned)
-    assert same_bits(resumed.model.params, fit(tuned.replace(out=None)).model.params)
+    assert same_bits(resumed.model.params, fit(tuned.replace(out=tmp_path)).model.params)
     cli("export", root / "run", "--adapter", "--out", root / "adapter")
     for source in ("run", "adapter"):
         close(tj.load(root / source).params, resumed.model.params)
@@ -260,7 +260,18 @@ def test_a_missing_bucket_or_right_is_one_message_before_the_first_step(root, re
 
 
 def test_two_hosts_share_only_the_bucket(root, corpus, tmp_path):
-    flags = ["--data", corpus, *FLAGS[:-1], 4, "--mesh.fsdp", 4, "--cpu-devices", 2, "--checkpoint-every", 2]
+    flags = [
+        "--data",
+        corpus,
+        *FLAGS[:-1],
+        4,
+        "--mesh.fsdp",
+        2 if root.scheme == "gs" else 4,
+        "--cpu-devices",
+        2,
+        "--checkpoint-every",
+        2,
+    ]
     flags += ["--log-every", 1, "--steps", 4, "--num-processes", 2]
 
     def run_both(out):

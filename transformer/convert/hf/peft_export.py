@@ -41,7 +41,7 @@ def save_adapter(path: Path, adapters: Adapters, base: str | None) -> str:
     for row in tensor_rows(family, theirs):
         if _factor(row, "a") in weights:
             modules[row.name.removesuffix(".weight")].append(row)
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for module, rows in modules.items():
         a, b = _joined_factors(rows, weights)
         tensors |= {f"{prefix}{module}.lora_A.weight": a, f"{prefix}{module}.lora_B.weight": b}
@@ -84,10 +84,10 @@ def _factor(row: Row, which: str) -> str:
 
 def _joined_factors(rows: list[Row], weights: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """A [R,I] and B [O,R] of one of their modules. If it fuses several of ours, each gets its own part of R."""
-    a = np.concatenate([weights[_factor(row, "a")][row.index] for row in rows], 1)
+    a = np.concatenate([weights[_factor(row, "a")][row.place] for row in rows], 1)
     pieces = []
     for number, row in enumerate(rows):
-        b = weights[_factor(row, "b")][row.index]
+        b = weights[_factor(row, "b")][row.place]
         before, after = number * len(b), (len(rows) - 1 - number) * len(b)
         pieces.append(row.layout.write(np.pad(b, ((before, after), (0, 0)))))
     b = np.concatenate(pieces, rows[0].layout.axis)

@@ -64,7 +64,7 @@ class Row(NamedTuple):
     """One of their tensors, and its place in our tree."""
 
     path: str
-    index: tuple[int, ...]  # in our weight: its layer if that is stacked, and then its expert
+    place: tuple[int, ...]  # in our weight: its layer if that is stacked, and then its expert
     name: str
     layout: Layout
 
@@ -189,12 +189,12 @@ class Tensors:
         params = {}
         for path, target in flatten(targets(model_spec(config), dtype, mesh)).items():
             first = rows[path][0]
-            if not first.index and first.name in self.places:
+            if not first.place and first.name in self.places:
                 host = np.ascontiguousarray(self._ours(first), target.dtype)  # with no copy, if none is needed
             else:
                 host = np.empty(target.shape, target.dtype)
                 for row in rows[path]:
-                    host[row.index] = self._ours(row)
+                    host[row.place] = self._ours(row)
             placed = jax.make_array_from_callback(target.shape, target.sharding, host.__getitem__)
             params[path] = placed.block_until_ready()
         return unflatten(params)
