@@ -11,7 +11,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
-from transformer.functional.forward import Output, apply_blocks, forward
+from transformer.functional.forward import Output, apply_blocks, encode, forward
 from transformer.functional.one_layer import block, feed_forward, multi_head_attention
 from transformer.parts import Params, Spec
 from transformer.weights.init import init_from_spec
@@ -80,3 +80,8 @@ class Transformer(_Module):
     def __call__(self, tokens: Int[Array, "B T"] | None = None, *, deterministic: bool = True, **inputs: Any) -> Output:
         params = self._params(model_spec(self.config))
         return forward(params, tokens, self.config, dropout_key=self._key(deterministic), **inputs)
+
+    def encode(self, source: Array, *, deterministic: bool = True, **inputs: Any) -> Float[Array, "B S D"]:
+        """`encode`, with the weights that `init` made."""
+        params = nn.meta.unbox(self.variables["params"])
+        return encode(params, source, self.config, dropout_key=self._key(deterministic), **inputs)

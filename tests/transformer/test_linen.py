@@ -44,3 +44,10 @@ def test_dropout_follows_the_flag_and_the_rng():
 
     assert same_bits(run(True, 0), run(True, 1)) and same_bits(run(False, 0), run(False, 0))
     assert not same_bits(run(False, 0), run(False, 1))
+
+
+def test_an_encoder_runs_alone():
+    config, source = SMALL.replace(encoder_layers=1), random_tokens((2, 5))
+    params = random_params(config)
+    encoded = linen.Transformer(config).apply({"params": params}, source, mask=source > 3, method="encode")
+    close(encoded, tj.encode(params, source, config, mask=source > 3))

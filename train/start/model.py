@@ -55,7 +55,9 @@ def open_initial_model(
         raise UserError("A model from --init keeps its own tokenizer. Leave out --tokenizer.")
     else:
         config, tokenizer, details, read = origin.open_init(recipe, folder)
-        config = with_longer_context(config, recipe.model, recipe.init)
+        published, config = config, with_longer_context(config, recipe.model, recipe.init)
+        if tokenizer is not None and config.max_len > published.max_len:  # or texts would be cut to the old context
+            tokenizer = Tokenizer(tokenizer.definition, tokenizer.settings | {"model_max_length": config.max_len})
         recipe = with_task_defaults(recipe, config)
         _require_shape(recipe, config, folder)
         asked = recipe.model.replace(dtype=dtype)

@@ -110,6 +110,8 @@ def check_source(config: Config, source: Any, mask: Any = None, segment_ids: Any
     if is_ids and not config.encoder_layers:
         raise UserError("This model has no encoder of its own, so its source is encoded vectors, [B,S,D].")
     reader = encoder_of(config) if config.encoder_layers else config.replace(cross_attention=False, positions="none")
+    if source.ndim > 1:
+        mask = as_booleans("source_mask", mask, source.shape[:2])
     try:
         given = Inputs(source, mask=mask) if is_ids else Inputs(embeddings=source, mask=mask)
         own = check_inputs(reader, dataclasses.replace(given, segment_ids=segment_ids))

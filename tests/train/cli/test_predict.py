@@ -87,13 +87,13 @@ def test_answers_are_the_librarys_and_score_in_full_against_themselves(models, c
     for record, answer in zip(records, answers, strict=True):
         record["answers"] = {"text": [answer.text], "answer_start": [answer.start]}
     path = write_records(tmp_path / "b.jsonl", records)
-    assert json.loads(cli("eval", models / "span", "--data", path, "--json").out)["exact_match"] == pytest.approx(100)
+    assert json.loads(cli("eval", models / "span", "--data", path, "--json").out)["exact_match"] == 1
 
 
 @pytest.mark.parametrize(
     ("command", "model", "flags", "message"),
     [
-        ("eval", "classifier", [], "record 2: the label 'blue' is not"),
+        ("eval", "classifier", [], "line 2: the label 'blue' is not"),
         ("eval", "classifier", ["--label-field", "kind"], "there is no field 'kind'"),
         ("predict", "classifier", ["--out", "a.xlsx"], "must end in one of"),
         ("predict", "classifier", ["--window", 10**6], "--window must be from 1"),

@@ -125,3 +125,19 @@ def test_tokens_without_boundaries_need_no_bias(tmp_path):
     (tmp_path / "ids.bin").write_bytes(bytes([1, 0, 2, 0, 3, 0]) * 2000)
     result = plan(*SMALL, "--data", tmp_path / "ids.bin", "--target", "a100-1")
     assert set(result["kernels"]) == CUDNN
+
+
+LONG = ["llama-7b", "--model.max-len", 32768, "--mesh.sequence", 8]
+EXPERTS = ["--model.num-experts", 8, "--mesh.expert", 4]
+
+
+@tpu
+def test_llama_at_32768_tokens_fits_a_v5e_64():
+    result = plan(*LONG, "--batch-size", 32, "--micro-batches", 4, "--mesh.fsdp", 8, "--target", "v5e-64")
+    assert result["fits"] and set(result["kernels"]) == SPLASH and gigabytes(result, "all-to-all") > 0
+
+
+@tpu
+def test_mixtral_fits_a_v5p_128():
+    result = plan("mixtral-8x7b", "--mesh.expert", 8, "--mesh.fsdp", 8, "--target", "v5p-128")
+    assert result["fits"] and result["method"] == "compiler" and gigabytes(result, loop="loss") == 0

@@ -4,6 +4,7 @@ import errno
 import json
 import re
 import shutil
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,6 +69,9 @@ def save_adapter(path: Path, adapters: Adapters, base: str | None) -> str:
         "modules_to_save": sorted({name.partition(".")[0] for name in head}) or None,
     }
     labels = {key: value for key, value in (settings | number_keys(config, details)).items() if key in LABEL_KEYS}
+    if config.rope_scaling != "none":
+        rope = {key: settings[key] for key in settings if key.startswith("rope_") or key == "max_position_embeddings"}
+        warnings.warn(f"An adapter holds no rotary scaling. Its base must have the run's: {rope}.", stacklevel=2)
     with new_folder(path) as folder:
         write_json(folder / ADAPTER, record)
         _write_tensors(folder, tensors, labels)
