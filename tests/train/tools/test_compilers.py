@@ -128,7 +128,6 @@ def test_tokens_without_boundaries_need_no_bias(tmp_path):
 
 
 LONG = ["llama-7b", "--model.max-len", 32768, "--mesh.sequence", 8]
-EXPERTS = ["--model.num-experts", 8, "--mesh.expert", 4]
 
 
 @tpu
@@ -141,3 +140,18 @@ def test_llama_at_32768_tokens_fits_a_v5e_64():
 def test_mixtral_fits_a_v5p_128():
     result = plan("mixtral-8x7b", "--mesh.expert", 8, "--mesh.fsdp", 8, "--target", "v5p-128")
     assert result["fits"] and result["method"] == "compiler" and gigabytes(result, loop="loss") == 0
+
+
+@cuda
+def test_llama_at_32768_tokens_fits_8_h100s():
+    result = plan(*LONG, "--batch-size", 32, "--micro-batches", 32, "--target", "h100-8")
+    assert result["fits"] and set(result["kernels"]) == CUDNN and gigabytes(result, loop="loss") == 0
+    # Each device trades its eighth of q, k, v and the result: forward, again when rematerialised, and backward.
+    assert gigabytes(result, "all-to-all") == pytest.approx(3 * 4 * 32 * 2**20 * 4096 * 2 / 8 / 1e9, rel=0.05)
+
+
+@cuda
+def test_mixtral_fits_64_h100s():
+    result = plan("mixtral-8x7b", "--mesh.expert", 8, "--mesh.fsdp", 8, "--target", "h100-64")
+    assert result["fits"] and set(result["kernels"]) == CUDNN and gigabytes(result, loop="loss") == 0
+    assert gigabytes(result) < 400 and gigabytes(result, "all-reduce") < 0.1
