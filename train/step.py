@@ -20,9 +20,9 @@ from transformer.errors import UserError
 from transformer.parts import Params, Spec, Weight
 from transformer.runtime import quick_options, step_options
 from transformer.sharding import spec_shardings, state_shardings
-from transformer.storage.stored import targets
+from transformer.storage.placing import int8_targets, targets
 from transformer.trees import flatten, unflatten
-from transformer.weights import lora
+from transformer.weights import int8, lora
 from transformer.weights.init import init_from_spec
 from transformer.weights.layers import unstack_params
 from transformer.weights.spec import count_params, model_spec
@@ -64,6 +64,9 @@ class StepFunctions:
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         has_frozen = self.has_lora or objective.needs_reference
         self.abstract_frozen = targets(lora.frozen_spec(config), "float32", mesh) if has_frozen else None
+        self.is_int8 = recipe.quantize == "int8"
+        if self.is_int8:
+            self.abstract_frozen = int8_targets(lora.frozen_spec(config), config, "float32", mesh)
         self.chip = chip_of_mesh(mesh)
         platform = mesh.devices.flat[0].platform
         options = step_options(platform, mesh.size) | quick_options(platform, count_params(config), 1)
@@ -169,16 +172,18 @@ class StepFunctions:
         if frozen is None:
             return weights
         own, extra = self.split(weights)
+        frozen = int8.for_training(frozen)
         params = lora.attach(frozen, own, self.lora_scale) if self.has_lora else own
         reference = {"reference": frozen} if self.objective.needs_reference else {}
         return params | extra | reference
 
     def merged(self, weights: Params, frozen: Params | None) -> tuple[Params, Params]:
-        """The model's weights with any adapters merged in, and the extra weights."""
+        """The model's weights with any adapters, and the extra weights."""
         own, extra = self.split(weights)
         if frozen is None or not self.has_lora:
             return own, extra
-        return lora.merge(frozen, own, self.lora_scale), extra
+        join = lora.attach if self.is_int8 else lora.merge
+        return join(frozen, own, self.lora_scale), extra
 
 
 def _restacked(tree: Params) -> Params:

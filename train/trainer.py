@@ -20,7 +20,7 @@ from train.recipe.reading import TASKS
 from train.recipe.schema import Recipe
 from train.recipe.tasks import with_steps
 from train.start.ahead import Ahead
-from train.start.model import open_initial_model
+from train.start.model import open_initial_model, read_weights
 from train.step import State, StepFunctions
 from transformer.devices import chip_of_device
 from transformer.model import Model
@@ -94,7 +94,7 @@ class Trainer:
 
     def new_state(self) -> tuple[State, Params | None]:
         """The state, and the weights that LoRA leaves frozen."""
-        pretrained = {} if self.initial.read is None else self.initial.read("float32", self.mesh)
+        pretrained = read_weights(self.initial, self.recipe, self.mesh)
         return self.functions.start(pretrained, self.objective.extra_values())
 
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:

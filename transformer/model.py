@@ -1,5 +1,6 @@
 """Model and load: text in, text out."""
 
+import functools
 import inspect
 import operator
 import os
@@ -44,6 +45,7 @@ from transformer.storage.files import any_path
 from transformer.text.joins import encode_joins
 from transformer.text.tokenizer import Tokenizer, checked_ids
 from transformer.weights.checks import check_model
+from transformer.weights.int8 import has_int8
 from transformer.weights.spec import count_params, model_spec
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a conversation's messages
@@ -233,6 +235,7 @@ class Model:
     def __repr__(self) -> str:
         config = self.config
         task = f", head={config.head!r}" if config.has_task_head else ""
+        task += ", int8" if has_int8(self.params) else ""
         kind = "decoder" if config.causal else "encoder"
         return (
             f"Model({'encoder-decoder' if config.encoder_layers else kind}, {count_params(config):,} parameters, "
@@ -343,13 +346,17 @@ def load(
     parts: stored.Parts = (),
     revision: str | None = None,
     rules: UserRules | None = None,
+    quantize: Literal["int8"] | None = None,
 ) -> Model:
     """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
 
     `dtype` sets weights and compute; None means float32. `step` is "latest", "best" or a number.
     `parts` supplies the Parts and the score_mod that the model was built with.
     `revision` is a Hub model's branch, tag or commit. `rules` names the axes of `mesh`, as in `param_shardings`.
+    `quantize="int8"` rounds the large weights to 8 bits as they are read. A model that was saved so loads so anyway.
     """
+    if quantize not in (None, "int8"):
+        raise UserError(f"quantize must be 'int8' or None, got {quantize!r}.")
     if rules is not None and mesh is None:
         raise UserError("rules says how to split weights over a mesh. Pass mesh too.")
     for _ in range(3):
@@ -357,7 +364,8 @@ def load(
             config, tokenizer, details, read = open_model(source, step, parts, revision)
             if dtype is not None:
                 config = config.replace(dtype=dtype)
-            return Model(_read_onto(mesh, rules, read, config), config, tokenizer, details=details)
+            params = _read_onto(mesh, rules, functools.partial(read, int8=quantize is not None), config)
+            return Model(params, config, tokenizer, details=details)
         except stored.VanishedError as error:  # a live trainer pruned it, so there is a newer one
             vanished = error
     raise vanished
@@ -371,4 +379,6 @@ def _read_onto(mesh: Mesh | None, rules: UserRules | None, read: Callable[..., P
     spread = Mesh(mesh.devices.reshape(-1), ("fsdp",), axis_types=(AxisType.Auto,))
     with jax.set_mesh(spread):
         params = read(config.dtype, spread)
+    if has_int8(params):
+        raise UserError("int8 weights are split only over a mesh from make_mesh. Leave out rules, or quantize.")
     return jax.device_put(params, shardings)

@@ -34,8 +34,8 @@ def _export_adapter(args: argparse.Namespace) -> None:
     from transformer.storage.files import any_path
     from transformer.storage.stored import read_adapters
 
-    if args.format != "hf":
-        raise UserError("--adapter writes PEFT's format. Leave out --format.")
+    if args.format != "hf" or args.quantize:
+        raise UserError("--adapter writes PEFT's format. Leave out --format and --quantize.")
     adapters = read_adapters(any_path(args.model), args.step, read_parts(args.parts))
     weights = jax.tree.map(lambda x: x.astype(args.dtype or "float32"), adapters.weights)
     base = base_of(adapters.folder)

@@ -108,6 +108,7 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), type=str.lower, help="of the weights and the compute"
     )
+    parser.add_argument("--quantize", choices=("int8",), type=str.lower, help="hold the large weights in 8 bits")
     add_parts(parser)
     add_settings(parser, DEVICES if devices else ())
 
@@ -123,7 +124,9 @@ def load_model(args: argparse.Namespace) -> "Model":
     if chosen.cpu_devices is not None and jax.default_backend() != "cpu":
         warn_idle({"--cpu-devices": f"the model runs on a {jax.default_backend().upper()}"})
     mesh = None if chosen.mesh == MeshSizes() else make_mesh(**dataclasses.asdict(chosen.mesh))
-    model = load(args.model, dtype=args.dtype, step=args.step, mesh=mesh, parts=read_parts(args.parts))
+    model = load(
+        args.model, dtype=args.dtype, step=args.step, mesh=mesh, parts=read_parts(args.parts), quantize=args.quantize
+    )
     if args.parts and not code_of(model.config):
         warn_idle({"--parts": f"{args.model} was built with no part"})
     return model

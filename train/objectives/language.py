@@ -21,8 +21,8 @@ from transformer.errors import UserError
 from transformer.functional.cache import require_causal
 from transformer.functional.losses import language_model_terms
 from transformer.parts import Params
+from transformer.storage.placing import targets
 from transformer.storage.run_folder import RunFolder
-from transformer.storage.stored import targets
 from transformer.text.tokenizer import Tokenizer
 from transformer.weights.spec import model_spec
 

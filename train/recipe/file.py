@@ -54,8 +54,9 @@ def to_toml(recipe: Recipe) -> str:
     values = {key: value for key, value in to_flat(recipe).items() if value is not None and key != "out"}
     if not recipe.mix:
         del values["mix"]
-    if recipe.tracker == "none":
-        del values["tracker"]
+    for key in ("tracker", "quantize"):
+        if values[key] == "none":
+            del values[key]
     if recipe.epochs is not None:
         del values["steps"]
     if recipe.init is not None:

@@ -44,6 +44,9 @@ class Recipe(Settings):
     init: str | None = setting(None, "a model to fine-tune: a folder or a Hub name")
     lora_rank: int = setting(0, "train only LoRA adapters of this rank; 0: all weights", 0, 4096)
     lora_alpha: float = setting(16.0, "adapters are scaled by alpha / rank", 1e-6, 1e6)
+    quantize: Literal["none", "int8"] = setting(
+        "none", "hold the large weights in 8 bits; in training, the frozen ones"
+    )
 
     steps: int = setting(1000, "optimiser steps", 1, 10**9)
     epochs: float | None = setting(None, "passes over the data, in place of steps", 1e-6, 10**6)
@@ -86,6 +89,10 @@ class Recipe(Settings):
             raise UserError(f"micro_batches={self.micro_batches} must divide batch_size={self.batch_size}.")
         if self.lora_rank and self.init is None:
             raise UserError("LoRA adapts a trained model. Name one with --init.")
+        if self.quantize != "none" and not self.lora_rank:
+            raise UserError(
+                "int8 weights cannot train, but adapters over them can. Add --lora-rank, or drop --quantize."
+            )
         if self.objective in TASKS and self.init is None:
             raise UserError(f"The {self.objective} objective fine-tunes a trained model. Name one with --init.")
         if self.mix and self.objective in TASKS:

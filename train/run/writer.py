@@ -180,6 +180,8 @@ class RunWriter:
             "optimizer": _shapes(trees["state"]),
             "lora": {"rank": rank, "scale": trainer.functions.lora_scale} if rank else None,
         }
+        if self.recipe.quantize != "none":
+            record[checkpoint.QUANTIZE] = self.recipe.quantize
         if EXTRA in trees:
             record[EXTRA] = extra_shapes(trainer)
         with self._saving_errors():

@@ -2,10 +2,11 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from train.recipe import idle
@@ -19,8 +20,14 @@ from transformer.devices import Chip
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.settings import given
+from transformer.sharding import spec_shardings
+from transformer.storage.placing import Reader
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
+from transformer.weights import lora
+from transformer.weights.int8 import has_int8
+from transformer.weights.spec import model_spec
+from transformer.weights.typed import as_arrays
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,21 @@ class InitialModel:
     length: int  # of a training window
     tokenizer: Tokenizer | None = None
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
-    read: Callable[[str, Mesh | None], Params] | None = None
+    read: Reader | None = None
     source_length: int | None = None  # of a row's sources, once an encoder-decoder's data has settled it
+
+
+def read_weights(initial: InitialModel, recipe: Recipe, mesh: Mesh) -> Params:
+    """Those of `init`, if there is one: int8 if the recipe says so, and otherwise float32."""
+    if initial.read is None:
+        return {}
+    params = initial.read("float32", mesh, int8=recipe.quantize == "int8")
+    if recipe.quantize == "none":
+        wanted = spec_shardings(model_spec(initial.config), mesh)
+        return jax.device_put(as_arrays(params), wanted) if has_int8(params) else params
+    if lora.detach(params, initial.config) is not None:
+        raise UserError(f"{recipe.init} has adapters over int8 weights already. Resume that run, or drop --quantize.")
+    return params
 
 
 def compute_dtype(recipe: Recipe, chip: Chip) -> str:

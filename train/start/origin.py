@@ -122,7 +122,7 @@ def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
     manifest, tokenizer = found
     config = from_record(manifest["config"], parts)
 
-    def read(dtype: str, mesh: Mesh | None) -> Params:
+    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
         """Called only if the frozen weights are lost, or every checkpoint proves damaged."""
         opened = open_model(init, parts=parts)
         if config.has_task_head or config.head == "none":  # the run may have put this head on it
@@ -133,7 +133,7 @@ def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
             fixed -= {*ROTARY, "max_len"}
         if any(getattr(current, name) != getattr(config, name) for name in fixed):
             raise UserError(f"{init} is no longer the model that this run began with. Choose another --out.")
-        return read_current(dtype, mesh)
+        return read_current(dtype, mesh, int8)
 
     return config, tokenizer, manifest["details"], read
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
@@ -14,7 +13,8 @@ from transformer.convert.hf.tables import Task
 from transformer.convert.hf.tasks import ACTIVATION_KEYS, LABEL_KEYS, read_head_pooling, task_of
 from transformer.convert.hf.weights import unpack_spare
 from transformer.parts import Params
-from transformer.storage.stored import Opened, targets
+from transformer.storage.placing import place, targets
+from transformer.storage.stored import Opened
 from transformer.trees import flatten, unflatten
 from transformer.weights.init import init_from_spec
 from transformer.weights.spec import model_spec
@@ -47,8 +47,8 @@ def put_head(opened: Opened, head: str, labels: Sequence[str], key: PRNGKeyArray
     if config == old:
         return opened
 
-    def read(dtype: str, mesh: Mesh | None) -> Params:
-        params = dict(read_old(dtype, mesh))
+    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
+        params = dict(read_old(dtype, mesh, int8))
         kept = _kept_layer(params.pop("head", {}), old, config) | _pooler(config, details)
         if not config.has_task_head:
             return params
@@ -89,8 +89,7 @@ def _pooler(config: Config, details: Mapping[str, Any]) -> Params:
 def _place(weight: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(weight, jax.Array) and weight.sharding == target.sharding and weight.dtype == target.dtype:
         return weight
-    host = np.asarray(weight).astype(target.dtype)
-    return jax.make_array_from_callback(target.shape, target.sharding, host.__getitem__)
+    return place(weight, target)
 
 
 def _body_details(details: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from transformer.kernels.shares import shares_of
 from transformer.kernels.tables import GPU_ROWS, copy_for_shares
 from transformer.parts import Params
 from transformer.sharding import constrain, splitting
+from transformer.weights.typed import as_arrays
 
 CPU_LOGITS = 2**23  # in a chunk, for each row of the batch: about 160 positions of GPT-2's vocabulary
 ACCELERATOR_LOGITS = 2**28  # in a chunk, on each device
@@ -57,6 +58,7 @@ def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array,
         return unembed(head, hidden, config)  # which says why not
     if config.tie_embeddings:
         head["embed"] = {"tokens": params["embed"]["tokens"]}
+    head = as_arrays(head)
     if jax.export.is_symbolic_dim(targets.size):  # no chunk size suits every shape
         return token_losses(unembed(head, hidden, config), targets).sum()
     shares = shares_of(hidden, *targets.shape)

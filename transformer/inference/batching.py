@@ -15,6 +15,7 @@ from transformer.config import Config, uses_scan
 from transformer.parts import Params
 from transformer.runtime import batch_options
 from transformer.sharding import RULES, partition
+from transformer.weights.int8 import has_int8
 from transformer.weights.layers import unstack_params
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
@@ -49,10 +50,10 @@ def shapes_of(arguments: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(KEPT_PROGRAMS)
-def _jitted(function: Callable[..., Any], static: tuple[str, ...], key: Hashable) -> Callable[..., Any]:
+def _jitted(function: Callable[..., Any], static: tuple[str, ...], int8: bool, key: Hashable) -> Callable[..., Any]:
     """JAX keeps a function's programs while the function lives, so each `key` gets a copy that can be dropped."""
     copy = functools.wraps(function)(functools.partial(function))
-    return jax.jit(copy, static_argnames=static, compiler_options=batch_options(jax.default_backend()))
+    return jax.jit(copy, static_argnames=static, compiler_options=batch_options(jax.default_backend(), int8))
 
 
 def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
@@ -65,7 +66,7 @@ def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
         count = len(arguments) - len(static)
         one_weight = jax.tree.leaves(params)[0]  # each CPU device's replica needs a program of its own
         key = shapes_of((one_weight, arguments[:count])), arguments[count:]
-        return _jitted(function, static, key)(params, *arguments)
+        return _jitted(function, static, has_int8(params), key)(params, *arguments)
 
     return call
 

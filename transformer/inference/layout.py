@@ -1,7 +1,9 @@
 """Weights laid out for decoding one token at a time."""
 
+import operator
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float
@@ -11,8 +13,8 @@ from transformer.kernels.products import MOST_SLABS
 from transformer.parts import Params
 from transformer.plan import encoder_of
 from transformer.trees import flatten, unflatten
-from transformer.weights.layers import unstack_params
-from transformer.weights.typed import PaddedTable, Transposed
+from transformer.weights.layers import unstack, unstack_params
+from transformer.weights.typed import PaddedTable, Transposed, TypedWeight
 
 
 def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params:
@@ -22,15 +24,19 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
     layers: list[Params] = [{} for _ in range(config.num_layers)]
     for path, stacked in flatten(params["blocks"]).items():
         is_ours = own_parts.get(path.split("/")[0]) is None
-        transpose = on_host and is_ours and path.endswith("/kernel")
-        weights = np.asarray(stacked) if on_host else jnp.unstack(stacked)  # NumPy does this without compiling
+        transpose = on_host and is_ours and path.endswith("/kernel") and not isinstance(stacked, TypedWeight)
+        if not on_host:
+            weights: list[Any] = unstack(stacked)
+        else:  # NumPy does this without compiling
+            host = jax.tree.map(np.asarray, stacked)
+            weights = [jax.tree.map(operator.itemgetter(index), host) for index in range(config.num_layers)]
         for layer, weight in zip(layers, weights, strict=True):
             layer[path] = jax.device_put(Transposed(np.ascontiguousarray(weight.T)) if transpose else weight)
     ready = {**params, "blocks": [unflatten(layer) for layer in layers]}
     if config.encoder_layers and not uses_scan(encoder_of(config)):
         ready["encoder"] = unstack_params(params["encoder"])
-    if on_host and config.dtype == "float32":
-        owner = "embed" if config.tie_embeddings else "head"
+    owner = "embed" if config.tie_embeddings else "head"
+    if on_host and config.dtype == "float32" and not isinstance(params[owner]["tokens"], TypedWeight):
         ready[owner] = {**params[owner], "tokens": _in_slabs(params[owner]["tokens"])}
     return ready
 

@@ -29,6 +29,7 @@ from transformer.inference.batching import tuned
 from transformer.inspecting import page, terminal
 from transformer.inspecting.analysis import logit_lens
 from transformer.inspecting.recording import Recording
+from transformer.kernels.tables import look_up
 from transformer.parts import Params
 from transformer.plan import encoder_of
 from transformer.storage.files import write_text
@@ -89,7 +90,11 @@ def _numbers(
     sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
     sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
     tables = params["embed"]
-    numbers = {"sites": sites, "rows": tables["tokens"][tokens[0]], "added": _position_rows(tables, tokens, config)}
+    numbers = {
+        "sites": sites,
+        "rows": look_up(tables["tokens"], tokens, config.dtype)[0],
+        "added": _position_rows(tables, tokens, config),
+    }
     numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
     numbers["visible"] = _visible(params, tokens, source, config)
 

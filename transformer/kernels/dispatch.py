@@ -12,6 +12,7 @@ from transformer.kernels.grouped import grouped_matmul
 from transformer.kernels.shares import shares_of
 from transformer.parts import Params
 from transformer.sharding import mesh_of, splitting
+from transformer.weights.typed import as_arrays
 
 Product = Callable[[Array, Array], Array]  # of rows that are sorted by expert, and the experts' [E,I,O] matrices
 Network = Callable[[Params, Array, Product], Array]
@@ -35,7 +36,7 @@ def dispatch(
         return _on_one_device(network, count, weights, *tokens).reshape(x.shape)
 
     # Each device sorts its own tokens. Left to itself, the partitioner would have all of them do all the work.
-    shares = shares_of(x, *x.shape[:2])
+    weights, shares = as_arrays(weights), shares_of(x, *x.shape[:2])
     token_axes, _ = splitting(x, shares.axis)
     expert_axes, _ = splitting(x, "experts", count)
     unit_axes, _ = splitting(x, "mlp", units)
@@ -75,7 +76,7 @@ def _on_one_device(
     gates: Float[Array, "N k"],
 ) -> Float[Array, "N D"]:
     """`weights` are those of some of the `total` experts, and `chosen` counts from the first of them."""
-    held, per_token = len(weights["down"]), chosen.shape[1]
+    held, per_token = weights["down"].shape[0], chosen.shape[1]
     experts = jnp.where((chosen >= 0) & (chosen < held), chosen, held).reshape(-1)  # the others sort last
     order = jnp.argsort(experts)
     back = jnp.argsort(order)

@@ -9,13 +9,14 @@ from jaxtyping import Array, Float, Int
 
 from transformer.devices import chip_of
 from transformer.kernels.products import matmul, precision, wide_einsum
+from transformer.weights.typed import Int8, as_arrays
 
 LARGEST_TILE = {"cpu": 256, "gpu": 2048}  # rows in one product
 TILES_PER_GROUP = 4  # of an average one. Half of its last tile is wasted
 
 
 def grouped_matmul(
-    x: Float[Array, "M I"], weights: Float[Array, "E I O"], sizes: Int[Array, " E"], usual: int
+    x: Float[Array, "M I"], weights: Float[Array, "E I O"] | Int8, sizes: Int[Array, " E"], usual: int
 ) -> Float[Array, "M O"]:
     """The first sizes[0] rows times weights[0], and so on. Rows that are left over give zeros.
 
@@ -24,8 +25,8 @@ def grouped_matmul(
     platform = chip_of(x).platform
     if platform == "tpu":
         filled = jnp.arange(len(x))[:, None] < sizes.sum()  # the kernel leaves other rows unwritten
-        x = jnp.where(filled, x, 0)
-        return jnp.where(filled, jax.lax.ragged_dot(x, weights.astype(x.dtype), sizes, precision=precision(x)), 0)
+        x, wide = jnp.where(filled, x, 0), as_arrays(weights).astype(x.dtype)
+        return jnp.where(filled, jax.lax.ragged_dot(x, wide, sizes, precision=precision(x)), 0)
     # Elsewhere XLA computes a ragged product by multiplying every row with every matrix.
     tile = max(usual // TILES_PER_GROUP, min(usual, 64), 1)
     return _in_tiles(min(tile, LARGEST_TILE[platform], len(x)), x, weights, sizes)
@@ -54,9 +55,11 @@ def _for_each_tile(tile: int, rows: int, first: Array, end: Array, visit: Callab
     return jax.lax.fori_loop(0, -((first - end) // tile), step, carry)
 
 
-def _multiply(tile: int, x: Array, matrix_of: Callable[[Array], Array], sizes: Array, width: int) -> Array:
+def _multiply(tile: int, x: Array, matrix_of: Callable[[Array], Any], sizes: Array, width: int) -> Array:
     def group_product(y: Array, group: Array, first: Array, end: Array) -> Array:
-        matrix = matrix_of(group).astype(x.dtype)
+        matrix = matrix_of(group)
+        if not isinstance(matrix, Int8):
+            matrix = matrix.astype(x.dtype)
 
         def tile_product(y: Array, start: Array, own: Array) -> Array:
             product = matmul(jax.lax.dynamic_slice_in_dim(x, start, tile), matrix)
@@ -80,14 +83,19 @@ def _weight_gradient(tile: int, x: Array, grad: Array, weights: Array, sizes: Ar
     return _for_each_group(sizes, group_gradient, jnp.zeros_like(weights))
 
 
-def _forward(tile: int, x: Array, weights: Array, sizes: Array) -> Array:
-    return _multiply(tile, x, lambda group: weights[group], sizes, weights.shape[2])
+def _matrix(weights: Array | Int8, group: Array) -> Any:
+    return jax.tree.map(lambda part: part[group], weights)
 
 
-def _backward(tile: int, saved: tuple[Array, Array, Array], grad: Array) -> tuple[Array, Array, None]:
+def _forward(tile: int, x: Array, weights: Array | Int8, sizes: Array) -> Array:
+    return _multiply(tile, x, lambda group: _matrix(weights, group), sizes, weights.shape[2])
+
+
+def _backward(tile: int, saved: tuple[Array, Array | Int8, Array], grad: Array) -> tuple[Array, Array | None, None]:
     x, weights, sizes = saved
-    by_x = _multiply(tile, grad, lambda group: weights[group].T, sizes, weights.shape[1])
-    return by_x, _weight_gradient(tile, x, grad, weights, sizes), None
+    by_x = _multiply(tile, grad, lambda group: as_arrays(_matrix(weights, group)).T, sizes, weights.shape[1])
+    by_weights = None if isinstance(weights, Int8) else _weight_gradient(tile, x, grad, weights, sizes)
+    return by_x, by_weights, None
 
 
 # JAX cannot reverse a loop whose length depends on the data.

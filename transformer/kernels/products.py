@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from transformer.devices import chip_of
+from transformer.kernels.integers import int8_product
 from transformer.sharding import splits_length
-from transformer.weights.typed import LowRank, Transposed, TypedWeight
+from transformer.weights.typed import Int8, LowRank, Transposed, TypedWeight
 
 TPU_SUBLANES = 8
 MOST_SLABS = 8
@@ -30,6 +31,11 @@ def _product(weight: Any, x: Array) -> Array:
 @_product.register
 def _low_rank_product(weight: LowRank, x: Array) -> Array:
     return matmul(x, weight.base) + matmul(matmul(x, weight.a), weight.b)
+
+
+@_product.register
+def _int8_product(weight: Int8, x: Array) -> Array:
+    return int8_product(x, weight.values, weight.scale, weight.passes).astype(x.dtype)
 
 
 @_product.register

@@ -12,26 +12,37 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from transformer.devices import chip_of, mesh_around
-from transformer.kernels.products import as_rows, matmul, wide_einsum
+from transformer.kernels.integers import int8_product
+from transformer.kernels.products import as_rows, matmul, spread, wide_einsum
 from transformer.kernels.shares import Shares, shares_of
 from transformer.sharding import constrain, splitting
-from transformer.weights.typed import PaddedTable, Transposed
+from transformer.weights.typed import Int8Table, PaddedTable, Transposed
 
 GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
 
 
 def look_up(
-    table: Float[Array, "N D"] | PaddedTable, ids: Int[Array, "B T"], dtype: str, rows: str | None = None
+    table: Float[Array, "N D"] | PaddedTable | Int8Table, ids: Int[Array, "B T"], dtype: str, rows: str | None = None
 ) -> Float[Array, "B T D"]:
     """table[ids] in float32. Under jit a bad id cannot raise, so its row is NaN. `rows` is the table's logical axis."""
     valid = (ids >= 0) & (ids.astype(jnp.int32) < table.shape[0])
-    found = _take_rows(table.rows if isinstance(table, PaddedTable) else table, ids, rows, dtype)
+    if isinstance(table, Int8Table):
+        values, scale = (jnp.take(part, ids.reshape(-1), axis=0, mode="clip") for part in (table.values, table.scale))
+        found = Int8Table(values, scale, table.centre, table.spread).as_array().reshape(*ids.shape, -1)
+    else:
+        found = _take_rows(table.rows if isinstance(table, PaddedTable) else table, ids, rows, dtype)
     return jnp.where(valid[..., None], found.astype(jnp.float32), jnp.nan)
 
 
-def table_logits(table: Float[Array, "V D"] | PaddedTable, x: Float[Array, "*batch D"]) -> Float[Array, "*batch V"]:
+def table_logits(
+    table: Float[Array, "V D"] | PaddedTable | Int8Table, x: Float[Array, "*batch D"]
+) -> Float[Array, "*batch V"]:
     """Each vector's product with each row of the table, in float32."""
     size = table.shape[0]
+    if isinstance(table, Int8Table):
+        x = x.astype(jnp.float32)
+        shared = (x * spread(table.centre, x)).sum(-1, keepdims=True)
+        return shared + int8_product(x * spread(table.spread, x), table.values, table.scale, passes=2)
     if isinstance(table, PaddedTable):
         return matmul(x.astype(jnp.float32), Transposed(table.rows))[..., :size]
     table = table.astype(x.dtype)

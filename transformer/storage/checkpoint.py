@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -21,9 +22,12 @@ from transformer.errors import UserError
 from transformer.storage import bucket_checkpoint, files, transfer
 from transformer.storage.bucket import in_bucket
 from transformer.text.tokenizer import Tokenizer
+from transformer.trees import flatten, unflatten
 
-# Version 2 adds parts' settings and extra weights, and 3 frozen weights. A folder gets the lowest that describes it.
-FORMAT_VERSION = 3
+# Version 2 adds parts' settings and extra weights, 3 frozen weights and 4 int8.
+# A folder gets the lowest that describes it.
+FORMAT_VERSION = 4
+QUANTIZE = "quantize"  # the manifest has this key if the model's weights, or its frozen ones, are int8
 FROZEN = "frozen"  # the manifest's key for the fingerprint of weights that the run stores once
 MANIFEST = "transformer.json"
 
@@ -148,6 +152,8 @@ def save(path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokeni
 
 
 def _version(record: Mapping[str, Any]) -> int:
+    if QUANTIZE in record:
+        return 4
     if FROZEN in record:
         return 3
     has_parts = any(name in record["config"] for name in CODE)
@@ -213,17 +219,33 @@ def _compare(path: Path, found: Mapping[str, str], wanted: Mapping[str, str]) ->
             raise DamagedError(path, f"{name} does not match its hash")
 
 
-def restore(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
-    """Read trees of a verified checkpoint straight onto the shardings of their ShapeDtypeStructs."""
+@contextlib.contextmanager
+def _on_disk(path: Path, targets: Mapping[str, Any]) -> Iterator[Path]:
     if not in_bucket(path):
-        return _orbax().load_checkpointables(path.resolve(), dict(targets))
+        yield path.resolve()
+        return
     hashes = read_manifest(path)["files"]
     with tempfile.TemporaryDirectory(prefix="transformer-") as scratch:
         folder = Path(scratch, "checkpoint")
         with files.writing(folder):
             fetched = bucket_checkpoint.fetch_share(path, folder, hashes, targets)
         _compare(path, files.hashes(folder, fetched), hashes)
+        yield folder
+
+
+def restore(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
+    """Read trees of a verified checkpoint straight onto the shardings of their ShapeDtypeStructs."""
+    with _on_disk(path, targets) as folder:
         return _orbax().load_checkpointables(folder, dict(targets))
+
+
+def restore_each(path: Path, tree: str, targets: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """One tree's arrays with their paths, the largest first. Each is read only when it is asked for."""
+    flat = flatten(targets)
+    with _on_disk(path, {tree: targets}) as folder:
+        for name in sorted(flat, key=lambda name: -math.prod(flat[name].shape)):
+            only = unflatten(dict.fromkeys(flat, _orbax().PLACEHOLDER) | {name: flat[name]})
+            yield name, flatten(_orbax().load_checkpointables(folder, {tree: only})[tree])[name]
 
 
 def stored_tokenizer(path: Path, manifest: Mapping[str, Any]) -> Tokenizer | None:

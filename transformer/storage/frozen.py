@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, UInt32
 
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -21,9 +21,9 @@ ODD = 0x9E3779B1  # multiplying by an odd number loses no bit
 
 
 @jax.jit
-def _checksum(weight: Float[Array, "..."]) -> UInt32[Array, ""]:
+def _checksum(weight: Array) -> UInt32[Array, ""]:
     """Of each value with its place. Integer sums do not depend on their order, so neither on the devices."""
-    mixed = jax.lax.bitcast_convert_type(weight, jnp.uint32)
+    mixed = jax.lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
     for axis in range(weight.ndim):
         mixed = (mixed + jax.lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * jnp.uint32(ODD)
         mixed ^= mixed >> 15
@@ -31,8 +31,9 @@ def _checksum(weight: Float[Array, "..."]) -> UInt32[Array, ""]:
 
 
 def fingerprint(weights: Params) -> str:
-    """Of float32 weights. Every process calls this."""
-    sums = [(path, int(_checksum(weight))) for path, weight in sorted(flatten(weights).items())]
+    """Every process calls this."""
+    by_path = sorted(flatten(weights).items())
+    sums = [(path, int(_checksum(part))) for path, weight in by_path for part in jax.tree.leaves(weight)]
     return hashlib.sha256(repr(sums).encode()).hexdigest()
 
 

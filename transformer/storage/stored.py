@@ -1,28 +1,31 @@
 """Our own stored models: finding one in a run folder or a saved folder, and reading or writing its weights."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, make_single_device_sharding
+import numpy as np
+from jax.sharding import Mesh
 
 from transformer.config import Config, from_record, to_record
 from transformer.errors import UserError
 from transformer.part_records import Parts
 from transformer.parts import Params, Spec, Weight
-from transformer.sharding import spec_shardings
 from transformer.storage import checkpoint, frozen
+from transformer.storage.placing import Reader, int8_targets, place, targets
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
-from transformer.trees import unflatten
+from transformer.trees import flatten, unflatten
 from transformer.weights import lora
+from transformer.weights.int8 import has_int8
 from transformer.weights.spec import model_spec
+from transformer.weights.typed import LowRank
 
-# A model's Config, tokenizer and details, and a function of (dtype, mesh) that reads its weights.
-Opened = tuple[Config, Tokenizer | None, dict[str, Any], Callable[[str, Mesh | None], Params]]
+# A model's Config, tokenizer and details, and what reads its weights.
+Opened = tuple[Config, Tokenizer | None, dict[str, Any], Reader]
 EXTRA = "extra_weights"  # a checkpoint's tree of what trained beside the model, and the manifest's key for its shapes
 
 
@@ -44,13 +47,6 @@ def is_stored(path: Path) -> bool:
     return RunFolder(path).exists or any((path / name).exists() for name in (checkpoint.MANIFEST, "params"))
 
 
-def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
-    """Where each weight should be put, and as what."""
-    here = make_single_device_sharding(jax.local_devices()[0])
-    shardings = jax.tree.map(lambda _: here, spec) if mesh is None else spec_shardings(spec, mesh)
-    return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
-
-
 def _find(path: Path, step: int | str) -> Path:
     run = RunFolder(path)
     if not run.exists and step != "latest":
@@ -69,17 +65,43 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
     has_own_base = not manifest.get("lora") or checkpoint.FROZEN not in manifest
     base = folder if has_own_base else frozen.find(folder, manifest[checkpoint.FROZEN])
 
-    def read(dtype: str, mesh: Mesh | None) -> Params:
-        wanted = targets(model_spec(config), dtype, mesh)
+    is_int8 = checkpoint.QUANTIZE in manifest
+
+    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
+        has_lora = bool(manifest.get("lora"))
+        spec = lora.frozen_spec(config) if has_lora else model_spec(config)
         with _reading(folder):
-            if not manifest.get("lora"):
-                return checkpoint.restore(folder, {"params": wanted})["params"]
-            adapters = _read_lora(folder, manifest, config, mesh)
-            params = checkpoint.restore(base, {"params": targets(lora.frozen_spec(config), "float32", mesh)})["params"]
-        merged = lora.merge(params, adapters, manifest["lora"]["scale"])
+            adapters = _read_lora(folder, manifest, config, mesh) if has_lora else {}
+            scale = manifest["lora"]["scale"] if has_lora else 1.0
+            if is_int8:  # adapters stay apart: added to rounded weights and rounded again, most would vanish
+                params = checkpoint.restore(base, {"params": int8_targets(spec, config, dtype, mesh)})["params"]
+                return lora.attach(params, adapters, scale)
+            if int8:
+                return _read_rounded(base, spec, adapters, scale, int8_targets(model_spec(config), config, dtype, mesh))
+            params = checkpoint.restore(base, {"params": targets(spec, "float32" if has_lora else dtype, mesh)})[
+                "params"
+            ]
+        if not has_lora:
+            return params
+        merged, wanted = lora.merge(params, adapters, scale), targets(model_spec(config), dtype, mesh)
         return jax.tree.map(lambda x, target: jax.device_put(x.astype(dtype), target.sharding), merged, wanted)
 
     return config, tokenizer, manifest["details"], read
+
+
+def _read_rounded(base: Path, spec: Spec, adapters: Params, scale: float, wanted: Params) -> Params:
+    """Only one weight at a time is ever wide."""
+    places, trained = flatten(wanted), flatten(adapters)
+    params = {path: place(trained[path], places[path]) for path in places.keys() & trained.keys()}
+    for path, weight in checkpoint.restore_each(base, "params", targets(spec, "float32", None)):
+        factors = path.removesuffix("kernel") + "lora/"
+        if factors + "a" in trained:
+            weight = LowRank(
+                weight, np.asarray(trained[factors + "a"]), np.asarray(trained[factors + "b"]) * scale
+            ).as_array()
+        params[path] = place(weight, places[path])
+        del weight
+    return unflatten(params)
 
 
 def _read_lora(folder: Path, manifest: dict[str, Any], config: Config, mesh: Mesh | None) -> Params:
@@ -126,5 +148,10 @@ def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params
 
 
 def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:
-    trees = {"params": jax.tree.map(jnp.asarray, params)}
-    checkpoint.save(path, trees, {"config": to_record(config), "details": details}, tokenizer)
+    trees, record = {"params": jax.tree.map(jnp.asarray, params)}, {"config": to_record(config), "details": details}
+    if has_int8(params):
+        record[checkpoint.QUANTIZE] = "int8"
+    if (parted := lora.detach(trees["params"], config)) is not None:
+        trees["params"], trees["lora"], rank = parted
+        record["lora"] = {"rank": rank, "scale": 1.0}
+    checkpoint.save(path, trees, record, tokenizer)

@@ -52,3 +52,17 @@ def attach(params: Params, adapters: Params, scale: float) -> Params:
 def merge(params: Params, adapters: Params, scale: float) -> Params:
     """Plain weights that compute what `attach` does."""
     return as_arrays(attach(params, adapters, scale))
+
+
+def detach(params: Params, config: Config) -> tuple[Params, Params, int] | None:
+    """What `attach` was given, with a scale of 1, and the rank. None if there is no adapter."""
+    weights, factors = flatten(params), {}
+    for path, weight in weights.items():
+        if isinstance(weight, LowRank):
+            base, rank = path.removesuffix("kernel"), weight.a.shape[-1]
+            weights[path], factors[base + "lora/a"], factors[base + "lora/b"] = weight.base, weight.a, weight.b
+    if not factors:
+        return None
+    frozen = unflatten(weights)
+    head = {name: frozen.pop(name) for name in frozen.keys() - frozen_spec(config).keys()}
+    return frozen, unflatten(factors) | head, rank

@@ -71,6 +71,42 @@ class PaddedTable(TypedWeight):
         return self.rows[: self.size]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8(TypedWeight):
+    """An [...,I,O] kernel as whole numbers from -127 to 127, and a scale for each output."""
+
+    values: Any  # [...,O,I]
+    scale: Any  # [...,O]
+    passes: int = field(metadata={"static": True})  # on a CPU, activations get 8 bits for each. 0 leaves them whole
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, outputs, inputs = self.values.shape
+        return *stack, inputs, outputs
+
+    def as_array(self) -> Array:
+        return (self.values.astype(jnp.float32) * self.scale[..., None]).swapaxes(-1, -2)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8Table(TypedWeight):
+    """A token table as centre + spread * scale * values."""
+
+    values: Any  # [V,D]
+    scale: Any  # [V]
+    centre: Any  # [D]
+    spread: Any  # [D]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def as_array(self) -> Array:
+        return self.centre[None] + self.spread[None] * self.scale[:, None] * self.values.astype(jnp.float32)
+
+
 def as_arrays(params: Params | Any) -> Any:
     """The same weights, all as plain arrays."""
 

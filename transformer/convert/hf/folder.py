@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from transformer.config import Config, pooling_of
 from transformer.convert.hf import hub
 from transformer.convert.hf.families import other_settings, read_config, write_config
@@ -33,6 +35,8 @@ from transformer.storage.files import new_folder, read_json, write_json
 from transformer.storage.stored import Opened
 from transformer.text.tasks import padding_id
 from transformer.text.tokenizer import Tokenizer
+from transformer.weights.int8 import has_int8
+from transformer.weights.typed import as_arrays
 
 ADAPTER = "adapter_config.json"
 START = "decoder_start_token_id"
@@ -153,6 +157,13 @@ def _with_padding(tokenizer: Tokenizer, details: Mapping[str, Any]) -> Tokenizer
 
 def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
     settings = write_config(config, details.get("family"))
+    if has_int8(params):
+        warnings.warn(
+            "Hugging Face's format has no int8, so those weights are widened, and adapters merged. Quantising such an "
+            "export again would round most of an adapter away: our own format keeps both.",
+            stacklevel=3,
+        )
+        params = jax.tree.map(lambda x: x.astype(config.dtype), as_arrays(params))
     family, theirs = read_config(settings)
     source = details if family.name == details.get("family") else {}  # its keys and tensors fit no other
     if tokenizer is not None and (config.has_task_head or "pooling" in details):

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -21,9 +20,11 @@ from transformer.convert.hf.tables import Family, Layout
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import files
-from transformer.storage.stored import targets
+from transformer.storage.placing import int8_targets, place, targets
 from transformer.trees import flatten, unflatten
+from transformer.weights.int8 import empty_like, round_into
 from transformer.weights.spec import is_by_expert, is_stacked, model_spec
+from transformer.weights.typed import Int8
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
@@ -181,23 +182,28 @@ class Tensors:
             if dtype not in ("F32", "F16", "BF16"):
                 raise UserError(f"The tensor {name} is {dtype}. Only float32, float16 and bfloat16 are supported.")
 
-    def load(self, config: Config, dtype: str, mesh: Mesh | None) -> Params:
+    def load(self, config: Config, dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
         """One weight at a time, straight onto its devices."""
         rows = defaultdict(list)
         for row in tensor_rows(self.family, config):
             rows[row.path].append(row)
-        params = {}
-        for path, target in flatten(targets(model_spec(config), dtype, mesh)).items():
-            first = rows[path][0]
-            if not first.place and first.name in self.places:
-                host = np.ascontiguousarray(self._ours(first), target.dtype)  # with no copy, if none is needed
-            else:
-                host = np.empty(target.shape, target.dtype)
-                for row in rows[path]:
-                    host[row.place] = self._ours(row)
-            placed = jax.make_array_from_callback(target.shape, target.sharding, host.__getitem__)
-            params[path] = placed.block_until_ready()
-        return unflatten(params)
+        spec = model_spec(config)
+        wanted = int8_targets(spec, config, dtype, mesh) if int8 else targets(spec, dtype, mesh)
+        return unflatten({path: place(self._gather(rows[path], x), x) for path, x in flatten(wanted).items()})
+
+    def _gather(self, rows: list[Row], target: Any) -> Any:
+        """One weight on the host. int8 matrices are rounded as they come, a layer at a time."""
+        if isinstance(target, Int8):
+            rounded = empty_like(target)
+            for row in rows:
+                round_into(rounded, row.place, np.asarray(self._ours(row)))
+            return rounded
+        if not rows[0].place and rows[0].name in self.places:
+            return self._ours(rows[0])
+        host = np.empty(target.shape, target.dtype)
+        for row in rows:
+            host[row.place] = self._ours(row)
+        return host
 
     def _ours(self, row: Row) -> np.ndarray | float:
         if self.absent.fullmatch(row.name):
