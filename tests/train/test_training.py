@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import signal
 
 import jax
@@ -295,8 +296,12 @@ def test_compare_groups_seeds(cli, corpus, tmp_path):
         and (tmp_path / "curves.png").read_bytes()[1:4] == b"PNG"
     )
     record = json.loads((folders[2] / "run.json").read_text())
-    record["identity"] |= {"tokenizer": "another", "model.d_model": 512, "optimizer.learning_rate": 0.5}
+    record["identity"] |= {"tokenizer": "hash 0123456789abcdef", "model.d_model": 512, "optimizer.learning_rate": 0.5}
     (folders[2] / "run.json").write_text(json.dumps(record))
     printed = cli("compare", *folders)
     assert "differ in tokenizer, so their losses are not comparable" in printed.err
-    assert len(printed.out.splitlines()[0].split()) == 6 and "model.d_model=512; " in printed.out
+    assert printed.out.splitlines()[1].split()[:4] == ["d_model", "learning_rate", "steps", "tokenizer"]
+    assert "char (2)" in printed.out and "hash" not in printed.out
+    shutil.copytree(folders[0], tmp_path / "copy")
+    printed = cli("compare", *folders, tmp_path / "copy", "--json")
+    assert "repeats the seed 0" in printed.err and json.loads(printed.out)[0]["val_loss"] == first["val_loss"]

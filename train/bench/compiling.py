@@ -4,57 +4,101 @@ import contextlib
 import math
 import statistics
 import tempfile
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from train.bench.harness import Worker
+from train.bench.harness import OURS, Worker, installed
+from train.bench.shapes import DECODING, FORWARD, TRAINING
 from train.recipe.reading import find_recipe
-from train.terminal import say
 from transformer.errors import UserError
 from transformer.profiling import Timings
 
-
-def _once(work: str, source: str, data: list[str], parts: list[str], changes: dict[str, Any]) -> dict[str, Any]:
-    """A cold process's measurements, and how long a second one takes to compile from its cache."""
-    say(f"Compiling {work}: {', '.join(f'{key}={value}' for key, value in changes.items()) or source}")
-    try:
-        is_recipe = bool(find_recipe(source))
-    except UserError:
-        is_recipe = False
-    given = {"source": source, "is_recipe": is_recipe, "changes": changes, "data": data, "parts": parts}
-    with tempfile.TemporaryDirectory() as cache:
-
-        def start(**options: bool) -> dict[str, Any]:
-            with contextlib.ExitStack() as stack:
-                worker = Worker(work, ("stages:measure", given | options), stack, {"JAX_COMPILATION_CACHE_DIR": cache})
-                worker.wait_until_ready()
-                return worker.facts
-
-        return start(steps=True, eager=not changes) | {"cached": start(steps=False, eager=False)["compile"]}
+Row = dict[str, Any]
+STAGES = ("trace", "lower", "compile", "first_call")
+PEER = "torch.compile"
 
 
-def _row(work: str, rounds: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    timed = (key for key, value in rounds[0].items() if isinstance(value, float))
-    cold = rounds[0] | {key: statistics.median(facts[key] for facts in rounds) for key in timed}
-    row = {"work": work, "layers": cold["layers"], "length": cold["length"], "device": cold["device"]}
-    row |= {f"{stage}_seconds": cold[stage] for stage in ("trace", "lower", "compile")}
-    row |= {"cached_compile_seconds": cold["cached"], "step_ms": 1e3 * cold["step"], "peak_bytes": cold["peak_bytes"]}
-    if "eager" in cold:
-        timings = Timings(
-            *(cold[key] for key in ("trace", "lower", "compile", "cached", "step", "eager", "peak_bytes"))
-        )
+def _process(function: str, given: dict[str, Any], cache: str) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        folders = dict.fromkeys(("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
+        worker = Worker(given["program"], (function, given), stack, folders)
+        worker.wait_until_ready()
+        return worker.facts
+
+
+def _measure(function: str, given: dict[str, Any], rounds: int, in_full: bool) -> dict[str, Any]:
+    """Medians from a cold process. `in_full` adds the call without jit, and a second process with the first's cache."""
+    found = []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            facts = _process(function, given | {"steps": True, "eager": in_full}, cache)
+            if in_full:
+                warm = _process(function, given | {"steps": False, "eager": False}, cache)
+                facts |= {f"cached_{stage}": warm[stage] for stage in STAGES if stage in warm}
+        found.append(facts)
+    timed = (key for key, value in found[0].items() if isinstance(value, float))
+    return found[0] | {key: statistics.median(facts[key] for facts in found) for key in timed}
+
+
+def _row(work: str, name: str, facts: dict[str, Any]) -> Row:
+    row = {"work": work, "name": name} | {key: facts.get(key) for key in ("layers", "length", "device", "peak_bytes")}
+    for start, prefix in (("cold", ""), ("warm", "cached_")):
+        seconds = {f"{prefix}{stage}_seconds": facts[prefix + stage] for stage in STAGES if prefix + stage in facts}
+        if seconds:
+            row |= seconds | {f"{start}_start_seconds": sum(seconds.values())}
+    row["step_ms"] = 1e3 * facts["step"]
+    if "eager" in facts:
+        waiting = row["cold_start_seconds"] - facts["step"]
+        timings = Timings(0, 0, waiting, 0, facts["step"], facts["eager"], 0)
         calls = timings.break_even if math.isfinite(timings.break_even) else None
         row |= {"eager_ms": 1e3 * timings.eager, "speedup": timings.speedup, "break_even_calls": calls}
     return row
 
 
-def sweep(
-    source: str, data: list[str], parts: list[str], depths: Sequence[int], lengths: Sequence[int], rounds: int
-) -> list[dict[str, Any]]:
-    """A recipe's training step, or a model's forward pass on one row. Each round visits every point."""
-    points: list[tuple[str, dict[str, Any]]] = [("as it is", {})]
-    for work, scan in (("loop", False), ("scan", True)):
-        points += [(work, {"num_layers": depth, "scan": scan}) for depth in depths]
-    points += [("length", {"max_len": length}) for length in lengths]
-    measured = [[_once(work, source, data, parts, changes) for work, changes in points] for _ in range(rounds)]
-    return [_row(work, facts) for (work, _), *facts in zip(points, *measured, strict=True)]
+def _is_recipe(source: str) -> bool:
+    try:
+        return bool(find_recipe(source))
+    except UserError:
+        return False
+
+
+def _peer_rows(ours: dict[str, dict[str, Any]], rounds: int) -> Iterator[Row]:
+    for program, facts in ours.items():
+        given = {"program": program} | {key: facts[key] for key in ("config", "rows", "length")}
+        try:
+            yield _row(program, PEER, _measure("peer_compiling:measure", given, rounds, in_full=True))
+        except UserError as error:
+            warnings.warn(f"Leaving out {PEER}. {error}", stacklevel=2)
+            return
+
+
+def measure_all(
+    source: str,
+    data: list[str],
+    parts: list[str],
+    depths: Sequence[int],
+    lengths: Sequence[int],
+    rounds: int,
+    peers: bool,
+) -> Iterator[Row]:
+    """Each row as soon as it is known. The sweeps are of a recipe's training step, or of a model's forward pass."""
+    given = {"source": source, "is_recipe": _is_recipe(source), "data": data, "parts": parts}
+
+    def measure(program: str, **changes: Any) -> dict[str, Any]:
+        return _measure("stages:measure", given | {"program": program, "changes": changes}, rounds, not changes)
+
+    programs = [TRAINING, FORWARD, DECODING] if given["is_recipe"] else [FORWARD, DECODING]
+    main, whole = programs[0], dict[str, dict[str, Any]]()
+    for program in programs:
+        if program != DECODING or whole[main]["decodes"]:
+            whole[program] = measure(program)
+            yield _row(program, OURS, whole[program])
+    if peers and installed("torch"):
+        yield from _peer_rows(whole, rounds)
+    for depth in sorted(set(depths)):
+        for work, scan in (("loop", False), ("scan", True)):
+            is_known = (whole[main]["layers"], whole[main]["scan"]) == (depth, scan)
+            yield _row(work, OURS, whole[main] if is_known else measure(main, num_layers=depth, scan=scan))
+    for length in sorted(set(lengths)):
+        yield _row("length", OURS, measure(main, max_len=length))

@@ -21,19 +21,23 @@ from transformer.trees import unflatten
 class _SdpaLayer(nn.TransformerEncoderLayer):
     """The same weights, computed as GPT code does: batch first, with no copies or mask checks on the way."""
 
-    def forward(self, x: Any, documents: Any) -> Any:
+    def heads(self, x: Any) -> list[Any]:
         attention = self.self_attn
         fused = functional.linear(self.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
-        q, k, v = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in fused.chunk(3, 2))
-        if isinstance(documents, BlockMask):
-            mixed = flex_attention(q, k, v, block_mask=documents)
-        else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, documents, is_causal=documents is None)
-        x = x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+        return [part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in fused.chunk(3, 2)]
+
+    def finish(self, x: Any, mixed: Any) -> Any:
+        x = x + self.self_attn.out_proj(mixed.transpose(1, 2).flatten(2))
         return x + self.linear2(self.activation(self.linear1(self.norm2(x))))
 
+    def forward(self, x: Any, documents: Any) -> Any:
+        q, k, v = self.heads(x)
+        if isinstance(documents, BlockMask):
+            return self.finish(x, flex_attention(q, k, v, block_mask=documents))
+        return self.finish(x, functional.scaled_dot_product_attention(q, k, v, documents, is_causal=documents is None))
 
-class _LanguageModel(nn.Module):
+
+class LanguageModel(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         activation = nn.GELU("tanh" if config.activation == "gelu_tanh" else "none")
@@ -49,7 +53,7 @@ class _LanguageModel(nn.Module):
         self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(config.max_len), persistent=False)
 
     def forward(self, tokens: Any, targets: Any, positions: Any = None, documents: Any = None) -> Any:
-        placed = self.positions.weight if positions is None else self.positions(positions)
+        placed = self.positions.weight[: tokens.shape[1]] if positions is None else self.positions(positions)
         x = self.dropout(self.tokens(tokens) + placed)
         if isinstance(self.encoder.layers[0], _SdpaLayer):
             for layer in self.encoder.layers:
@@ -57,7 +61,8 @@ class _LanguageModel(nn.Module):
             x = self.encoder.norm(x)
         else:
             x = self.encoder(x, self.future, is_causal=True)
-        return functional.cross_entropy(functional.linear(x, self.tokens.weight).flatten(0, 1), targets.flatten())
+        logits = functional.linear(x, self.tokens.weight)
+        return logits if targets is None else functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 def _state(ours: dict[str, np.ndarray], depth: int) -> dict[str, Any]:
@@ -101,7 +106,7 @@ def train(shape: str, folder: str, compiled: bool, flex: bool = False) -> Worklo
     recipe, start = shapes.shape_recipe(shape), dict(np.load(Path(folder, "start.npz")))
     config, settings = recipe.model, recipe.optimizer
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = _LanguageModel(config).to(device)
+    model = LanguageModel(config).to(device)
     model.load_state_dict(_state(start, config.num_layers))
     tokens, targets = (torch.tensor(start[name], device=device) for name in ("tokens", "targets"))
     packing = _packing(torch.tensor(start["segment_ids"], device=device), flex) if "segment_ids" in start else ()

@@ -22,6 +22,8 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TUNED_BATCHES = 8
 EXPERTS = Config(d_model=512, num_heads=8, d_ff=1024, num_experts=16, experts_per_token=2, gated=True, bias=False)
 EXPERT_ROWS = (8, 512)
+TRAINING, FORWARD, DECODING = "training step", "forward pass", "decoding"  # what `bench compile` compiles
+COMPILED_TOKENS = 16  # that its decoding writes
 DOCUMENT_SHARE = 0.6  # a packed document's mean length, as a share of a row: about 600 tokens, as in web text
 CHECKED_STEPS = 3
 DECODERS = ("openai-community/gpt2", "google-t5/t5-small")

@@ -19,7 +19,7 @@ from train.terminal import say
 from transformer.errors import UserError, suggest
 
 COMMANDS = (
-    *("train", "prepare", "generate", "chat", "predict", "eval"),
+    *("train", "sweep", "prepare", "generate", "chat", "predict", "eval"),
     *("embed", "export", "compare", "trace", "plan", "bench"),
 )
 SHORTHANDS = {"lr": "learning-rate", "wd": "weight-decay", "layers": "num-layers", "heads": "num-heads"}
@@ -47,7 +47,7 @@ def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
         module = importlib.import_module(f"train.cli.{name}")
         commands[name] = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.arguments(commands[name])
-        if name in ("train", "plan"):  # their flags would fill a screen
+        if name in ("train", "sweep", "plan"):  # their flags would fill a screen
             commands[name].usage = "%(prog)s [RECIPE] [--KEY VALUE ...]"
         commands[name].set_defaults(run=module.run)
     return parser, commands

@@ -7,7 +7,7 @@ from typing import Any
 
 from train.bench.shapes import DECODERS, ENCODER, OTHER_SHAPES, SHAPES
 from train.cli import options
-from train.terminal import show
+from train.terminal import say, show
 from train.tools.plots import check_plot
 from transformer.settings import warn_idle
 
@@ -22,12 +22,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_subparsers(dest="suite", metavar="SUITE", required=True)
     compiling = group.add_parser("compile", help="each stage of compiling, and what it gains")
     compiling.add_argument("source", nargs="?", default="shakespeare-baseline", metavar="RECIPE|MODEL")
-    compiling.add_argument(
-        "--depths", nargs="*", type=_count, default=[4, 12, 48], metavar="N", help="as a loop and as a scan"
-    )
-    compiling.add_argument(
-        "--lengths", nargs="*", type=_count, default=[128, 256], metavar="N", help="either flag alone skips its sweep"
-    )
+    text = "time these numbers of layers as a loop and as a scan; default: 1 4 12; with no number, none"
+    compiling.add_argument("--depths", nargs="*", type=_count, default=[1, 4, 12], metavar="N", help=text)
+    compiling.add_argument("--lengths", nargs="*", type=_count, default=[], metavar="N", help="also time these lengths")
     training = group.add_parser("train", help="the training step")
     training.add_argument("--shape", nargs="+", choices=[*SHAPES, *OTHER_SHAPES], help="default: small")
     training.add_argument("--profile", action="store_true", help="also list our step's top kernels")
@@ -42,7 +39,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
     for suite in (compiling, training, decoding, encoding):
         suite.add_argument("--rounds", type=_count, metavar="N", help="default: 9; 3 with --whole; 1 for compile")
-        suite.add_argument("--peers", action="store_true", help="add the installed peers; compile has none")
+        suite.add_argument("--peers", action="store_true", help="add the installed peers")
         suite.add_argument("--plot", type=Path, metavar="FILE", help="also draw a picture")
         options.add_parts(suite)
         options.add_json(suite)
@@ -50,8 +47,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def _note_idle_flags(args: argparse.Namespace) -> None:
     idle = {}
-    if args.suite == "compile" and args.peers:
-        idle["--peers"] = "this suite has none"
     if args.suite == "train" and args.whole:
         idle |= {f"--{name}": "--whole times a recipe's command" for name in ("shape", "profile") if vars(args)[name]}
     elif args.suite == "train":
@@ -62,10 +57,8 @@ def _note_idle_flags(args: argparse.Namespace) -> None:
 
 
 def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
-    from train.bench import compiling, races
+    from train.bench import races
 
-    if args.suite == "compile":
-        return compiling.sweep(args.source, args.data, args.parts, args.depths, args.lengths, args.rounds or 1)
     if args.suite == "train" and args.whole:
         return races.whole(args.whole, args.data, args.parts, args.peers, args.rounds or 3)
     rounds, rows = args.rounds or 9, []
@@ -85,6 +78,28 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
     return races.encode(args.source, args.parts, args.peers, rounds)
 
 
+def _compile(args: argparse.Namespace) -> None:
+    """An interrupted run has printed its rows, and still gives its JSON and its picture."""
+    from train.bench import compile_report, compiling
+    from train.bench.harness import machine
+    from train.bench.report import describe_machine
+
+    rows, tell = [], say if args.json else show
+    sweeps = args.depths, args.lengths
+    tell(compile_report.HEADING)
+    try:
+        for row in compiling.measure_all(args.source, args.data, args.parts, *sweeps, args.rounds or 1, args.peers):
+            rows.append(row)
+            tell(compile_report.line(row))
+    finally:
+        if rows:
+            tell(describe_machine(machine(), rows[0]["device"]))
+            if args.json:
+                show(json.dumps(machine() | {"results": rows}))
+            if args.plot:
+                compile_report.plot(rows, args.source, machine(), args.plot)
+
+
 def run(args: argparse.Namespace) -> None:
     from train.bench.harness import machine
     from train.bench.report import plot_rows, print_rows
@@ -92,6 +107,9 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         check_plot(args.plot)
     _note_idle_flags(args)
+    if args.suite == "compile":
+        _compile(args)
+        return
     rows = _measure(args)
     if args.json:
         show(json.dumps(machine() | {"results": rows}))

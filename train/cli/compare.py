@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from train.cli import options
@@ -15,37 +17,37 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from train.tools.compare import compare_runs, plot_runs
+    report(args.runs, args.plot, args.json)
 
-    groups = compare_runs(args.runs)
-    if args.plot:
-        plot_runs(groups, args.plot)
-    if args.json:
+
+def report(runs: Sequence[str], plot: Path | None, as_json: bool) -> None:
+    from train.tools.compare import compare_runs
+    from train.tools.curves import plot_runs
+    from train.tools.setting_names import as_text, short_keys
+
+    groups = compare_runs(runs)
+    if plot:
+        plot_runs(groups, plot)
+    if as_json:
         show(json.dumps([{key: value for key, value in group.items() if key != "curves"} for group in groups]))
         return
-    # Few, short settings get columns. More would squeeze the results out of a terminal.
-    inline = all(len(_listed(group["settings"])) <= 40 for group in groups)
     scores = {"val_loss": "validation loss"}
     if "best_by" in groups[0]:
         scores = {"val_metric": groups[0]["best_by"]} | scores
+    shared = os.path.commonprefix([run for group in groups for run in group["runs"]]).rpartition("/")[0]
     rows = []
     for group in groups:
+        names = "\n".join(run.removeprefix(f"{shared}/") if shared else run for run in group["runs"])
+        settings, seeds = map(as_text, group["settings"].values()), len(set(group["seeds"]))
         results = [_with_spread(group[name], group[f"{name}_std"]) for name in scores]
-        speed, settings = f"{group['tokens_per_second']:,.0f}", group["settings"].values() if inline else ()
         rows.append(
-            ["\n".join(group["runs"]), *settings, len(group["seeds"]), *results, f"{group['parameters']:,}", speed]
+            [*settings, seeds, *results, f"{group['parameters']:,}", f"{group['tokens_per_second']:,.0f}", names]
         )
-    names = groups[0]["settings"] if inline else ()
-    show_table(["runs", *names, "seeds", *scores.values(), "parameters", "tokens/s"], rows)
-    for group in () if inline else groups:
-        show(f"{group['runs'][0]}: {_listed(group['settings'])}\n")
+    keys = short_keys(list(groups[0]["settings"])).values()
+    show_table([*keys, "seeds", *scores.values(), "parameters", "tokens/s", "runs"], rows, shared and f"In {shared}:")
 
 
 def _with_spread(mean: float | None, spread: float | None) -> str:
     if mean is None:
         return ""
     return f"{mean:.4f}" if spread is None else f"{mean:.4f} ± {spread:.4f}"
-
-
-def _listed(settings: dict[str, object]) -> str:
-    return "; ".join(f"{name}={value}" for name, value in settings.items())

@@ -58,6 +58,17 @@ def _task(args: argparse.Namespace, chosen: Recipe, model: "Model") -> dict[str,
     return evaluate_task(model, TaskFiles(args.model, chosen), args.window)
 
 
+def _note_objective(model: str) -> None:
+    from train.recipe.of_run import recipe_of_run
+
+    objective = (recipe_of_run(model) or Recipe()).objective
+    advice = "Its own metrics come from training: see its metrics.jsonl, and choose their data with --val-data."
+    if objective == "contrastive":
+        raise UserError(f"eval scores heads, and {model} makes sentence vectors. {advice}")
+    if objective == "preference":
+        warnings.warn(f"{model} is scored as a language model here, and not on preferences. {advice}", stacklevel=2)
+
+
 def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
     from train.data.corpus import Source
     from train.data.pairs import fields_in
@@ -69,6 +80,7 @@ def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
 
     with warnings.catch_warnings(action="ignore"):  # a wrong path need not wait for the model
         Source(chosen.data, reading_for(args.model, chosen.data, reading_of(chosen), options.typed_settings(args)))
+    _note_objective(args.model)
     model = options.load_model(args)
     if model.config.has_task_head:
         return _task(args, chosen, model)

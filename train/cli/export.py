@@ -41,4 +41,4 @@ def _export_adapter(args: argparse.Namespace) -> None:
     base = base_of(adapters.folder)
     architecture = save_adapter(any_path(args.out), adapters._replace(weights=weights), base)
     labels = f" with num_labels={len(adapters.config.labels)}" if adapters.config.labels else ""
-    say(f"PEFT loads this adapter onto {base or 'its base model'}, opened as {architecture}{labels}.")
+    say(f"This adapts {base or 'its base model'}. For PEFT, open that model as {architecture}{labels}.")

@@ -104,13 +104,15 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
         model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
         (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
         show(f"\nSample:\n{(opening + completion.text).strip()}\n")
+    if "chat_template" in tokenizer.settings:
+        return f"chat {out}"
     return f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
 
 
 def _show_pair(model: "Model", source: str) -> None:
     with contextlib.suppress(UserError):  # the source may be too long, and the run has ended well all the same
         (completion,) = model.generate(source, max_new_tokens=min(64, model.config.max_len - 1), temperature=0)
-        show(f"\nSample:\n{source}\n{completion.text}\n")
+        show(f"\nSample:\nSource: {source}\nOutput: {completion.text}\n")
 
 
 def _readable(tokenizer: "Tokenizer", *prompts: str) -> str:

@@ -5,11 +5,10 @@ import statistics
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from train.recipe.file import by_name, with_defaults
-from train.tools.plots import figure
+from train.tools.setting_names import readable, typed_names
 from transformer.errors import UserError
 from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
@@ -54,6 +53,12 @@ def compare_runs(paths: Sequence[str]) -> list[Group]:
         alike = [run for run, own in zip(runs, values, strict=True) if own == values[0]]
         groups.append(_group(alike, differing, best_by))
         runs = [run for run, own in zip(runs, values, strict=True) if own != values[0]]
+    typed = [typed_names(group["runs"][0]) for group in groups]
+    for key in differing:
+        for group, value in zip(
+            groups, readable(key, [group["settings"][key] for group in groups], typed), strict=True
+        ):
+            group["settings"][key] = value
     return sorted(groups, key=_rank)
 
 
@@ -78,6 +83,8 @@ def _read_runs(paths: Sequence[str]) -> list[_Run]:
         scored = [row for row in rows if row.get("val_loss") is not None]
         settings = record["identity"] | record["execution"] | {"steps": record["steps"], "init": record["init"]}
         settings = by_name(with_defaults(settings, known))
+        if settings.get("window") == settings.get("model.max_len"):  # one setting, unless it is a fine-tune
+            settings.pop("window", None)
         settings["stopped at"] = (scored or rows)[-1]["step"] if rows[-1]["step"] < record["steps"] else None
         scores, seed = scored[-1] if scored else {}, settings.pop("seed")
         runs.append(_Run(str(path), seed, settings, record["parameters"], rows, scores, record.get("best_by")))
@@ -93,27 +100,22 @@ def _mean_and_spread(runs: list[_Run], score: str, name: str) -> dict[str, float
 
 
 def _group(runs: list[_Run], differing: list[str], best_by: str | None) -> Group:
-    metric = {} if best_by is None else {"best_by": best_by, **_mean_and_spread(runs, f"val_{best_by}", "val_metric")}
+    by_seed: dict[int, _Run] = {}
+    for run in runs:
+        if (first := by_seed.setdefault(run.seed, run)) is not run:
+            message = f"{run.name} repeats the seed {run.seed} and the settings of {first.name}, so it is not averaged."
+            warnings.warn(message, stacklevel=2)
+    distinct = list(by_seed.values())
+    metric = (
+        {} if best_by is None else {"best_by": best_by, **_mean_and_spread(distinct, f"val_{best_by}", "val_metric")}
+    )
     return {
         "runs": [run.name for run in runs],
         "seeds": [run.seed for run in runs],
         "settings": {key: runs[0].settings.get(key) for key in differing},
         **metric,
-        **_mean_and_spread(runs, "val_loss", "val_loss"),
+        **_mean_and_spread(distinct, "val_loss", "val_loss"),
         "parameters": runs[0].parameters,
         "tokens_per_second": statistics.median(row["tokens_per_second"] for run in runs for row in run.rows),
         "curves": [run.rows for run in runs],
     }
-
-
-def plot_runs(groups: Sequence[Group], path: Path) -> None:
-    with figure(path, columns=2, size=(11, 4.2)) as panels:
-        for panel, key, title in zip(panels, ("loss", "val_loss"), ("Training loss", "Validation loss"), strict=True):
-            for number, group in enumerate(groups):
-                label = ", ".join(f"{name}={value}" for name, value in group["settings"].items()) or group["runs"][0]
-                for seed, rows in enumerate(group["curves"]):
-                    points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
-                    style = {"color": f"C{number % 10}", "marker": "o" if key == "val_loss" else None, "markersize": 3}
-                    panel.plot(*zip(*points, strict=True), linewidth=1.2, label=None if seed else label[:80], **style)
-            panel.set(title=title, xlabel="step")
-        panels[0].legend(frameon=False, fontsize=8)

@@ -19,13 +19,14 @@ def check_plot(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def figure(path: Path, columns: int, size: tuple[float, float]) -> Iterator[Any]:
+def figure(path: Path, columns: int, size: tuple[float, float], rows: int = 1, font_size: int = 10) -> Iterator[Any]:
     check_plot(path)
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": font_size}
+    with matplotlib.rc_context(style):  # type: ignore[arg-type]
         canvas = Figure(figsize=size, layout="constrained")
-        yield canvas.subplots(1, columns, squeeze=False)[0]
+        yield canvas.subplots(rows, columns, squeeze=False).ravel()
         with files.claim(path), files.replacing(path) as file:
             canvas.savefig(file, format=path.suffix[1:].lower(), dpi=130)

@@ -28,7 +28,7 @@ from transformer.inference.programs import (
 from transformer.inference.replies import Reply
 from transformer.inference.rules import Rules
 from transformer.inference.sources import decoder_edits, read_sources
-from transformer.inference.streaming import TextStream
+from transformer.inference.streaming import TextStream, tidies_spaces
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer
 
@@ -99,7 +99,8 @@ class Decoder:
         if not reply.source:
             return TextStream(self.tokenizer, reply.prompt, self.stops)
         # A target is a text of its own, and the tokens that open one are no part of it.
-        return TextStream(self.tokenizer, [], self.stops, unseen={*reply.prompt, *self.tokenizer.wrapping[0]})
+        unseen = {*reply.prompt, *self.tokenizer.wrapping[0]}
+        return TextStream(self.tokenizer, [], self.stops, unseen, tidy=tidies_spaces(self.tokenizer))
 
     def _add(self, reply: Reply, text: TextStream, tokens: list[int]) -> None:
         """Take new tokens, of which only the last can be an end token."""

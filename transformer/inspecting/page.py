@@ -6,7 +6,7 @@ import jinja2
 import numpy as np
 
 from transformer.errors import UserError
-from transformer.inspecting.recording import Recording, part_notice, updates
+from transformer.inspecting.recording import Recording, input_steps, part_notice, updates
 from transformer.inspecting.text import piece_label, printable
 
 DIMENSIONS = 6  # of each vector, on the page
@@ -23,10 +23,8 @@ def _packed_weights(weights: np.ndarray) -> dict[str, object]:
 
 def _arrays(trace: Recording) -> dict[str, dict[str, object]]:
     sites = trace.activations
-    vectors = {name: sites[name] for name in ("embed", "q", "k", "v", "head_out")}
-    vectors["rows"] = trace.token_rows
-    if trace.position_rows is not None:
-        vectors["added"] = trace.position_rows
+    vectors = {name: sites[name] for name in ("q", "k", "v", "head_out")}
+    vectors["inputs"] = np.stack(list(input_steps(trace).values()))
     arrays = {name: _packed(x[..., :DIMENSIONS]) for name, x in vectors.items()}
     arrays |= {name: _packed(np.linalg.norm(sites[name], axis=-1)) for name in updates(trace)}
     if trace.source is not None:
@@ -62,6 +60,7 @@ def render(trace: Recording, layer: int, head: int, token: int) -> str:
         "pieces": [piece_label(piece) for piece in trace.pieces],
         "sourcePieces": [piece_label(piece) for piece in source_pieces],
         "updates": list(updates(trace).items()),
+        "inputSteps": list(input_steps(trace)),
         "ids": trace.ids,
         "width": trace.config.d_model,
         "headSize": head_size,

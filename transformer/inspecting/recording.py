@@ -26,6 +26,21 @@ class Recording:
     last_token: int  # the last one that is not special
     visible_by_layer: Bool[np.ndarray, "L T T"]
     source: "Recording | None" = None  # in an encoder-decoder model this one is the decoder's, and that the encoder's
+    type_rows: Float[np.ndarray, "T D"] | None = None
+
+
+def input_steps(recording: Recording) -> dict[str, Float[np.ndarray, "T D"]]:
+    """From the table's row to the first layer's input, by title. A title's sign says what it does to those above."""
+    config, steps = recording.config, {"embedding row": recording.token_rows}
+    total = recording.token_rows * np.float32(config.embed_scale)
+    if config.embed_scale != 1:
+        steps[f"scaled by {config.embed_scale:.3g}"] = total
+    for title, rows in (("+ position", recording.position_rows), ("+ token type", recording.type_rows)):
+        if rows is not None:
+            steps[title], total = rows, total + rows
+    if config.embed_norm:
+        return steps | {"= sum": total, "normalised: input to layer 0": recording.activations["embed"]}
+    return steps | {"= input to layer 0": recording.activations["embed"]}
 
 
 def updates(recording: Recording) -> dict[str, str]:

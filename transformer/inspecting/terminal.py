@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from rich.cells import cell_len
 
-from transformer.inspecting.recording import Recording, part_notice, updates
+from transformer.inspecting.recording import Recording, input_steps, part_notice, updates
 from transformer.inspecting.text import piece_label, printable
 
 DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
@@ -37,15 +37,15 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
 def _embeddings(trace: Recording, token: int, labels: list[str]) -> list[str]:
     first = max(0, min(token - TOKENS // 2, len(labels) - TOKENS))
     shown = range(first, min(first + TOKENS, len(labels)))
-    columns = {
-        "embedding row": trace.token_rows,
-        "position": trace.position_rows,
-        "input to layer 0": trace.activations["embed"],
-    }
-    present = {name: x for name, x in columns.items() if x is not None}
+    present = input_steps(trace)
     rows = ([t, labels[t], trace.ids[t], *(_vector(x[t]) for x in present.values())] for t in shown)
     title = f"Tokens ({len(shown)} of {len(labels)})" if len(shown) < len(labels) else "Tokens"
-    return [title, *_table(["#", "piece", "id", *present], rows)]
+    if len(present) <= 3:
+        return [title, *_table(["#", "piece", "id", *present], rows)]
+    # So many columns would not fit a terminal, so only the chosen token's steps are shown.
+    ids = _table(["#", "piece", "id"], ([t, labels[t], trace.ids[t]] for t in shown))
+    steps = _table([f"token {token} {labels[token]}", ""], ([name, _vector(x[token])] for name, x in present.items()))
+    return [title, *ids, "", *steps]
 
 
 def _attention(trace: Recording, layer: int, head: int, token: int, labels: list[str]) -> list[str]:

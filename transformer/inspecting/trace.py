@@ -1,7 +1,6 @@
 """Trace: the real numbers of one forward pass."""
 
 import dataclasses
-import functools
 import html
 import os
 import re
@@ -28,12 +27,13 @@ from transformer.functional.positions import sinusoids
 from transformer.inference.batching import tuned
 from transformer.inspecting import page, terminal
 from transformer.inspecting.analysis import logit_lens
+from transformer.inspecting.pieces import piece_reader, text_pieces
 from transformer.inspecting.recording import Recording
 from transformer.kernels.tables import look_up
 from transformer.parts import Params
 from transformer.plan import encoder_of
 from transformer.storage.files import write_text
-from transformer.text.tokenizer import REPLACEMENT, Tokenizer
+from transformer.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 256
 TRACED_REPLY = 32  # tokens of a model's own reply, where no target is given
@@ -95,6 +95,7 @@ def _numbers(
         "rows": look_up(tables["tokens"], tokens, config.dtype)[0],
         "added": _position_rows(tables, tokens, config),
     }
+    numbers["types"] = tables["types"][0 * tokens[0]] if config.num_token_types else None
     numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
     numbers["visible"] = _visible(params, tokens, source, config)
 
@@ -157,14 +158,6 @@ def _cosines(a: np.ndarray, b: np.ndarray) -> list[float]:
     return ((a * b).sum(-1) / np.maximum(lengths, 1e-30)).tolist()
 
 
-def _pieces(text: str, encoding: Any, piece: Callable[[int], str]) -> list[str]:
-    pieces = []
-    for number, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        is_part_of_a_character = REPLACEMENT in piece(number) and REPLACEMENT not in text[start:end]
-        pieces.append(f"{text[start:end]}…" if is_part_of_a_character else piece(number))
-    return pieces
-
-
 def _predictions(numbers: dict[str, Any], piece: Callable[[int], str]) -> list[list[list[tuple[str, float]]]]:
     if "top" not in numbers:
         return []
@@ -173,14 +166,6 @@ def _predictions(numbers: dict[str, Any], piece: Callable[[int], str]) -> list[l
         return list(zip(map(piece, ids.tolist()), chances.tolist(), strict=True))
 
     return [list(map(named, chances, ids)) for chances, ids in zip(*numbers["top"], strict=True)]
-
-
-def _piece_reader(tokenizer: Tokenizer) -> Callable[[int], str]:
-    @functools.cache
-    def piece(number: int) -> str:
-        return tokenizer.backend.decode([number], skip_special_tokens=False) or f"<{number}>"
-
-    return piece
 
 
 def _recorded(text: str, ids: list[int], numbers: dict[str, Any], config: Config, piece: Callable[[int], str]) -> Trace:
@@ -198,6 +183,7 @@ def _recorded(text: str, ids: list[int], numbers: dict[str, Any], config: Config
         similarity={},
         last_token=len(ids) - 1,
         visible_by_layer=numbers["visible"],
+        type_rows=numbers["types"],
     )
 
 
@@ -211,11 +197,11 @@ def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, 
         if not similarity:
             raise UserError("The two texts share no word, so there is nothing to compare.")
 
-    piece = _piece_reader(tokenizer)
+    piece = piece_reader(tokenizer)
     ordinary = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
     return dataclasses.replace(
         _recorded(text, encoding.ids, numbers, config, piece),
-        pieces=_pieces(text, encoding, piece),
+        pieces=text_pieces(text, encoding, piece),
         compared=compare,
         similarity=similarity,
         last_token=max(ordinary, default=0),
@@ -231,5 +217,5 @@ def make_pair_trace(
     source = make_trace(encoder_params(params, config), encoder_of(config), tokenizer, text, compare)
     ids = [config.start_token, *target]
     numbers = _run(params, config, ids, source.ids)
-    trace = _recorded(tokenizer.decode(target), ids, numbers, config, _piece_reader(tokenizer))
+    trace = _recorded(tokenizer.decode(target), ids, numbers, config, piece_reader(tokenizer))
     return dataclasses.replace(trace, source=source, compared=compare, similarity=source.similarity)

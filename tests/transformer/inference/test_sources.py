@@ -5,8 +5,12 @@ import numpy as np
 import pytest
 import reference
 from helpers import byte_model, close, normal, random_params
+from hypothesis import given
+from hypothesis import strategies as st
 
 import transformer as tj
+from train.data.vocabulary import byte_tokenizer
+from transformer.inference.streaming import TextStream
 
 MODEL = byte_model(encoder_layers=1, num_layers=1, start_token=256, tie_embeddings=False)
 for name in "qv":  # so that the source matters more
@@ -108,3 +112,12 @@ def pure(config=CONFIG, tokens=((1,),), **inputs):
 def test_mistakes(call, message):
     with pytest.raises(tj.UserError, match=message):
         call()
+
+
+@given(st.lists(st.sampled_from([" ", ".", "'", "n", "t", "ve", "s", "word"]), max_size=12).map("".join))
+def test_tidied_spaces_do_not_depend_on_how_the_tokens_arrive(text):
+    tokenizer, ids = byte_tokenizer(masked=False), list(text.encode())
+    whole, stream = (TextStream(tokenizer, [], [], tidy=True) for _ in range(2))
+    pieces = [stream.add([token]) for token in ids] + [stream.add([], last=True)]
+    assert "".join(pieces) == whole.add(ids, last=True)
+    assert whole.add(list(b"It is n't , no ."), last=True) == "It isn't, no."

@@ -10,6 +10,7 @@ import reference
 from helpers import byte_model, close
 
 import transformer as tj
+from transformer.inspecting.pieces import piece_reader
 
 TEXT = "a cat sat"
 DISTANCE = np.subtract.outer(np.arange(9), np.arange(9))
@@ -57,3 +58,18 @@ def test_each_layer_shows_its_own_keys_and_numbers_that_add_up(changes, windows)
         attention = trace.render(layer=layer, token=7).split("\n\n")[1]
         assert re.findall(r"^  (\d) ", attention, re.MULTILINE) == [str(key) for key in range(8)[-window:]]
         assert ("the last time is shown" in attention) == has_part
+
+
+def test_parts_of_a_character_are_named_by_their_bytes():
+    trace = byte_model().trace("a😀")
+    guesses = {piece for layer in trace.predictions for top in layer for piece, _ in top}
+    assert trace.pieces == ["a", *4 * ["😀…"]] and "\ufffd" not in trace.render() + "".join(guesses)
+    assert [piece_reader(byte_model().tokenizer)(byte) for byte in (0x9F, 0xAD, 0xF0)] == ["<0x9F>", "<0xAD>", "<0xF0>"]
+
+
+def test_an_encoders_first_step_adds_up_in_the_terminal():
+    model = byte_model(causal=False, embed_norm=True, num_token_types=2)
+    trace, tables = model.trace("ab"), model.params["embed"]
+    total = tables["tokens"][ord("b")] + tables["positions"][1] + tables["types"][0]
+    (line,) = (line for line in trace.render().splitlines() if "= sum" in line)
+    assert " ".join(f"{value:6.2f}" for value in total[:3]) in line

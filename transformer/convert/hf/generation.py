@@ -96,7 +96,9 @@ def notice_unapplied(details: Mapping[str, Any], config: Config, options: Option
     if uses_folder:
         return
     advice = "Pass folder_settings=True (--folder-settings) to generate as it does."
-    if listed := active({key: neutral for key, neutral in SUPPORTED.items() if key not in lacking}):
+    supported = {key: neutral for key, neutral in SUPPORTED.items() if key not in lacking}
+    searches = options.has_beams or (declared.get("num_beams") or 1) > 1
+    if listed := active(supported | {"length_penalty": 1, "early_stopping": False} if searches else supported):
         warnings.warn(f"The model's {GENERATION} sets {listed}, which is not applied here. {advice}", stacklevel=4)
     is_default = (options.temperature, options.top_k, options.top_p, options.has_beams) == (1, None, None, False)
     if is_default and declared.get("do_sample") and (listed := active(SAMPLING)):

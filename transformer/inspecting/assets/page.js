@@ -2,7 +2,6 @@
 // Text from the model or the user reaches the page through textContent alone.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const view = data.view;
 const range = (count) => [...Array(count).keys()];
 
 function unpack({ shape, type, data: encoded }) {
@@ -17,6 +16,19 @@ function unpack({ shape, type, data: encoded }) {
 
 const at = Object.fromEntries(Object.entries(data.arrays).map(([name, packed]) => [name, unpack(packed)]));
 const [depth, length, heads] = at.q.shape;
+
+// The address holds the view, so that Back and a reload return to it.
+const view = data.view;
+const stored = new URLSearchParams(location.hash.slice(1));
+let isHeld = stored.has("held"); // until a token is held, the pointer chooses one
+for (const [name, count] of [["layer", depth], ["head", heads], ["token", length]]) {
+  if (/^\d+$/.test(stored.get(name)) && stored.get(name) < count) view[name] = Number(stored.get(name));
+}
+
+function remember() {
+  if (location.protocol === "about:") return; // a notebook's frame has no address
+  history.replaceState(null, "", `#${new URLSearchParams(view)}${isHeld ? "&held" : ""}`);
+}
 
 const kinds = at.kinds();
 const slotOf = (layer, query, key) => at.slots(kinds[layer], query)[key]; // -1 if that layer hides the key
@@ -49,20 +61,38 @@ function fill(id, header, rows) {
   byId(id).replaceChildren(...top, make("tbody", rows.map((cells) => make("tr", cells))));
 }
 
+// Unlike scrollIntoView, this never moves the page.
+function reveal(element) {
+  const box = element.closest(".scroll, #tokens");
+  const [inner, outer] = [element, box].map((each) => each.getBoundingClientRect());
+  const margin = box.id === "tokens" ? 0 : 30; // clear of a table's fixed heading and total
+  if (box.matches("#tokens, .keys") && (inner.top < outer.top + margin || inner.bottom > outer.bottom - margin)) {
+    box.scrollTop += inner.top - outer.top - (outer.height - inner.height) / 2;
+  }
+  if (!box.matches(".keys") && (inner.left < outer.left + 2 * margin || inner.right > outer.right)) {
+    box.scrollLeft += inner.left - outer.left - (outer.width - inner.width) / 2;
+  }
+}
+
 function showSteps({ layer, head, token }) {
   const group = Math.floor((head * at.k.shape[2]) / heads);
   const size = data.headSize;
   const labelled = (label, values, count) => [make("th", label), vector(values, count)];
   byId("chosen").textContent = data.pieces[token];
-  fill("embedding", [], [
-    labelled(`row ${data.ids[token]}`, at.rows(token), data.width),
-    ...(at.added ? [labelled(`+ position ${token}`, at.added(token), data.width)] : []),
-    labelled("input to layer 0", at.embed(token), data.width),
-  ]);
+  const numbered = { "embedding row": data.ids[token], "+ position": token };
+  fill("embedding", [], data.inputSteps.map((title, step) =>
+    labelled(`${title} ${numbered[title] ?? ""}`, at.inputs(step, token), data.width)));
+  const seen = range(length).filter((key) => slotOf(layer, token, key) >= 0);
+  const shareOf = (key) => weight(layer, head, token, key);
+  const heaviest = [...seen].sort((a, b) => shareOf(b) - shareOf(a)).slice(0, 3);
+  byId("mask").replaceChildren(
+    `The mask hides ${length - seen.length || "none"} of the ${length} tokens from it. Largest weights:`,
+    ...heaviest.flatMap((key) => [" ", make("bdi", data.pieces[key], "piece"), ` ${shareOf(key).toFixed(2)}`]),
+  );
   fill("query", [], [labelled(`query in layer ${layer}, head ${head}`, at.q(layer, token, head), size)]);
-  const scaling = at.raw ? `÷ √${size}, modified` : `÷ √${size}`;
-  fill("keys", ["token", "key", "query · key", scaling, "softmax", "value"],
-    range(length).filter((key) => slotOf(layer, token, key) >= 0).map((key) => {
+  const scaling = at.raw ? `score (÷ √${size}, modified)` : `score (÷ √${size})`;
+  fill("keys", ["token", "key", "query · key", scaling, "weight", "value"],
+    seen.map((key) => {
       const slot = slotOf(layer, token, key);
       const score = at.scores(layer, head)[slot];
       const raw = at.raw ? at.raw(layer, head)[slot] : score * Math.sqrt(size);
@@ -76,13 +106,16 @@ function showSteps({ layer, head, token }) {
         vector(at.v(layer, key, group), data.valueSize, 3),
       ];
     }));
+  const total = seen.reduce((sum, key) => sum + shareOf(key), 0).toFixed(3);
+  byId("keys").append(make("tfoot", make("tr", ["total", "", "", "", total, ""].map((text) => make("th", text)))));
+  byId("keys").querySelectorAll(".current").forEach(reveal);
   fill("mixed", [], [labelled("Σ weight × value", at.head_out(layer, token, head), data.valueSize)]);
 }
 
 function showSource({ layer, head, token }) {
   const scores = at.cross_scores(layer, head, token);
   const weights = at.cross_weights(layer, head, token);
-  fill("cross", ["source token", "scaled score", "softmax"], data.sourcePieces.map((piece, key) => {
+  fill("cross", ["source token", "score", "weight"], data.sourcePieces.map((piece, key) => {
     const share = weights[key] / 65535;
     return [cell(isolated(piece)), cell(fixed(scores[key], 3, 7)), cell(share.toFixed(3), "bar", share)];
   }));
@@ -94,10 +127,19 @@ function showLayers({ layer, token }) {
   const longest = sites.map((site) => Math.max(1e-9, ...range(depth).map((i) => at[site](i)[token])));
   const ranks = data.lens.length ? data.lens[0][0].map((_, rank) => (rank ? "" : "top predictions")) : [];
   fill("layers", ["layer", ...titles, ...ranks], range(depth).map((i) => [
-    cell(String(i), i === layer ? "current" : ""),
+    cell(i === depth - 1 && data.lens.length ? `${i}: the prediction` : String(i), i === layer ? "current" : ""),
     ...sites.map((site, n) => cell(fixed(at[site](i)[token], 2, 7), "bar", at[site](i)[token] / longest[n])),
     ...(data.lens[i]?.[token] ?? []).map(([piece, chance]) => cell([isolated(piece), ` ${percent(chance)}`], "bar", chance)),
   ]));
+}
+
+function showPrediction({ token }) {
+  byId("prediction").replaceChildren(...data.lens.at(-1)[token].map(([piece, chance], rank) =>
+    make(rank ? "span" : "strong", [make("bdi", piece, "piece"), ` ${percent(chance)}`])));
+  byId("lens").querySelectorAll(".current").forEach((each) => each.classList.remove("current"));
+  const column = byId("lens").querySelectorAll(`tr > :nth-child(${token + 2})`);
+  column.forEach((each) => each.classList.add("current"));
+  reveal(column[0]);
 }
 
 function choose(change) {
@@ -108,6 +150,7 @@ function choose(change) {
     button.style.setProperty("--share", Math.sqrt(weight(layer, head, token, key)));
     button.classList.toggle("hidden", slotOf(layer, token, key) < 0);
     button.setAttribute("aria-pressed", key === token);
+    button.tabIndex = key === token ? 0 : -1;
   });
   headButtons.flat().forEach((button, i) => {
     button.setAttribute("aria-pressed", i === layer * heads + head);
@@ -116,6 +159,14 @@ function choose(change) {
   showSteps(view);
   if (data.sourcePieces.length) showSource(view);
   showLayers(view);
+  if (data.lens.length) showPrediction(view);
+}
+
+function hold(change) {
+  isHeld ||= "token" in change;
+  choose(change);
+  reveal(tokenButtons[view.token]);
+  remember();
 }
 
 function headButton(layer, head) {
@@ -126,7 +177,7 @@ function headButton(layer, head) {
   }
   canvas.getContext("2d").putImageData(image, 0, 0);
   const button = Object.assign(make("button", canvas), { title: `Layer ${layer}, head ${head}` });
-  button.onclick = () => choose({ layer, head });
+  button.onclick = () => hold({ layer, head });
   button.onkeydown = (event) => {
     const [down, across] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
     const next = headButtons[layer + down]?.[head + across];
@@ -140,7 +191,17 @@ function headButton(layer, head) {
 
 const tokenButtons = data.pieces.map((piece, token) => {
   const button = Object.assign(make("button", isolated(piece)), { title: `Token ${token}, id ${data.ids[token]}` });
-  button.onmouseenter = button.onfocus = button.onclick = () => choose({ token });
+  button.onmouseenter = () => isHeld || choose({ token });
+  button.onclick = () => hold({ token });
+  button.onkeydown = (event) => {
+    const from = view.token;
+    const next = { ArrowLeft: from - 1, ArrowUp: from - 1, ArrowRight: from + 1, ArrowDown: from + 1, Home: 0, End: length - 1 }[event.key];
+    if (event.key === "Escape") isHeld = false;
+    if (next === undefined || event.altKey || event.metaKey) return; // those go back and forward
+    event.preventDefault();
+    tokenButtons[next]?.focus({ preventScroll: true });
+    tokenButtons[next]?.click();
+  };
   return button;
 });
 byId("tokens").append(...tokenButtons);
@@ -154,7 +215,7 @@ byId("grid").append(
 
 for (const [name, count] of [["layer", depth], ["head", heads]]) {
   byId(name).append(...range(count).map((i) => new Option(i, i)));
-  byId(name).onchange = (event) => choose({ [name]: Number(event.target.value) });
+  byId(name).onchange = (event) => hold({ [name]: Number(event.target.value) });
 }
 
 if (data.lens.length) {
@@ -171,3 +232,12 @@ if (data.similarity.length) {
   ]));
 }
 choose({});
+reveal(tokenButtons[view.token]);
+addEventListener("pageshow", () => choose({})); // by then a browser has put its own idea of the menus back
+byId("tokens").onmouseleave = remember;
+// Whatever gets the focus must stop below the controls.
+const controls = document.querySelector("nav");
+document.querySelector("main").addEventListener("focusin", ({ target }) => {
+  const covered = controls.getBoundingClientRect().bottom - target.getBoundingClientRect().top;
+  if (covered > 0 && target.matches(":focus-visible")) scrollBy(0, -covered - 8);
+});
