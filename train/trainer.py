@@ -168,7 +168,8 @@ class Trainer:
         weights = self.functions.merged(self.state["weights"], self.frozen)
         small = jax.default_backend() == "cpu" or all(x.is_fully_replicated for x in jax.tree.leaves(weights))
         if jax.process_count() == 1 and small:
-            return jax.device_put(weights, jax.local_devices()[0])  # so that they mix with the caller's arrays
+            # So that they mix with the caller's arrays. Put on a bare device, their type would still name the mesh.
+            return jax.device_put(weights, jax.sharding.make_single_device_sharding(jax.local_devices()[0]))
         return weights
 
     def model(self, params: Params) -> Model:

@@ -175,7 +175,7 @@ def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, 
         f"{shape} {settings} --steps 250 --batch-size 4 --optimizer.name adamw --optimizer.learning-rate 0.01".split()
     )
     printed = cli("train", "translate", *files, *words, "--out", out)
-    assert "Sample:\n{}\n{}\n".format(*pairs[0]) in printed.out and "% padding" in printed.err
+    assert "Sample:\nSource: {}\nOutput: {}\n".format(*pairs[0]) in printed.out and "% padding" in printed.err
 
     model, loss = tj.load(out), metrics(out)[-1]["val_loss"]
     sources, targets = map(list, zip(*pairs, strict=True))

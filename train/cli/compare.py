@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,7 +33,7 @@ def report(runs: Sequence[str], plot: Path | None, as_json: bool) -> None:
     scores = {"val_loss": "validation loss"}
     if "best_by" in groups[0]:
         scores = {"val_metric": groups[0]["best_by"]} | scores
-    shared = os.path.commonprefix([run for group in groups for run in group["runs"]]).rpartition("/")[0]
+    shared = _shared_folder([run for group in groups for run in group["runs"]])
     rows = []
     for group in groups:
         names = "\n".join(run.removeprefix(f"{shared}/") if shared else run for run in group["runs"])
@@ -45,6 +44,11 @@ def report(runs: Sequence[str], plot: Path | None, as_json: bool) -> None:
         )
     keys = short_keys(list(groups[0]["settings"])).values()
     show_table([*keys, "seeds", *scores.values(), "parameters", "tokens/s", "runs"], rows, shared and f"In {shared}:")
+
+
+def _shared_folder(runs: Sequence[str]) -> str:
+    folders = {run.rpartition("/")[0] for run in runs}
+    return folders.pop() if len(folders) == 1 else ""
 
 
 def _with_spread(mean: float | None, spread: float | None) -> str:

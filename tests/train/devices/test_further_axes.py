@@ -133,3 +133,11 @@ def test_a_lengthened_run_resumes_and_loads_with_its_context(documents, tmp_path
     assert fit(Recipe.load(tmp_path / "run", steps=4, out=tmp_path / "run")).step == 4
     config = tj.load(tmp_path / "run").config
     assert (config.max_len, config.rope_factor, config.rope_original_len) == (128, 2, 64)
+
+
+def test_a_model_that_trained_on_a_mesh_generates_off_it(documents):
+    model = fit(
+        recipe(documents, steps=2, batch_size=8, val_fraction=0, model={"num_experts": 4}, mesh={"expert": 4})
+    ).model
+    on_host = tj.Model(jax.device_get(model.params), model.config, model.tokenizer)
+    assert model.generate("The", max_new_tokens=3) == on_host.generate("The", max_new_tokens=3)

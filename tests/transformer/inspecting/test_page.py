@@ -22,9 +22,10 @@ def page(request):
         pytest.skip(f"{request.param} is not on the PATH")
     with sync_playwright() as playwright:
         if request.param == "firefox":  # this channel drives a stock Firefox
-            offline = {"network.dns.disabled": True}
+            # The driver does not notice a page that comes back from Firefox's memory, so Back must load it again.
+            prefs = {"network.dns.disabled": True, "browser.sessionhistory.max_total_viewers": 0}
             browser = playwright.firefox.launch(
-                channel="moz-firefox", executable_path=program, firefox_user_prefs=offline
+                channel="moz-firefox", executable_path=program, firefox_user_prefs=prefs
             )
         else:
             browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
