@@ -1,4 +1,4 @@
-"""The product's own code paths as contenders, and the machine's limits."""
+"""The product's own code paths as contenders."""
 
 import json
 import math
@@ -130,6 +130,12 @@ def bare_step(recipe: str, flags: dict[str, Any], parts: list[str]) -> Workload:
     return _stepping(*_ready(settings), None, facts)
 
 
+def _load(name: str, parts: list[str], form: str) -> Model:
+    if form == "int8":
+        return load(name, parts=read_parts(parts), quantize="int8")
+    return load(name, parts=read_parts(parts), dtype=form)
+
+
 def _prompts(model: Model, batch: int) -> list[list[int]]:
     """All of one length, so that no contender pads."""
     tokenizer = model.tokenizer
@@ -149,8 +155,8 @@ def _read_for_each_token(config: Config) -> int:
     return count_spec(spec) - count_spec({name: cross[name] for name in "kv" if name in cross})
 
 
-def decode(name: str, batch: int, folder: str, parts: list[str], beams: int = 1) -> Workload:
-    facts, model = _start(), load(name, parts=read_parts(parts))
+def decode(name: str, batch: int, folder: str, parts: list[str], beams: int = 1, form: str = "float32") -> Workload:
+    facts, model = _start(), _load(name, parts, form)
     prompts = _prompts(model, batch)
     Path(folder, "prompts.json").write_text(json.dumps(prompts))
 
@@ -160,29 +166,16 @@ def decode(name: str, batch: int, folder: str, parts: list[str], beams: int = 1)
         )
         return [reply.tokens for reply in replies]
 
-    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": 4 * _read_for_each_token(model.config) * shapes.NEW_TOKENS}
+    read = jax.numpy.dtype(form).itemsize * _read_for_each_token(model.config)
+    facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": read * shapes.NEW_TOKENS}
     return Workload(repeated(generate), generate(), facts)
 
 
-def encode(name: str, parts: list[str]) -> Workload:
-    facts, model, texts = _start(), load(name, parts=read_parts(parts)), shapes.texts(shapes.TEXTS, shapes.TEXT_WORDS)
+def encode(name: str, parts: list[str], form: str = "float32") -> Workload:
+    facts, model, texts = _start(), _load(name, parts, form), shapes.texts(shapes.TEXTS, shapes.TEXT_WORDS)
     assert model.tokenizer is not None
     model.details["pooling"] = {"mode": "mean", "normalize": True}  # what the peers do
     length = len(model.tokenizer.encode(texts[0], add_special=True))
     flops = cost.flops_per_token(model.config.replace(head="none"), length) // 3
     facts |= {"tokens": len(texts) * length, "flops": len(texts) * length * flops}
     return Workload(repeated(lambda: model.embed(texts)), model.embed(texts).tolist(), facts)
-
-
-def limit(unit: str, dtype: str = "float32") -> Workload:
-    """A large matrix product ("flops"), or a pass over a matrix far larger than any cache ("bytes")."""
-    on_cpu = jax.default_backend() == "cpu"
-    side = 2048 if on_cpu else 8192
-    shape, other = ((side, side), (side, side)) if unit == "flops" else ((2**17 * side // 2048, 1024), (1024,))
-    a, b = (np.full(size, 0.5, np.float32) for size in (shape, other))
-    facts = {unit: 2 * side**3 if unit == "flops" else a.nbytes}
-    if on_cpu:
-        return Workload(repeated(lambda: (a @ b).shape), facts=facts)
-    x, y = jax.numpy.asarray(a, dtype), jax.numpy.asarray(b, dtype)
-    product = jax.jit(lambda x, y: jax.numpy.matmul(x, y, precision="highest" if dtype == "float32" else None).sum())
-    return Workload(repeated(lambda: product(x, y), jax.block_until_ready), facts=facts)

@@ -1,4 +1,4 @@
-"""Inference peers: transformers, CTranslate2 and ONNX Runtime, in float32 on all cores."""
+"""Inference peers: transformers, CTranslate2 and ONNX Runtime, on all cores."""
 
 import json
 from collections.abc import Callable
@@ -45,12 +45,12 @@ def decode_transformers(name: str, folder: str, beams: int, has_encoder: bool) -
     return Workload(repeated(generate), generate())
 
 
-def decode_ctranslate2(name: str, folder: str, beams: int, has_encoder: bool) -> Workload:
+def decode_ctranslate2(name: str, folder: str, beams: int, has_encoder: bool, form: str) -> Workload:
     import ctranslate2
 
     converted = ctranslate2.converters.TransformersConverter(name).convert(str(Path(folder, "converted")))
     kind = ctranslate2.Translator if has_encoder else ctranslate2.Generator
-    engine = kind(converted, "auto", compute_type="float32", intra_threads=usable_cores())
+    engine = kind(converted, "auto", compute_type=form, intra_threads=usable_cores())
     backend = fetch_tokenizer(name).backend
     prompts = [[*map(backend.id_to_token, ids)] for ids in json.loads(Path(folder, "prompts.json").read_text())]
 
@@ -89,7 +89,7 @@ def encode_transformers(name: str, rows: int) -> Workload:
     return _encoding(name, hidden_states, rows)
 
 
-def encode_onnx(name: str, rows: int, export: str) -> Workload:
+def encode_onnx(name: str, rows: int, export: str, form: str) -> Workload:
     import onnxruntime
 
     from transformer.convert.hf.hub import download
@@ -97,7 +97,8 @@ def encode_onnx(name: str, rows: int, export: str) -> Workload:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(download(export, ["onnx/model.onnx"]) / "onnx/model.onnx", options)
+    file = "onnx/model_quantized.onnx" if form == "int8" else "onnx/model.onnx"
+    session = onnxruntime.InferenceSession(download(export, [file]) / file, options)
 
     def hidden_states(ids: np.ndarray) -> np.ndarray:
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -1,6 +1,7 @@
 """bench train, decode and encode: who takes part, and what their times come to."""
 
 import itertools
+import math
 import os
 import re
 import statistics
@@ -27,15 +28,18 @@ ONNX_EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-
 def _race(
     work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rounds: int
 ) -> list[Row]:
-    with started({**contenders, LIMIT: ("ours:limit", limit)}, tolerance, optional=[FLEX]) as workers:
+    with started({**contenders, LIMIT: ("limits:limit", limit)}, tolerance, optional=[FLEX]) as workers:
         results = {name: summary(seconds) for name, seconds in take_turns(workers, rounds).items()}
     facts, unit = workers[OURS].facts, limit["unit"]
     per_ms = workers[LIMIT].facts[unit] / results.pop(LIMIT)["median_ms"]
+    # Only a contender in float32 beside narrower ones has other work to do. What any reaches is possible.
+    work_of = {name: workers[name].facts.get(unit, facts[unit]) for name in results}
+    per_ms = max(per_ms, *(work_of[name] / result["median_ms"] for name, result in results.items()))
     rows = []
     for name, result in results.items():
         ms = result["median_ms"]
         row = {"work": work, "name": name, **result, "tokens_per_second": 1e3 * facts["tokens"] / ms}
-        row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": facts[unit] / ms / per_ms}
+        row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": work_of[name] / ms / per_ms}
         row |= {f"limit_{unit}_per_second": 1e3 * per_ms, "device": facts["device"]}
         rows.append(row | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {}))
     rows[0] |= {name: facts[name] for name in ("attention", "kernels") if name in facts}
@@ -78,7 +82,7 @@ def experts(rounds: int) -> list[Row]:
 
 
 def decode(
-    name: str, parts: list[str], batches: list[int], widths: list[int] | None, peers: bool, rounds: int
+    name: str, parts: list[str], batches: list[int], widths: list[int] | None, peers: bool, rounds: int, form: str
 ) -> list[Row]:
     """A race for each batch size and number of beams. By default only an encoder-decoder model also searches."""
     config, *_ = open_model(name, parts=read_parts(parts))
@@ -88,34 +92,43 @@ def decode(
     for beams, batch in itertools.product(widths or usual, batches):
         with tempfile.TemporaryDirectory() as folder:
             given = {"name": name, "folder": folder, "beams": beams}
-            contenders = {OURS: ("ours:decode", given | {"batch": batch, "parts": parts})}
+            contenders = _ours("ours:decode", given | {"batch": batch, "parts": parts}, form)
             given |= {"has_encoder": has_encoder}
             if peers and installed("torch", "transformers"):
-                contenders["transformers"] = ("peer_inference:decode_transformers", given)
-                if installed("ctranslate2"):
-                    contenders["CTranslate2"] = ("peer_inference:decode_ctranslate2", given)
-            work = f"decode batch {batch}" if beams == 1 else f"decode batch {batch}, {beams} beams"
-            rows += [{"model": name} | row for row in _race(work, contenders, {"unit": "bytes"}, 0, rounds)]
+                if form == "float32":
+                    contenders["transformers"] = ("peer_inference:decode_transformers", given)
+                if form != "bfloat16" and installed("ctranslate2"):
+                    contenders["CTranslate2"] = ("peer_inference:decode_ctranslate2", given | {"form": form})
+            work = f"decode batch {batch}" + (f", {beams} beams" if beams > 1 else "") + _suffix(form)
+            tolerance = 0 if form == "float32" else math.inf  # rounding sends a text another way, of the same length
+            rows += [{"model": name} | row for row in _race(work, contenders, {"unit": "bytes"}, tolerance, rounds)]
     return rows
 
 
-def encode(name: str, parts: list[str], peers: bool, rounds: int) -> list[Row]:
+def _ours(function: str, given: dict[str, Any], form: str) -> dict[str, Contender]:
+    """A narrower form races our own float32 too."""
+    contenders = {OURS: (function, given | {"form": form})}
+    return contenders if form == "float32" else contenders | {"ours in float32": (function, given)}
+
+
+def _suffix(form: str) -> str:
+    return "" if form == "float32" else f", {form}"
+
+
+def encode(name: str, parts: list[str], peers: bool, rounds: int, form: str) -> list[Row]:
     """We cut a batch into pieces that fit the cache, so the peers are timed that way too."""
-    contenders: dict[str, Contender] = {OURS: ("ours:encode", {"name": name, "parts": parts})}
-    with_torch, with_onnx = (
-        peers and installed("torch", "transformers"),
-        peers and name in ONNX_EXPORTS and installed("onnxruntime"),
-    )
+    contenders = _ours("ours:encode", {"name": name, "parts": parts}, form)
+    with_torch = peers and form == "float32" and installed("torch", "transformers")
+    with_onnx = peers and form != "bfloat16" and name in ONNX_EXPORTS and installed("onnxruntime")
     for rows in (shapes.TEXTS, 4):
         given = {"name": name, "rows": rows}
         if with_torch:
             contenders[f"transformers, {rows} at a time"] = ("peer_inference:encode_transformers", given)
         if with_onnx:
-            contenders[f"ONNX Runtime, {rows} at a time"] = (
-                "peer_inference:encode_onnx",
-                given | {"export": ONNX_EXPORTS[name]},
-            )
-    return _race(f"encode {shapes.TEXTS} texts", contenders, {"unit": "flops"}, 1e-4, rounds)
+            given = given | {"export": ONNX_EXPORTS[name], "form": form}
+            contenders[f"ONNX Runtime, {rows} at a time"] = ("peer_inference:encode_onnx", given)
+    work, tolerance = f"encode {shapes.TEXTS} texts{_suffix(form)}", 1e-4 if form == "float32" else 0.05
+    return _race(work, contenders, {"unit": "flops", "dtype": form}, tolerance, rounds)
 
 
 def whole(recipe: str, data: list[str], parts: list[str], peers: bool, rounds: int) -> list[Row]:

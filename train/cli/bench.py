@@ -35,6 +35,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     decoding.add_argument("--beams", nargs="+", type=_count, metavar="N", help="default: 1, and with an encoder also 4")
     encoding = group.add_parser("encode", help="sentence vectors")
     encoding.add_argument("source", nargs="?", default=ENCODER, metavar="MODEL")
+    for suite in (decoding, encoding):
+        narrower = suite.add_mutually_exclusive_group()
+        narrower.add_argument("--quantize", choices=["int8"], help="beside our float32, and the peers' int8")
+        narrower.add_argument("--dtype", choices=["float32", "bfloat16"], help="bfloat16 runs beside our float32")
     for suite in (compiling, training):
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
     for suite in (compiling, training, decoding, encoding):
@@ -71,11 +75,12 @@ def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
             else:
                 rows += races.train(shape, args.peers, rounds, args.profile)
         return rows
+    form = args.quantize or args.dtype or "float32"
     if args.suite == "decode":
         for name in [args.source] if args.source else DECODERS:
-            rows += races.decode(name, args.parts, args.batch_size, args.beams, args.peers, rounds)
+            rows += races.decode(name, args.parts, args.batch_size, args.beams, args.peers, rounds, form)
         return rows
-    return races.encode(args.source, args.parts, args.peers, rounds)
+    return races.encode(args.source, args.parts, args.peers, rounds, form)
 
 
 def _compile(args: argparse.Namespace) -> None:

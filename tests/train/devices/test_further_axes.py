@@ -136,8 +136,6 @@ def test_a_lengthened_run_resumes_and_loads_with_its_context(documents, tmp_path
 
 
 def test_a_model_that_trained_on_a_mesh_generates_off_it(documents):
-    model = fit(
-        recipe(documents, steps=2, batch_size=8, val_fraction=0, model={"num_experts": 4}, mesh={"expert": 4})
-    ).model
+    model = fit(recipe(documents, steps=2, batch_size=8, model={"num_experts": 4}, mesh={"expert": 4})).model
     on_host = tj.Model(jax.device_get(model.params), model.config, model.tokenizer)
     assert model.generate("The", max_new_tokens=3) == on_host.generate("The", max_new_tokens=3)
