@@ -28,7 +28,7 @@ from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
 from transformer.inference.entities import Entity
 from transformer.inference.labels import Label
-from transformer.inference.layout import decoding_params
+from transformer.inference.layout import decoding_config, decoding_params
 from transformer.inference.options import TEMPERATURE, Options, checked_options
 from transformer.inference.pooling import embed_texts
 from transformer.inference.predictions import Predictor, as_texts_or_pairs, require_head
@@ -334,7 +334,9 @@ class Model:
         ends = self._text.end_ids if stop_at_eos else []
         params = self._form("decoding", decoding_params, self.config, self._mesh)
         edits = check_edits(edits or (), self.config, self.config.max_len)
-        return Decoder(params, self.config, self._text, self._mesh, options, seed, stops, ends, edits)
+        return Decoder(
+            params, decoding_config(self.config, self._mesh), self._text, self._mesh, options, seed, stops, ends, edits
+        )
 
 
 def load(

@@ -17,7 +17,6 @@ from transformer.errors import UserError
 
 # XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows whole batches.
 CPU_BATCH_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
-CPU_INT8_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "individual_dot"}  # only it has fast int8 products
 TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
@@ -94,14 +93,13 @@ def use_compilation_cache() -> None:
 @functools.cache
 def batch_options(device_platform: str, int8: bool = False) -> dict[str, Any]:
     """Compiler options for whole batches. They are experimental, so a version that lacks them gets none."""
-    if device_platform != "cpu":
+    if device_platform != "cpu" or int8:  # only YNNPACK has fast int8 products
         return {}
-    options = CPU_INT8_OPTIONS if int8 else CPU_BATCH_OPTIONS
     try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+        jax.jit(lambda: 0, compiler_options=CPU_BATCH_OPTIONS).lower().compile()
     except jax.errors.JaxRuntimeError:
         return {}
-    return options
+    return CPU_BATCH_OPTIONS
 
 
 def step_options(device_platform: str, devices: int) -> dict[str, Any]:

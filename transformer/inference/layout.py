@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float
@@ -17,9 +18,23 @@ from transformer.weights.layers import unstack, unstack_params
 from transformer.weights.typed import PaddedTable, Transposed, TypedWeight
 
 
+def _is_on_host(mesh: Mesh | None) -> bool:
+    return mesh is None and jax.default_backend() == "cpu"
+
+
+def decoding_config(config: Config, mesh: Mesh | None) -> Config:
+    """XLA's CPU products of few rows are slower in bfloat16, so there the weights are widened for decoding."""
+    return config.replace(dtype="float32") if _is_on_host(mesh) else config
+
+
+def _on_host(weight: Any) -> np.ndarray:
+    array = np.asarray(weight)
+    return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
+
+
 def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params:
     """Per-layer weights, since slicing stacked ones would copy them for each token."""
-    on_host = mesh is None and jax.default_backend() == "cpu"
+    on_host = _is_on_host(mesh)
     own_parts = {"attn": config.attention_part, "mlp": config.feed_forward_part}
     layers: list[Params] = [{} for _ in range(config.num_layers)]
     for path, stacked in flatten(params["blocks"]).items():
@@ -28,7 +43,7 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
         if not on_host:
             weights: list[Any] = unstack(stacked)
         else:  # NumPy does this without compiling
-            host = jax.tree.map(np.asarray, stacked)
+            host = jax.tree.map(_on_host, stacked)
             weights = [jax.tree.map(operator.itemgetter(index), host) for index in range(config.num_layers)]
         for layer, weight in zip(layers, weights, strict=True):
             layer[path] = jax.device_put(Transposed(np.ascontiguousarray(weight.T)) if transpose else weight)
@@ -36,12 +51,13 @@ def decoding_params(params: Params, config: Config, mesh: Mesh | None) -> Params
     if config.encoder_layers and not uses_scan(encoder_of(config)):
         ready["encoder"] = unstack_params(params["encoder"])
     owner = "embed" if config.tie_embeddings else "head"
-    if on_host and config.dtype == "float32" and not isinstance(params[owner]["tokens"], TypedWeight):
+    if on_host and not isinstance(params[owner]["tokens"], TypedWeight):
         ready[owner] = {**params[owner], "tokens": _in_slabs(params[owner]["tokens"])}
     return ready
 
 
 def _in_slabs(table: Float[ArrayLike, "V D"]) -> PaddedTable:
+    table = _on_host(table) if jnp.result_type(table) == jnp.bfloat16 else table
     size = np.shape(table)[0]
     spare = -size % MOST_SLABS
     return PaddedTable(jax.device_put(np.pad(table, ((0, spare), (0, 0))) if spare else table), size)

@@ -1,26 +1,28 @@
 """Products with int8 weights."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Array, Float, Int8, Int32
 
 from transformer.devices import chip_of
+from transformer.kernels import unsigned
+from transformer.weights import typed
 
-LARGEST = 127
+LARGEST, OFFSET = 127, 128
 FINER = 2 * LARGEST  # a second pass's steps in one of the first's
 
 
-def int8_product(
-    x: Float[Array, "*batch I"], values: Int8[Array, "O I"], scale: Float[Array, " O"], passes: int
-) -> Float[Array, "*batch O"]:
-    """x @ (values * scale[:, None]).T in float32. A CPU rounds each row of x to 8 bits for each of its `passes`."""
-    if passes == 0 or chip_of(x).platform != "cpu":
-        sums = jax.checkpoint(_widened)(x, values)  # or the backward pass would keep a wide copy of every weight
+def int8_product(x: Float[Array, "*batch I"], weight: typed.Int8) -> Float[Array, "*batch O"]:
+    """x @ weight in float32. A CPU rounds each row of x to 8 bits for each of the weight's passes."""
+    if weight.passes == 0 or chip_of(x).platform != "cpu":
+        sums = jax.checkpoint(_widened)(x, weight.values)  # or the backward pass would keep a wide copy of each weight
     else:
-        sums = _in_integers(passes, x.reshape(-1, x.shape[-1]), values).reshape(*x.shape[:-1], -1)
-    return sums * jax.lax.broadcast_to_rank(scale, sums.ndim)
+        rows = x.reshape(-1, x.shape[-1])
+        sums = _in_integers(weight.passes, rows, weight.values, weight.totals).reshape(*x.shape[:-1], -1)
+    return sums * jax.lax.broadcast_to_rank(weight.scale, sums.ndim)
 
 
 def _widened(x: Array, values: Array) -> Array:
@@ -29,24 +31,43 @@ def _widened(x: Array, values: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _in_integers(passes: int, x: Float[Array, "N I"], values: Int8[Array, "O I"]) -> Float[Array, "N O"]:
+def _in_integers(
+    passes: int, x: Float[Array, "N I"], values: Int8[Array, "O I"], totals: Float[Array, " O"]
+) -> Float[Array, "N O"]:
     x = x.astype(jnp.float32)
-    step = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-30) / LARGEST
+    step = jnp.maximum(_peaks(x), 1e-30) / LARGEST
     scaled = x * (1 / step)
-    coarse = jnp.rint(scaled)
     if passes == 1 and x.shape[0] != 1:  # XLA has no fast kernel for a single row
-        return _sums(coarse, values) * step
-    both = _sums(jnp.concatenate([coarse, jnp.rint((scaled - coarse) * FINER)]), values)
+        return _sums(scaled, values, totals) * step
+    coarse = jnp.rint(scaled)
+    both = _sums(jnp.concatenate([coarse, (scaled - coarse) * FINER]), values, totals)
     first, second = jnp.split(both, 2)
     return (first + second * (1 / FINER)) * step
 
 
 @_in_integers.defjvp
-def _in_integers_jvp(passes: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _in_integers_jvp(passes: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """Rounding has no slope, so the derivative is that of the exact product."""
-    (x, values), (dx, _) = primals, tangents
-    return _in_integers(passes, x, values), _widened(dx, values)
+    return _in_integers(passes, *primals), _widened(tangents[0], primals[1])
 
 
-def _sums(rows: Float[Array, "N I"], values: Int8[Array, "O I"]) -> Float[Array, "N O"]:
-    return jnp.einsum("ni,oi->no", rows.astype(jnp.int8), values, preferred_element_type=jnp.int32).astype(jnp.float32)
+def _peaks(x: Float[Array, "N I"]) -> Float[Array, "N 1"]:
+    """Each row's largest magnitude. As integers, a NaN is the largest; XLA's fast float maximum would skip it."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
+    while bits.shape[1] > 32 and (parts := math.gcd(bits.shape[1], 8)) > 1:  # whole vectors at a time
+        bits = bits.reshape(-1, parts, bits.shape[1] // parts).max(1)
+    return jax.lax.bitcast_convert_type(bits.max(1, keepdims=True), jnp.float32)
+
+
+def _nearest(x: Float[Array, "N I"], offset: int) -> Int32[Array, "N I"]:
+    """Its low byte is round(x) + offset, since floats of this size are whole. A cast would also test the range."""
+    return jax.lax.bitcast_convert_type(x + (1.5 * 2**23 + offset), jnp.int32)
+
+
+def _sums(rows: Float[Array, "N I"], values: Int8[Array, "O I"], totals: Float[Array, " O"]) -> Float[Array, "N O"]:
+    """round(rows) @ values.T, which is the same either way."""
+    if not unsigned.HAS_VNNI:
+        signed = _nearest(rows, 0).astype(jnp.int8)
+        return jnp.einsum("ni,oi->no", signed, values, preferred_element_type=jnp.int32).astype(jnp.float32)
+    sums = unsigned.unsigned_product(_nearest(rows, OFFSET).astype(jnp.uint8), values)
+    return (sums - OFFSET * totals.astype(jnp.int32)[None]).astype(jnp.float32)

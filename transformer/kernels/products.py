@@ -35,7 +35,7 @@ def _low_rank_product(weight: LowRank, x: Array) -> Array:
 
 @_product.register
 def _int8_product(weight: Int8, x: Array) -> Array:
-    return int8_product(x, weight.values, weight.scale, weight.passes).astype(x.dtype)
+    return int8_product(x, weight).astype(x.dtype)
 
 
 @_product.register

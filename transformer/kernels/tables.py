@@ -16,7 +16,7 @@ from transformer.kernels.integers import int8_product
 from transformer.kernels.products import as_rows, matmul, spread, wide_einsum
 from transformer.kernels.shares import Shares, shares_of
 from transformer.sharding import constrain, splitting
-from transformer.weights.typed import Int8Table, PaddedTable, Transposed
+from transformer.weights.typed import Int8, Int8Table, PaddedTable, Transposed
 
 GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
 
@@ -28,7 +28,7 @@ def look_up(
     valid = (ids >= 0) & (ids.astype(jnp.int32) < table.shape[0])
     if isinstance(table, Int8Table):
         values, scale = (jnp.take(part, ids.reshape(-1), axis=0, mode="clip") for part in (table.values, table.scale))
-        found = Int8Table(values, scale, table.centre, table.spread).as_array().reshape(*ids.shape, -1)
+        found = Int8Table(values, scale, None, table.centre, table.spread).as_array().reshape(*ids.shape, -1)
     else:
         found = _take_rows(table.rows if isinstance(table, PaddedTable) else table, ids, rows, dtype)
     return jnp.where(valid[..., None], found.astype(jnp.float32), jnp.nan)
@@ -42,7 +42,7 @@ def table_logits(
     if isinstance(table, Int8Table):
         x = x.astype(jnp.float32)
         shared = (x * spread(table.centre, x)).sum(-1, keepdims=True)
-        return shared + int8_product(x * spread(table.spread, x), table.values, table.scale, passes=2)
+        return shared + int8_product(x * spread(table.spread, x), Int8(table.values, table.scale, table.totals, 2))
     if isinstance(table, PaddedTable):
         return matmul(x.astype(jnp.float32), Transposed(table.rows))[..., :size]
     table = table.astype(x.dtype)

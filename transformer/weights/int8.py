@@ -29,10 +29,11 @@ def int8_spec(spec: Spec, config: Config) -> Spec:
         matrix = MATRIX.fullmatch(path)
         if path in TABLES:
             rows, width = (Weight((size,), (axis,)) for size, axis in zip(weight.shape, weight.axes, strict=True))
-            typed[path] = Int8Table(weight, rows, width, width)
+            typed[path] = Int8Table(weight, rows, rows, width, width)
         elif matrix and own_parts.get(matrix["sublayer"]) is None:
             *stack, inputs, outputs = zip(weight.shape, weight.axes, strict=True)
-            typed[path] = Int8(_weight(*stack, outputs, inputs), _weight(*stack, outputs), passes)
+            by_output = _weight(*stack, outputs)
+            typed[path] = Int8(_weight(*stack, outputs, inputs), by_output, by_output, passes)
     return unflatten(typed)
 
 
@@ -55,6 +56,7 @@ def empty_like(target: Int8) -> Int8:
 def round_into(weight: Int8, place: tuple[int, ...], matrix: Float[np.ndarray, "I O"]) -> None:
     """`place` is the matrix's layer, and then its expert."""
     weight.values[place], weight.scale[place] = _round_rows(np.asarray(matrix, np.float32).T)
+    weight.totals[place] = weight.values[place].sum(-1)
 
 
 def round_table(table: Float[np.ndarray, "V D"]) -> Int8Table:
@@ -67,7 +69,7 @@ def round_table(table: Float[np.ndarray, "V D"]) -> Int8Table:
     for chunk in chunks:
         standard = (table[chunk].astype(np.float32) - centre) / np.where(spread > 0, spread, 1)
         values[chunk], scale[chunk] = _round_rows(standard)
-    return Int8Table(values, scale, centre, spread)
+    return Int8Table(values, scale, values.sum(-1).astype(np.float32), centre, spread)
 
 
 def round_like(target: Int8 | Int8Table, weight: np.ndarray) -> Int8 | Int8Table:

@@ -78,6 +78,7 @@ class Int8(TypedWeight):
 
     values: Any  # [...,O,I]
     scale: Any  # [...,O]
+    totals: Any  # [...,O]: the sum of each output's values
     passes: int = field(metadata={"static": True})  # on a CPU, activations get 8 bits for each. 0 leaves them whole
 
     @property
@@ -96,6 +97,7 @@ class Int8Table(TypedWeight):
 
     values: Any  # [V,D]
     scale: Any  # [V]
+    totals: Any  # [V]
     centre: Any  # [D]
     spread: Any  # [D]
 

@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 
 import transformer as tj
 from train import fit
+from transformer.kernels import unsigned
 from transformer.kernels.products import matmul
 from transformer.storage.placing import int8_targets, place
 from transformer.trees import flatten, unflatten
@@ -37,7 +38,7 @@ def rounded(params, config):
 
 
 def rounded_matrix(matrix, passes):
-    target = Int8(np.empty(matrix.T.shape, np.int8), np.empty(matrix.shape[1], np.float32), passes)
+    target = Int8(np.empty(matrix.T.shape, np.int8), *np.empty((2, matrix.shape[1]), np.float32), passes)
     return int8.round_like(target, matrix)
 
 
@@ -157,3 +158,14 @@ def test_gpt2_stays_close_to_float32():
     assert (np.exp(exact) * (exact - ours)).sum(-1).mean() < 0.01
     wide, narrow = (sum(leaf.nbytes for leaf in jax.tree.leaves(each.params)) for each in models)
     assert narrow < 0.26 * wide
+
+
+def test_both_kinds_of_integer_product_agree_and_a_large_batch_keeps_its_nan(monkeypatch):
+    weight, x = jax.device_put(rounded_matrix(normal(96, 40), 2)), normal(2, 300, 96, seed=1)
+    x[0, 0, 5] = np.nan
+    results = []
+    for has_vnni in (False, True):
+        monkeypatch.setattr(unsigned, "HAS_VNNI", has_vnni)
+        results.append(jax.jit(jax.vmap(lambda x: matmul(x, weight)))(x))
+    np.testing.assert_array_equal(*results)
+    assert np.isnan(results[0]).sum() == 40
