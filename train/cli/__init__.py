@@ -5,6 +5,7 @@ They import JAX inside `run`, so that `--help` and a mistyped flag answer at onc
 
 import argparse
 import errno
+import gc
 import importlib.metadata
 import io
 import logging
@@ -79,6 +80,13 @@ def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
     """When one write of a save fails, Orbax closes its event loop, and each write still on its way complains."""
     if str(report.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(report)
+
+
+def program() -> int:
+    """The command in a process of its own, which need not collect its garbage on the way out."""
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -1,5 +1,5 @@
 import sys
 
-from train.cli import main
+from train.cli import program
 
-sys.exit(main())
+sys.exit(program())

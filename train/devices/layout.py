@@ -20,6 +20,7 @@ from transformer.sharding import RULES, batch_sharding, count_slices, make_mesh
 from transformer.weights.spec import count_params
 
 REPLICATE_UP_TO = 2**28  # parameters; above this an accelerator run shards its weights by default
+BRIEF_STEP = 2**27  # parameters x tokens; in a smaller step, CPU devices wait for each other longer than they work
 TPU_LANES = 128  # the TPU compiler all-reduces a gradient whose shards are narrower, and that is twice the traffic
 SMALL_SHARE = 2**28  # parameters that any TPU chip can train, with room left for activations
 
@@ -104,7 +105,8 @@ def make_layout(
         mesh = make_mesh(**dataclasses.asdict(sizes), devices=devices)
     elif devices[0].platform == "cpu" and jax.process_count() == 1:
         usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
-        count = min(usable, key=lambda n: math.ceil(rows / n))
+        is_brief = count_params(config) * batch_size * config.max_len < BRIEF_STEP
+        count = 1 if is_brief else min(usable, key=lambda n: math.ceil(rows / n))
         # Cores share one memory bus, so each should update only its own part of the weights.
         fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL and not replicate else 1
         mesh = make_mesh(fsdp=fsdp, devices=devices[:count])
