@@ -72,7 +72,7 @@ def surface():
     yield from (
         flag
         for flag in _flags("transformer", make_parser()[0])
-        if not flag.startswith(("transformer train --m", "transformer plan --m"))
+        if not flag.startswith(("transformer train --m", "transformer plan --m", "transformer sweep --m"))
     )
 
 

@@ -60,6 +60,16 @@ def fit(
         val_batches=val_batches,
         validate=validate,
     )
+    return run_recipe(recipe, own, on_metrics)
+
+
+def run_recipe(
+    recipe: Recipe,
+    own: Own,
+    on_metrics: Callable[[Row], Any] | None = None,
+    on_ready: Callable[[Trainer], Any] = lambda trainer: None,
+) -> Run:
+    """`fit`. `on_ready` is called before the first step."""
     folder = None if recipe.out is None else run_folder_to_write(any_path(recipe.out))
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
@@ -69,10 +79,10 @@ def fit(
     with hosts.agreed_compilation_cache(), cost.advice_if_out_of_memory():
         trainer = Trainer(recipe, own, folder)
         with contextlib.nullcontext() if folder is None else RunWriter(folder, trainer).claim() as writer:
-            return _run(trainer, writer, Report(trainer, writer, on_metrics))
+            return _run(trainer, writer, Report(trainer, writer, on_metrics), on_ready)
 
 
-def _run(trainer: Trainer, writer: RunWriter | None, report: Report) -> Run:
+def _run(trainer: Trainer, writer: RunWriter | None, report: Report, on_ready: Callable[[Trainer], Any]) -> Run:
     step = 0 if writer is None else writer.saved_step
     make_state = writer.restore if writer is not None and step else trainer.new_state
     interrupted = None
@@ -83,6 +93,7 @@ def _run(trainer: Trainer, writer: RunWriter | None, report: Report) -> Run:
         batch = trainer.batch(step)
         report.say("Compiling the step.")
         trainer.prepare(make_state, batch)
+        on_ready(trainer)
         with hosts.stop_requests() as stop_request, report.progress(step), report.tracking():
             step, interrupted = _train(trainer, writer, report, step, batch, stop_request)
             if writer is not None:

@@ -71,7 +71,9 @@ class StepFunctions:
         platform = mesh.devices.flat[0].platform
         options = step_options(platform, mesh.size) | quick_options(platform, count_params(config), 1)
         jit = functools.partial(jax.jit, compiler_options=options)
-        self.init = functools.partial(jit(self._init, out_shardings=shardings, donate_argnums=1), self.seed)
+        once = options | quick_options(platform, count_params(config), 0)
+        init = jax.jit(self._init, out_shardings=shardings, donate_argnums=1, compiler_options=once)
+        self.init = functools.partial(init, self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
         self.score = jit(self.score_batch, out_shardings=self.replicated)
         self.predict = jit(self.predict_batch, out_shardings=self.replicated)

@@ -4,7 +4,7 @@ import collections
 import itertools
 import operator
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -72,6 +72,7 @@ class Trainer:
         self.frozen: Params | None = None
         self.queued: collections.deque[Any] = collections.deque()
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
+        self._validation_ready: Future[Any] | None = None
         is_remote = self.own.batches is None and any(map(is_url, self.recipe.data))
         self._ahead = Ahead(self._read_batch, self.recipe.steps) if is_remote else None
 
@@ -99,15 +100,26 @@ class Trainer:
 
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
         """Compile the step on a thread of its own while the state is made or read."""
-        lowered = self._lower(batch)
-        with ThreadPoolExecutor(1) as pool:
-            compiling = pool.submit(lowered.compile)
+        pool = ThreadPoolExecutor(1)
+        compiling = pool.submit(self._lower(batch).compile)
+        try:
             self.state, self.frozen = make_state()
             validate = self.functions.predict if self.objective.predicts else self.functions.score
             for val_batch in itertools.islice(self.data.validation(self.layout), 1):
-                # Its compilation, too, shares the wait.
-                jax.block_until_ready(validate(self.state["weights"], self.frozen, val_batch))
+                arguments = self.state["weights"], self.frozen, val_batch
+                if (
+                    self.has_idle_cores
+                ):  # it is traced now, so that a mistake shows, and compiled beside the first steps
+                    self._validation_ready = pool.submit(validate.lower(*arguments).compile)
+                else:
+                    jax.block_until_ready(validate(*arguments))
             self._keep(batch, compiling.result())
+        finally:
+            pool.shutdown(wait=False)
+
+    @property
+    def has_idle_cores(self) -> bool:
+        return self.mesh.size == 1 < jax.local_device_count() and jax.default_backend() == "cpu"
 
     def _lower(self, batch: Any) -> jax.stages.Lowered:
         functions = self.functions
@@ -135,6 +147,8 @@ class Trainer:
 
     def score(self, limit: int | None = None) -> dict[str, float]:
         """The "loss" and the metrics of the validation batches, or of `limit` rows. Empty if nothing counts."""
+        if self._validation_ready is not None:
+            self._validation_ready.result()
         if self.objective.predicts:
             predictions = self._predict(limit)
             return self.objective.judge(predictions) if predictions else {}

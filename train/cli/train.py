@@ -6,8 +6,9 @@ import os
 import shlex
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from train.cli import options
 from train.recipe.reading import find_recipe
@@ -17,6 +18,7 @@ from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from train.run.result import Run
+    from train.trainer import Trainer
     from transformer.model import Model
     from transformer.text.tokenizer import Tokenizer
 
@@ -38,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
     import jax
 
-    from train.loop import fit
+    from train.loop import run_recipe
+    from train.objectives.own import Own
     from train.process import set_up
     from transformer.runtime import join_processes
     from transformer.storage.files import any_path
@@ -49,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         join_processes(args.coordinator, args.num_processes, args.process_id)
     recipe = options.with_parts(args, recipe, part_names)
     try:
-        result = fit(recipe)
+        result = run_recipe(recipe, Own(), on_ready=_rehearse_sample)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if jax.process_count() == 1 or not any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
             raise
@@ -100,13 +103,32 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
         return f"trace {out} {shlex.quote(prompt)}"
     if sample:
         opening = _readable(tokenizer, *asked, "The" if recipe.init else "\n", " ")
-        settings: dict[str, Any] = dict(temperature=0.8, top_k=40, seed=recipe.seed, slide=True)
-        model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
-        (completion,) = model.generate(opening, max_new_tokens=64 if recipe.init else 400, **settings)
-        show(f"\nSample:\n{(opening + completion.text).strip()}\n")
+        text = _sample(model, opening, 64 if recipe.init else 400, recipe.seed)
+        show(f"\nSample:\n{(opening + text).strip()}\n")
     if "chat_template" in tokenizer.settings:
         return f"chat {out}"
     return f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
+
+
+def _sample(model: "Model", opening: str | list[int], count: int, seed: int) -> str:
+    model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
+    return model.generate([opening], max_new_tokens=count, temperature=0.8, top_k=40, seed=seed, slide=True)[0].text
+
+
+def _rehearse_sample(trainer: "Trainer") -> None:
+    """Compiling the closing sample is a tenth of a very small run, so an idle core does it meanwhile."""
+    import jax
+
+    from transformer.runtime import TINY_MODEL
+    from transformer.weights.spec import count_params
+
+    config, is_new = trainer.config, trainer.recipe.init is None
+    writes = config.causal and config.has_head and not config.encoder_layers and trainer.initial.tokenizer is not None
+    if trainer.has_idle_cores and is_new and writes and count_params(config) < TINY_MODEL:
+        copy = jax.tree.map(lambda x: jax.device_put(jax.device_get(x).copy(), x.sharding), trainer.weights()[0])
+        pool = ThreadPoolExecutor(1)
+        pool.submit(_sample, trainer.model(copy), [0], config.max_len + 1, 0)  # the real one reports any fault
+        pool.shutdown(wait=False)
 
 
 def _show_pair(model: "Model", source: str) -> None:
