@@ -76,3 +76,9 @@ def cli(capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def splits_tiny_steps(monkeypatch):
+    """The default mesh is then that of a real model, with filler rows."""
+    monkeypatch.setattr("train.devices.layout.BRIEF_STEP", 0)

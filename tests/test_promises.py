@@ -112,6 +112,16 @@ def test_an_unknown_version_is_refused_by_name(stored, cli, file):
     assert (folder / "run/checkpoints/3").is_dir()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["version-3", "version-4"])
+def test_lora_runs_with_frozen_and_int8_weights_load_and_resume(name, tmp_path, cli):
+    shutil.unpack_archive(FROZEN / "lora.tar.gz", tmp_path, filter="data")
+    expected, model = json.loads((tmp_path / "expected.json").read_text())[name], tj.load(tmp_path / name)
+    close(tj.forward(model.params, [[1, 2, 3]], model.config).logits[0, -1, :16], np.array(expected["logits"]), 2e-4)
+    assert "Resuming from step 3" in cli("train", tmp_path / name, "--data", tmp_path / "text.txt").err
+    close([row["loss"] for row in metrics(tmp_path / name)], expected["losses"], 1e-4)
+
+
 # Two runs that the first release stopped at step 3 of 6, with their data and its token cache. Today's rules would
 # tokenise the pairs otherwise, read each file of `corpus` otherwise, and leave its validation file out.
 RUNS = {

@@ -141,6 +141,7 @@ def held_out(data):
     return {"book": book[int(len(book) * 0.9) :], "notes": notes[int(len(notes) * 0.9) :]}
 
 
+@pytest.mark.slow
 def test_the_command_reports_each_source_and_resumes(data, tmp_path, cli):
     out = tmp_path / "run"
     words = ["train", *FLAGS, "--data", data / "book", data / "notes", "--out", out, "--steps", 5, "--eval-batches", 1]

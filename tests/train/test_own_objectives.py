@@ -213,6 +213,7 @@ def test_a_parts_loss_is_trained_on_and_logged_and_left_out_of_validation(way, t
     close(run.val_loss, jax.jit(terms)(run.model.params)[1][0])
 
 
+@pytest.mark.usefixtures("splits_tiny_steps")
 def test_a_parts_loss_meets_no_filler_rows_and_takes_no_name_of_ours(corpus):
     quiet = tj.Part("quiet", tj.FEED_FORWARD.weights, tj.FEED_FORWARD.apply)
     for part, fillers in ((quiet, True), (penalised("size"), False)):

@@ -120,6 +120,7 @@ def test_fine_tuning_t5_begins_at_the_loss_of_transformers(tmp_path, one_device)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("splits_tiny_steps")
 def test_lora_adapts_the_encoder_and_the_cross_attention(base, data):
     run = fit(tuning(base, data, lora_rank=2).replace(batch_size=11))  # with filler rows
     before = flatten(tj.load(base).params)

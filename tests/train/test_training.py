@@ -85,6 +85,7 @@ def test_the_command_trains_saves_and_generates(cli, corpus, tmp_path):
     assert "Already finished" in cli("train", moved).err and metrics(moved) == rows
 
 
+@pytest.mark.usefixtures("splits_tiny_steps")
 def test_an_interrupted_run_resumes_bit_for_bit_and_compiles_its_step_once(tmp_path):
     (data := tmp_path / "short.txt").write_text(prose(25))  # an epoch is under 20 steps
     settings = recipe(data, steps=20, model={"dropout": 0.2}, eval_every=5, micro_batches=2, batch_size=4)
@@ -191,7 +192,11 @@ def test_schedules():
 
 
 @pytest.mark.parametrize(("cores", "batch", "used"), [(2, 7, 2), (8, 12, 6), (3, 16, 3), (8, 1, 1), (5, 13, 5)])
-def test_any_batch_size_spreads_over_any_number_of_cores(cores, batch, used):
+def test_any_batch_size_spreads_over_any_number_of_cores(cores, batch, used, monkeypatch):
+    assert (
+        make_layout(MeshSizes(), batch, 1, SMALL, jax.devices()[:cores]).mesh.size == 1
+    )  # so small a step stays whole
+    monkeypatch.setattr("train.devices.layout.BRIEF_STEP", 0)
     layout = make_layout(MeshSizes(), batch, 1, SMALL, jax.devices()[:cores])
     assert layout.mesh.size == used and layout.rows[layout.rows >= 0].tolist() == list(range(batch))
 
@@ -280,6 +285,7 @@ def test_a_different_run_is_refused_with_the_difference_and_a_longer_one_is_not(
     assert [row["step"] for row in metrics(out)] == [*range(1, 9)]
 
 
+@pytest.mark.slow
 def test_compare_groups_seeds(cli, corpus, tmp_path):
     runs = [
         fit(recipe(corpus, out=tmp_path / f"run{n}", seed=seed, steps=steps))

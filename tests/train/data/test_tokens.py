@@ -107,7 +107,7 @@ def test_ready_token_files(tmp_path):
         Trainer(recipe(tmp_path, model={"vocab_size": 50}))
     (tmp_path / "b.BIN").write_bytes(header.tobytes() + ids[:60].tobytes())
     np.save(tmp_path / "c.npy", np.array([{}], object))
-    for name, message in (("b.BIN", "counts 100 tokens, and it holds 60"), ("c.npy", "not a whole .npy")):
+    for name, message in (("b.BIN", "counts 100 tokens, and it holds 60"), ("c.npy", "integer ids, but holds object")):
         with pytest.raises(UserError, match=message):
             read_token_files([tmp_path / name])
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from helpers import byte_model, close, prose, recipe
@@ -135,6 +136,7 @@ def test_a_lengthened_run_resumes_and_loads_with_its_context(documents, tmp_path
     assert (config.max_len, config.rope_factor, config.rope_original_len) == (128, 2, 64)
 
 
+@pytest.mark.slow
 def test_a_model_that_trained_on_a_mesh_generates_off_it(documents):
     model = fit(recipe(documents, steps=2, batch_size=8, model={"num_experts": 4}, mesh={"expert": 4})).model
     on_host = tj.Model(jax.device_get(model.params), model.config, model.tokenizer)

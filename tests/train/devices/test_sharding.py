@@ -40,6 +40,7 @@ def test_every_mesh_gives_the_one_device_loss(corpus, optimizer, dropout):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("splits_tiny_steps")
 def test_filler_rows_count_for_nothing(corpus):
     settings = recipe(corpus, batch_size=11, model={"dropout": 0.1})
     assert (Trainer(settings).layout.rows < 0).any()

@@ -81,6 +81,7 @@ def test_a_fine_tune_resumes_whatever_became_of_its_init(corpus, tmp_path, rank,
     assert resumes("again", moved)
 
 
+@pytest.mark.slow
 def test_a_version_1_fine_tune_resumes_without_its_init_and_without_a_notice(cli, tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).parents[2] / "frozen/version-1.tar.gz", tmp_path)
     monkeypatch.chdir(tmp_path)
