@@ -17,6 +17,7 @@ from transformer.errors import UserError
 
 # XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows whole batches.
 CPU_BATCH_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # jax 0.10 would drop them before it fuses
 TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
@@ -93,13 +94,14 @@ def use_compilation_cache() -> None:
 @functools.cache
 def batch_options(device_platform: str, int8: bool = False) -> dict[str, Any]:
     """Compiler options for whole batches. They are experimental, so a version that lacks them gets none."""
-    if device_platform != "cpu" or int8:  # only YNNPACK has fast int8 products
+    if device_platform != "cpu":
         return {}
+    options = KEEP_BARRIERS if int8 else KEEP_BARRIERS | CPU_BATCH_OPTIONS  # only YNNPACK has fast int8 products
     try:
-        jax.jit(lambda: 0, compiler_options=CPU_BATCH_OPTIONS).lower().compile()
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
         return {}
-    return CPU_BATCH_OPTIONS
+    return options
 
 
 def step_options(device_platform: str, devices: int) -> dict[str, Any]:

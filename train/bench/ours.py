@@ -20,7 +20,7 @@ from train.recipe.schema import Recipe
 from train.start.parts import with_parts
 from train.trainer import Trainer
 from transformer import Config, Model, feed_forward, forward, init_params, layer_params, load, use_all_cores
-from transformer.runtime import batch_options, use_compilation_cache
+from transformer.runtime import batch_options, keep_freed_memory, use_compilation_cache
 from transformer.trees import flatten
 from transformer.weights.spec import count_spec, model_spec
 
@@ -106,6 +106,7 @@ def classify(data: list[str], folder: str) -> Workload:
 
 def feed_forward_layer(dense: bool) -> Workload:
     """One layer's forward and backward pass: with experts, or with the dense network of their active size."""
+    keep_freed_memory()  # as the trainer does for a step of this size
     facts, config = _start(), shapes.EXPERTS.replace(num_layers=1)
     units = config.experts_per_token * config.ff_size
     if dense:

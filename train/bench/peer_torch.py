@@ -136,8 +136,8 @@ def train(shape: str, folder: str, compiled: bool, flex: bool = False) -> Worklo
     return Workload(repeated(step, float), losses)
 
 
-def classify(folder: str) -> Workload:
-    """The step of transformers' Trainer, without its bookkeeping. Each batch is padded only to its longest text."""
+def classify(folder: str, trim: bool) -> Workload:
+    """The step of transformers' Trainer, without its bookkeeping. `trim` pads each batch only to its longest text."""
     import transformers
 
     torch.set_num_threads(usable_cores())
@@ -145,7 +145,7 @@ def classify(folder: str) -> Workload:
     model = transformers.AutoModelForSequenceClassification.from_pretrained(Path(folder, "model")).to(device)
     batches = []
     for batch in unflatten(np.load(Path(folder, "batches.npz"))).values():
-        rows, width = batch["mask"].any(1), batch["mask"].sum(1).max()
+        rows, width = batch["mask"].any(1), batch["mask"].sum(1).max() if trim else None
         inputs = {"input_ids": batch["tokens"][rows, :width], "attention_mask": batch["mask"][rows, :width]}
         inputs["labels"] = batch["labels"][rows]
         batches.append({name: torch.tensor(x, dtype=torch.long, device=device) for name, x in inputs.items()})

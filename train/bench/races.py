@@ -71,7 +71,8 @@ def classify(data: list[str], peers: bool, rounds: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         contenders: dict[str, Contender] = {OURS: ("ours:classify", {"data": data, "folder": folder})}
         if peers and installed("torch", "transformers"):
-            contenders["transformers"] = ("peer_torch:classify", {"folder": folder})
+            for name, trim in (("transformers", False), ("transformers, least padding", True)):
+                contenders[name] = ("peer_torch:classify", {"folder": folder, "trim": trim})
         return _race(f"classify, {shapes.TUNED_BATCHES} steps", contenders, {"unit": "flops"}, 2e-2, rounds)
 
 

@@ -8,9 +8,9 @@ from jaxtyping import Int
 from train.data.windows import scramble
 
 POOL = 50  # batches whose examples are sorted by length together
-MOST_WIDTHS = 6
+MOST_WIDTHS = 4
 # Another width must spare this many tokens of an epoch, and this share of them, to be worth compiling.
-LEAST_SAVING, LEAST_SHARE = 6000, 0.025
+LEAST_SAVING, LEAST_SHARE = 15_000, 0.05
 FINEST_STEPS = 32  # between a width and its double
 
 

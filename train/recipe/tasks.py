@@ -31,7 +31,7 @@ USUAL = {
 OBJECTIVE_OF_HEAD = dict.fromkeys(SEQUENCE_HEADS, "classify") | {"tagger": "tag", "span": "span"}
 NARROW = 384
 LORA_FACTOR, HIGHEST_RATE = 10, 1e-3
-MOST_EPOCHS, MOST_STEPS = 30, 800  # unless asked for: a first try should end in minutes
+MOST_EPOCHS, MOST_STEPS = 30, 400  # unless asked for: a first try should end in minutes
 VALIDATIONS = 5
 
 

@@ -8,6 +8,7 @@ from transformer.functional.call import Call, run_part
 from transformer.functional.cross import cross_attention
 from transformer.functional.experts import EXPERTS
 from transformer.functional.layers import ACTIVATIONS, Hidden, linear, norm
+from transformer.kernels.elementwise import held
 from transformer.parts import Params, Part
 from transformer.sharding import constrain
 from transformer.weights.spec import attention_spec, feed_forward_spec
@@ -34,7 +35,7 @@ def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -
         update = norm(params[f"{name}_out_norm"], update, config)
     update = call.dropout(f"{name}_out", call.tap(f"{name}_out", update))
     x = constrain(x + update, "batch", "length")
-    return norm(norm_weights, x, config) if norm_last else x
+    return norm(norm_weights, held(x), config) if norm_last else x
 
 
 def two_layer_network(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:

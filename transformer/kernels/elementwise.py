@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from transformer.devices import chip_of
+
 
 @jax.custom_jvp
 def softmax(scores: Float[Array, "*batch S"]) -> Float[Array, "*batch S"]:
@@ -39,3 +41,8 @@ def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     wide = x.astype(jnp.float32)
     slope = _normal_cdf(wide) + wide * jnp.exp(-0.5 * wide * wide) * (1 / math.sqrt(2 * math.pi))
     return gelu(x), dx * slope.astype(x.dtype)
+
+
+def held(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """x, computed once. On a CPU, XLA would repeat a stream's cheap steps since the first layer in each reader."""
+    return jax.lax.optimization_barrier(x) if chip_of(x).platform == "cpu" else x

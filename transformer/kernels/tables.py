@@ -18,6 +18,7 @@ from transformer.kernels.shares import Shares, shares_of
 from transformer.sharding import constrain, splitting
 from transformer.weights.typed import Int8, Int8Table, PaddedTable, Transposed
 
+LARGE_TABLE = 4  # rows for each token that is looked up
 GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabulary is odd
 
 
@@ -76,7 +77,11 @@ def _take_rows(table: Float[Array, "N D"], ids: Int[Array, "B T"], rows: str | N
     """table[ids], with ids clipped. Between devices, the table travels in `dtype`."""
     take = functools.partial(jnp.take, axis=0, mode="clip")
     shares = shares_of(table, *ids.shape)
-    if chip_of(table).platform == "cpu" or shares.count == 1 or splitting(table, "embed")[1] == 1:
+    on_cpu = chip_of(table).platform == "cpu"
+    if on_cpu and splitting(table, "embed")[1] > 1 and len(table) > LARGE_TABLE * ids.size:
+        # Each device reads its columns for all the tokens, so that those travel and not the table.
+        return constrain(take(table, constrain(ids)), None, None, "embed")
+    if on_cpu or shares.count == 1 or splitting(table, "embed")[1] == 1:
         return take(constrain(table, rows), ids)
     tables = copy_for_shares(table.astype(dtype), shares, rows)
     tables = tables.astype(jnp.float32)  # a common token's gradient is a long sum
