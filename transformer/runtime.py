@@ -15,7 +15,8 @@ import platformdirs
 
 from transformer.errors import UserError
 
-# XLA's default hands CPU products and sums to YNNPACK. That suits decoding, but slows whole batches.
+# XLA's default hands CPU products and sums to YNNPACK. That suits decoding, int8 and one device with
+# all the cores, but slows whole batches on a device for each core.
 CPU_BATCH_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # jax 0.10 would drop them before it fuses
 TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
@@ -92,11 +93,11 @@ def use_compilation_cache() -> None:
 
 
 @functools.cache
-def batch_options(device_platform: str, int8: bool = False) -> dict[str, Any]:
+def batch_options(device_platform: str, ynnpack: bool = False) -> dict[str, Any]:
     """Compiler options for whole batches. They are experimental, so a version that lacks them gets none."""
     if device_platform != "cpu":
         return {}
-    options = KEEP_BARRIERS if int8 else KEEP_BARRIERS | CPU_BATCH_OPTIONS  # only YNNPACK has fast int8 products
+    options = KEEP_BARRIERS if ynnpack else KEEP_BARRIERS | CPU_BATCH_OPTIONS
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -107,7 +108,7 @@ def batch_options(device_platform: str, int8: bool = False) -> dict[str, Any]:
 def step_options(device_platform: str, devices: int) -> dict[str, Any]:
     """Compiler options for a training step. A flag in XLA_FLAGS has the last word."""
     if device_platform != "gpu":
-        return batch_options(device_platform)
+        return batch_options(device_platform, ynnpack=devices == 1)
     # As NVIDIA sets them for its language models: cuBLAS for products, and collectives beside the arithmetic.
     options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_latency_hiding_scheduler": devices > 1}
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}

@@ -21,6 +21,7 @@ from transformer.weights.spec import count_params
 
 REPLICATE_UP_TO = 2**28  # parameters; above this an accelerator run shards its weights by default
 BRIEF_STEP = 2**27  # parameters x tokens; in a smaller step, CPU devices wait for each other longer than they work
+LARGE_ON_CPU, FEW_CORES = 2**23, 4  # parameters, and cores
 TPU_LANES = 128  # the TPU compiler all-reduces a gradient whose shards are narrower, and that is twice the traffic
 SMALL_SHARE = 2**28  # parameters that any TPU chip can train, with room left for activations
 
@@ -74,6 +75,13 @@ def _default_fsdp(config: Config, devices: Sequence[Any]) -> int:
     return next((n for n in splits if n >= fast and parameters / n <= SMALL_SHARE), most)
 
 
+def _suits_one_device(config: Config, batch_size: int, cores: int) -> bool:
+    """On a CPU. Large products keep a few cores busy by themselves, and large weights are costly to pass around."""
+    parameters = count_params(config)
+    is_brief = parameters * batch_size * config.max_len < BRIEF_STEP
+    return is_brief or (parameters >= LARGE_ON_CPU and cores <= FEW_CORES)
+
+
 def batch_ways(mesh: Mesh) -> int:
     return math.prod(mesh.shape.get(name, 1) for name in RULES["batch"])
 
@@ -105,8 +113,9 @@ def make_layout(
         mesh = make_mesh(**dataclasses.asdict(sizes), devices=devices)
     elif devices[0].platform == "cpu" and jax.process_count() == 1:
         usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
-        is_brief = count_params(config) * batch_size * config.max_len < BRIEF_STEP
-        count = 1 if is_brief else min(usable, key=lambda n: math.ceil(rows / n))
+        count = (
+            1 if _suits_one_device(config, batch_size, len(devices)) else min(usable, key=lambda n: math.ceil(rows / n))
+        )
         # Cores share one memory bus, so each should update only its own part of the weights.
         fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL and not replicate else 1
         mesh = make_mesh(fsdp=fsdp, devices=devices[:count])
