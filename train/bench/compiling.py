@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import multiprocessing
 import statistics
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from train.bench.harness import OURS, Worker, installed
@@ -19,22 +21,33 @@ STAGES = ("trace", "lower", "compile", "first_call")
 PEER = "torch.compile"
 
 
-def _process(function: str, given: dict[str, Any], cache: str) -> dict[str, Any]:
+def _in_fresh_process(given: dict[str, Any], cache: str) -> dict[str, Any]:
+    """It is forked from one that has done the imports and nothing else, which saves seconds each time."""
+    from train.bench import stages
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([stages.__name__])
+    with ProcessPoolExecutor(1, context, stages.isolate, (cache,)) as pool:
+        return pool.submit(stages.measure, **given).result()
+
+
+def _in_peer_process(given: dict[str, Any], cache: str) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        folders = dict.fromkeys(("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
-        worker = Worker(given["program"], (function, given), stack, folders)
+        worker = Worker(PEER, ("peer_compiling:measure", given), stack, {"TORCHINDUCTOR_CACHE_DIR": cache})
         worker.wait_until_ready()
         return worker.facts
 
 
-def _measure(function: str, given: dict[str, Any], rounds: int, in_full: bool) -> dict[str, Any]:
+def _measure(
+    process: Callable[..., dict[str, Any]], given: dict[str, Any], rounds: int, in_full: bool
+) -> dict[str, Any]:
     """Medians from a cold process. `in_full` adds the call without jit, and a second process with the first's cache."""
     found = []
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
-            facts = _process(function, given | {"steps": True, "eager": in_full}, cache)
+            facts = process(given | {"steps": True, "eager": in_full and given["program"] != DECODING}, cache)
             if in_full:
-                warm = _process(function, given | {"steps": False, "eager": False}, cache)
+                warm = process(given | {"steps": False, "eager": False}, cache)
                 facts |= {f"cached_{stage}": warm[stage] for stage in STAGES if stage in warm}
         found.append(facts)
     timed = (key for key, value in found[0].items() if isinstance(value, float))
@@ -67,7 +80,7 @@ def _peer_rows(ours: dict[str, dict[str, Any]], rounds: int) -> Iterator[Row]:
     for program, facts in ours.items():
         given = {"program": program} | {key: facts[key] for key in ("config", "rows", "length")}
         try:
-            yield _row(program, PEER, _measure("peer_compiling:measure", given, rounds, in_full=True))
+            yield _row(program, PEER, _measure(_in_peer_process, given, rounds, in_full=True))
         except UserError as error:
             warnings.warn(f"Leaving out {PEER}. {error}", stacklevel=2)
             return
@@ -86,7 +99,7 @@ def measure_all(
     given = {"source": source, "is_recipe": _is_recipe(source), "data": data, "parts": parts}
 
     def measure(program: str, **changes: Any) -> dict[str, Any]:
-        return _measure("stages:measure", given | {"program": program, "changes": changes}, rounds, not changes)
+        return _measure(_in_fresh_process, given | {"program": program, "changes": changes}, rounds, not changes)
 
     programs = [TRAINING, FORWARD, DECODING] if given["is_recipe"] else [FORWARD, DECODING]
     main, whole = programs[0], dict[str, dict[str, Any]]()

@@ -1,6 +1,10 @@
 """One program's compilation, stage by stage. It runs in a fresh process, so that nothing is warm by accident."""
 
 import functools
+import math
+import os
+import signal
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +12,6 @@ import jax
 import numpy as np
 
 from train.bench import shapes
-from train.bench.worker import Workload
 from train.objectives.own import Own
 from train.process import set_up
 from train.recipe.parts import read_parts
@@ -91,7 +94,15 @@ def _open(source: str, is_recipe: bool, changes: dict[str, Any], data: list[str]
     return recipe, config, (recipe.batch_size, length)
 
 
-def measure(program: str, steps: bool, eager: bool, **given: Any) -> Workload:
+def isolate(cache: str) -> None:
+    """This process gets that compilation cache, prints no result of its own, and ends silently at a Ctrl-C."""
+    jax.config.update("jax_compilation_cache_dir", cache)
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def measure(program: str, steps: bool, eager: bool, **given: Any) -> dict[str, Any]:
     recipe, config, (rows, length) = _open(**given)
     ids = np.random.default_rng(0).integers(config.vocab_size or 1, size=(rows, length), dtype=np.int32)
     subject = _training_step(recipe, ids) if program == shapes.TRAINING else _inference(program, config, ids)
@@ -114,9 +125,10 @@ def measure(program: str, steps: bool, eager: bool, **given: Any) -> Workload:
     has_room = config.max_len >= shapes.PROMPT_TOKENS + shapes.COMPILED_TOKENS
     facts |= {"config": to_record(config), "decodes": config.causal and config.has_head and has_room}
     if steps:
-        facts["step"] = median_seconds(functools.partial(call, compiled), 5)
+        facts["step"] = median_seconds(functools.partial(call, compiled), min(max(5, int(2 / first_call)), 15))
     if eager:  # on one device, as code without jit runs
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)  # for its hundreds of programs
         arguments = jax.device_put(jax.device_get(arguments))
         with jax.disable_jit():
             facts["eager"] = median_seconds(functools.partial(call, subject.plain), 3)
-    return Workload(lambda count: None, facts=facts)
+    return facts

@@ -22,8 +22,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_subparsers(dest="suite", metavar="SUITE", required=True)
     compiling = group.add_parser("compile", help="each stage of compiling, and what it gains")
     compiling.add_argument("source", nargs="?", default="shakespeare-baseline", metavar="RECIPE|MODEL")
-    text = "time these numbers of layers as a loop and as a scan; default: 1 4 12; with no number, none"
-    compiling.add_argument("--depths", nargs="*", type=_count, default=[1, 4, 12], metavar="N", help=text)
+    text = "time these numbers of layers as a loop and as a scan; default: 4 12; with no number, none"
+    compiling.add_argument("--depths", nargs="*", type=_count, default=[4, 12], metavar="N", help=text)
     compiling.add_argument("--lengths", nargs="*", type=_count, default=[], metavar="N", help="also time these lengths")
     training = group.add_parser("train", help="the training step")
     training.add_argument("--shape", nargs="+", choices=[*SHAPES, *OTHER_SHAPES], help="default: small")
