@@ -119,7 +119,7 @@ def measure(program: str, steps: bool, eager: bool, **given: Any) -> dict[str, A
     lowered, lower = timed(traced.lower)
     compiled, compile_ = timed(lowered.compile)
     _, first_call = timed(call, compiled)
-    facts = {"trace": trace, "lower": lower, "compile": compile_, "first_call": first_call}
+    facts: dict[str, Any] = {"trace": trace, "lower": lower, "compile": compile_, "first_call": first_call}
     facts |= {"peak_bytes": program_bytes(compiled), "device": jax.devices()[0].device_kind}
     facts |= {"layers": config.num_layers, "length": length, "rows": rows, "scan": uses_scan(config)}
     has_room = config.max_len >= shapes.PROMPT_TOKENS + shapes.COMPILED_TOKENS

@@ -50,7 +50,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _note_idle_flags(args: argparse.Namespace) -> None:
-    idle = {}
+    idle: dict[str, str] = {}
     if args.suite == "train" and args.whole:
         idle |= {f"--{name}": "--whole times a recipe's command" for name in ("shape", "profile") if vars(args)[name]}
     elif args.suite == "train":

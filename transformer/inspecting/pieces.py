@@ -19,7 +19,7 @@ def piece_reader(tokenizer: Tokenizer) -> Callable[[int], str]:
         text = tokenizer.backend.decode([number], skip_special_tokens=False)
         if REPLACEMENT not in text:
             return text or f"<{number}>"
-        name = tokenizer.backend.id_to_token(number)
+        name = tokenizer.backend.id_to_token(number) or text
         if BYTE_TOKEN.fullmatch(name) or not set(name) <= BYTE_OF.keys():
             return name
         text = bytes(BYTE_OF[letter] for letter in name).decode(errors="surrogateescape")

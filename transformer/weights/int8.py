@@ -62,7 +62,7 @@ def round_into(weight: Int8, place: tuple[int, ...], matrix: Float[np.ndarray, "
 def round_table(table: Float[np.ndarray, "V D"]) -> Int8Table:
     """Each column is standardised first. GPT-2's nearly constant ones meet activations of 200, and would cost it 4%."""
     chunks = [slice(start, start + CHUNK) for start in range(0, len(table), CHUNK)]
-    centre = (sum(table[chunk].sum(0, dtype=np.float64) for chunk in chunks) / len(table)).astype(np.float32)
+    centre = table.mean(0, dtype=np.float64).astype(np.float32)
     squares = sum(np.square(table[chunk].astype(np.float32) - centre).sum(0) for chunk in chunks)
     spread = np.sqrt(squares / len(table), dtype=np.float32)
     values, scale = np.empty(table.shape, np.int8), np.empty(len(table), np.float32)
