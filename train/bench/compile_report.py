@@ -135,6 +135,6 @@ def plot(rows: Sequence[Row], source: str, machine: Row, path: Path) -> None:
         for panel in panels[count:]:
             panel.remove()
         subject = (
-            f"the {first['work']} of {Path(source).name} ({first['layers']} layers, {first['length']} tokens a row)"
+            f"the {first['work']} of {Path(source).name} (depth {first['layers']}, {first['length']} tokens a row)"
         )
         panels[0].figure.suptitle(f"Compiling {subject}\n{describe_machine(machine, first['device'])}")

@@ -50,7 +50,8 @@ class Report:
         weights = f"{count_params(config):,} parameters"
         if trainer.recipe.lora_rank:
             kind = "adapter and head" if "head" in trained else "adapter"
-            weights += f", of which {count_spec(trained):,} {kind} weights train"
+            weights += " in int8" if trainer.recipe.quantize == "int8" else ""
+            weights += f", and {count_spec(trained):,} {kind} weights train"
         if extra:
             weights += f", and {count_spec(extra):,} extra weights"
         layers = "1 layer" if config.num_layers == 1 else f"{config.num_layers} layers"

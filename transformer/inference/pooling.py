@@ -44,7 +44,9 @@ def pool_hidden(
     hidden = hidden.astype(jnp.float32)
     pooled = real & (real.cumsum(1) > skip)
     if mode == "max":
-        vectors = jnp.where(pooled[..., None], hidden, -jnp.inf).max(1)
+        # By index: max's own derivative tests for equality with a value that XLA may compute twice, and round apart.
+        places = jnp.where(pooled[..., None], hidden, -jnp.inf).argmax(1, keepdims=True)
+        vectors = jnp.take_along_axis(hidden, places, 1)[:, 0]
     else:
         vectors = pool_tokens(hidden, pooled, "first" if mode == "cls" else mode)
     if normalize:

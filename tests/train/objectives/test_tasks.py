@@ -159,13 +159,13 @@ def stop(row):
 @pytest.mark.parametrize(("objective", "lora_rank"), [("classify", 0), ("tag", 2), ("span", 0), ("contrastive", 2)])
 def test_a_run_learns_resumes_and_is_scored_as_eval_scores(recipe_for, objective, lora_rank, tmp_path, cli):
     records = RECORDS[objective](96)
-    settings = dict(steps=60, batch_size=16, lora_rank=lora_rank, log_every=3, eval_every=30, checkpoint_every=30)
+    settings = dict(steps=60, batch_size=16, lora_rank=lora_rank, log_every=3, eval_every=30)
     recipe = recipe_for(objective, records[::2], records[1::2], optimizer={"learning_rate": 1e-2}, **settings)
-    recipe = recipe.replace(model={"dropout": 0.02}, mesh={"data": 1})
+    recipe = recipe.replace(model={"dropout": 0.02})
     unbroken, out = fit(recipe), tmp_path / "run"
     assert unbroken.metrics[-1]["loss"] < 0.5 * unbroken.metrics[0]["loss"]
     fit(recipe.replace(out=out), on_metrics=stop)
-    resumed = fit(Recipe.load(out))
+    resumed = fit(Recipe.load(out, out=out))
     assert same_bits(resumed.model.params, unbroken.model.params)
     assert losses(resumed.metrics) == losses(unbroken.metrics)
     assert json.loads((out / "run.json").read_text())["best_by"] == BEST_BY[objective]
@@ -183,10 +183,10 @@ def test_a_run_learns_resumes_and_is_scored_as_eval_scores(recipe_for, objective
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", RECORDS)
 def test_meshes_and_micro_batches_give_the_one_device_gradient(recipe_for, objective):
-    """Eleven records leave fillers in the batch."""
+    """Eleven records leave fillers in the batch. So small a model has one device by default."""
     recipe = recipe_for(objective, RECORDS[objective](11), val_fraction=0, batch_size=16, model={"dropout": 0.0})
     results = []
-    for changes in ({"mesh": {"data": 1}}, {"mesh": dict(data=2, fsdp=2, tensor=2), "micro_batches": 2}):
+    for changes in ({}, {"mesh": dict(data=2, fsdp=2, tensor=2), "micro_batches": 2}):
         trainer = Trainer(recipe.replace(**changes))
         state, frozen = trainer.new_state()
         gradient = jax.jit(trainer.functions.gradient)

@@ -74,7 +74,7 @@ def test_a_fine_tune_resumes_whatever_became_of_its_init(corpus, tmp_path, rank,
     with pytest.warns(UserWarning, match="has changed since this run began"):
         assert resumes("changed", base)
 
-    for file in (tmp_path / "stopped/checkpoints").glob("*/params/*.ocdbt"):
+    for file in (tmp_path / "stopped/checkpoints").glob("*/*/*.ocdbt"):
         file.write_bytes(b"damaged")
     with pytest.raises(tj.UserError, match="no longer the model"):
         resumes("lost", base)

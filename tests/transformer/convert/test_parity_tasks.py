@@ -6,7 +6,7 @@ import tokenizers
 from folders import edit_json, read_json
 from helpers import byte_model, close, random_tokens, same_bits, unoptimised
 from jax.random import key
-from test_parity_families import GEMMA, MODERN, T5, save_random
+from test_parity_families import EXPERTS, GEMMA, MODERN, T5, save_random
 from test_parity_hf import GROUPED, SIZES
 from tiny_tokenizers import BYTE_LEVEL, WORDPIECE
 
@@ -29,6 +29,8 @@ BODIES |= {
     "gpt2": dict(vocab_size=50, n_embd=32, n_layer=1, n_head=4, n_positions=64, pad_token_id=1),
     "gemma2": GEMMA | ONE_LAYER | dict(final_logit_softcapping=0.5),  # which a classifier does not apply
     "gemma3_text": GEMMA | ONE_LAYER,
+    "mixtral": EXPERTS | ONE_LAYER | dict(num_local_experts=4),
+    "qwen3_moe": EXPERTS | ONE_LAYER | dict(num_experts=4, moe_intermediate_size=8),
 }
 NAMES = ("no", "maybe", "yes")
 CASES = [(name, task, {}) for name, family in FAMILIES.items() for task in family.tasks]

@@ -196,7 +196,6 @@ const tokenButtons = data.pieces.map((piece, token) => {
   button.onkeydown = (event) => {
     const from = view.token;
     const next = { ArrowLeft: from - 1, ArrowUp: from - 1, ArrowRight: from + 1, ArrowDown: from + 1, Home: 0, End: length - 1 }[event.key];
-    if (event.key === "Escape") isHeld = false;
     if (next === undefined || event.altKey || event.metaKey) return; // those go back and forward
     event.preventDefault();
     tokenButtons[next]?.focus({ preventScroll: true });
@@ -235,6 +234,11 @@ choose({});
 reveal(tokenButtons[view.token]);
 addEventListener("pageshow", () => choose({})); // by then a browser has put its own idea of the menus back
 byId("tokens").onmouseleave = remember;
+addEventListener("keydown", ({ key }) => {
+  if (key !== "Escape") return;
+  isHeld = false;
+  remember();
+});
 // Whatever gets the focus must stop below the controls.
 const controls = document.querySelector("nav");
 document.querySelector("main").addEventListener("focusin", ({ target }) => {
