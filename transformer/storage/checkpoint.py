@@ -92,6 +92,7 @@ def _folder_for_each_host() -> Iterator[None]:
 
     context = _orbax().Context()
     context.multiprocessing.primary_host = None
+    context.asynchronous.create_directories_asynchronously = False  # or one host's would signal for all
     context.array.saving.use_replica_parallel = False
     context.array.saving.use_ocdbt = False  # whose index would need all the hosts' files in one place
     # Even so Orbax wants one path on all hosts, which processes on one machine cannot have.
