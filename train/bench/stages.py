@@ -1,6 +1,7 @@
 """One program's compilation, stage by stage. It runs in a fresh process, so that nothing is warm by accident."""
 
 import functools
+import logging
 import math
 import os
 import signal
@@ -99,6 +100,7 @@ def isolate(cache: str) -> None:
     jax.config.update("jax_compilation_cache_dir", cache)
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
