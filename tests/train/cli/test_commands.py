@@ -194,7 +194,7 @@ def test_bench_runs_the_real_code_paths(cli, saved, tmp_path, monkeypatch):
     byte_model(max_len=128).save(tmp_path / "model")
     for words, field in [
         (["compile", saved, "--depths", 3, "--lengths", 16], "compile_seconds"),
-        (["compile", "shakespeare-fast", "--depths", "--lengths"], "break_even_calls"),
+        (["compile", "shakespeare-fast", "--depths", "--lengths"], "warm_start_seconds"),
         (["train", "--rounds", 2], "share_of_limit"),
         (["decode", tmp_path / "model", "--batch-size", 2, "--rounds", 2], "share_of_limit"),
     ]:

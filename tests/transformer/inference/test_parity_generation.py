@@ -68,5 +68,5 @@ def test_t5_small_gives_transformers_text(beams):
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
     ids = theirs.generate(**tokenizer(texts, return_tensors="pt", padding=True), num_beams=beams, max_new_tokens=32)
     replies = tj.load(name).generate(texts, beams=beams, temperature=0, max_new_tokens=32)
-    expected = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    expected = tokenizer.batch_decode(ids, skip_special_tokens=True)
     assert [reply.text for reply in replies] == expected
