@@ -207,7 +207,8 @@ def test_a_mixture_beside_your_own_loss_or_batches(data):
     assert "val_loss/book" in by_batches and "epochs/book" not in by_batches
     by_loss = fit(mixed(data), loss=lambda *args: 2 * tj.language_model_loss(*args)).metrics[-1]
     assert {"val_loss/book", "epochs/book"} <= by_loss.keys()
-    by_validation = fit(mixed(data), val_batches=[batch]).metrics[-1]
+    with pytest.warns(UserWarning, match="eval_batches has no effect"):
+        by_validation = fit(mixed(data), val_batches=[batch]).metrics[-1]
     assert "val_loss/book" not in by_validation and {"val_loss", "epochs/book"} <= by_validation.keys()
 
 
