@@ -16,7 +16,7 @@ from transformer.functional.passes import LayerPass
 from transformer.kernels.arrange import by_head, by_length
 from transformer.kernels.choice import choose_kernel
 from transformer.kernels.elementwise import softmax
-from transformer.kernels.products import precision, wide_einsum
+from transformer.kernels.products import exact_einsum, wide_einsum
 from transformer.parts import Params
 
 
@@ -94,5 +94,5 @@ def mix_values(weights: Float[Array, "B H T S"], v: Float[Array, "B G S V"]) -> 
     """Each query's weighted sum of the values."""
     batch, heads, length, keys = weights.shape
     grouped = weights.astype(v.dtype).reshape(batch, v.shape[1], -1, keys)
-    mixed = jnp.einsum("bgts,bgsk->bgtk", grouped, v, precision=precision(v))
+    mixed = exact_einsum("bgts,bgsk->bgtk", grouped, v)
     return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2)

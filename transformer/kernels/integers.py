@@ -9,14 +9,16 @@ from jaxtyping import Array, Float, Int8, Int32
 
 from transformer.devices import chip_of
 from transformer.kernels import unsigned
+from transformer.kernels.few_rows import few_rows_product
 from transformer.weights import typed
 
 LARGEST, OFFSET = 127, 128
 FINER = 2 * LARGEST  # a second pass's steps in one of the first's
+FEW_ROWS = 2 if unsigned.HAS_VNNI else 8  # for more, rearranging the weights pays
 
 
 def int8_product(x: Float[Array, "*batch I"], weight: typed.Int8) -> Float[Array, "*batch O"]:
-    """x @ weight in float32. A CPU rounds each row of x to 8 bits for each of the weight's passes."""
+    """x @ weight in float32. A CPU rounds each of many rows of x to 8 bits for each of the weight's passes."""
     if weight.passes == 0 or chip_of(x).platform != "cpu":
         sums = jax.checkpoint(_widened)(x, weight.values)  # or the backward pass would keep a wide copy of each weight
     else:
@@ -35,9 +37,12 @@ def _in_integers(
     passes: int, x: Float[Array, "N I"], values: Int8[Array, "O I"], totals: Float[Array, " O"]
 ) -> Float[Array, "N O"]:
     x = x.astype(jnp.float32)
+    # In one pass a row is rounded coarsely, and that must not depend on the size of its batch.
+    if isinstance(x.shape[0], int) and 1 <= x.shape[0] <= (1 if passes == 1 else FEW_ROWS):
+        return few_rows_product(x, values)
     step = jnp.maximum(_peaks(x), 1e-30) / LARGEST
     scaled = x * (1 / step)
-    if passes == 1 and x.shape[0] != 1:  # XLA has no fast kernel for a single row
+    if passes == 1:
         return _sums(scaled, values, totals) * step
     coarse = jnp.rint(scaled)
     both = _sums(jnp.concatenate([coarse, (scaled - coarse) * FINER]), values, totals)

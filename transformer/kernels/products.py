@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def matmul(x: Float[Array, "*batch I"], weight: Float[Array, "I O"] | TypedWeigh
 
 @functools.singledispatch
 def _product(weight: Any, x: Array) -> Array:
-    return jnp.matmul(x, weight.astype(x.dtype), precision=precision(x))
+    return exactly(jnp.matmul, x, weight.astype(x.dtype))
 
 
 @_product.register
@@ -45,7 +46,7 @@ def _transposed_product(weight: Transposed, x: Array) -> Array:
     count = math.gcd(len(weight.rows), _useful_slabs(len(rows), len(weight.rows)))
     copies = jnp.broadcast_to(rows, (count, *rows.shape))
     slabs = weight.rows.reshape(count, -1, x.shape[-1]).astype(x.dtype)
-    return jnp.einsum("hni,hoi->nho", copies, slabs, precision=precision(x)).reshape(*x.shape[:-1], -1)
+    return exact_einsum("hni,hoi->nho", copies, slabs).reshape(*x.shape[:-1], -1)
 
 
 def _useful_slabs(rows: int, outputs: int) -> int:
@@ -59,6 +60,20 @@ def precision(x: Array) -> jax.lax.Precision:
     return jax.lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else jax.lax.Precision.HIGHEST
 
 
+def exactly(product: Callable[..., Array], a: Float[Array, "*batch I"], b: Array) -> Array:
+    """`product(a, b)` at a's `precision`."""
+    exact = functools.partial(product, precision=precision(a))
+    is_one_row = a.ndim == 1 or a.shape[-2] == 1
+    if not is_one_row or chip_of(a).platform != "cpu":
+        return exact(a, b)
+    # A CPU's default is true float32 too. At the highest precision, jax 0.12 takes five times as long over one row.
+    return jax.lax.platform_dependent(a, b, cpu=functools.partial(product, precision="default"), default=exact)
+
+
+def exact_einsum(formula: str, a: Array, b: Array) -> Array:
+    return exactly(functools.partial(jnp.einsum, formula), a, b)
+
+
 def wide_einsum(formula: str, a: Array, b: Array) -> Array:
     """A product with a float32 result."""
     if a.dtype == b.dtype == jnp.bfloat16:
@@ -67,7 +82,7 @@ def wide_einsum(formula: str, a: Array, b: Array) -> Array:
 
 
 def _wide(formula: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(formula, a, b, precision=precision(a), preferred_element_type="float32")
+    return exactly(functools.partial(jnp.einsum, formula, preferred_element_type="float32"), a, b)
 
 
 _widened = jax.custom_jvp(_wide, nondiff_argnums=(0,))

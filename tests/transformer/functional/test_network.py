@@ -161,6 +161,13 @@ def test_bfloat16_stays_close_and_float32_asks_for_true_products():
     assert products and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.parametrize(("platform", "is_highest"), [("cpu", False), ("tpu", True), ("cuda", True)])
+def test_one_rows_products_leave_the_highest_precision_only_on_a_cpu(platform, is_highest):
+    traced = jax.jit(lambda params: tj.forward(params, [[1]], SMALL).logits).trace(random_params(SMALL))
+    lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
+    assert {"HIGHEST" in line for line in lines if "dot_general" in line} == {is_highest}
+
+
 def test_a_bfloat16_gradient_stays_close_and_has_no_float32_product():
     params, batch = random_params(SMALL), {"tokens": random_tokens((2, 9)), "targets": random_tokens((2, 9), seed=1)}
     narrow, wide = (

@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 import transformer as tj
 from train import fit
 from transformer.kernels import unsigned
+from transformer.kernels.few_rows import few_rows_product
 from transformer.kernels.products import matmul
 from transformer.storage.placing import int8_targets, place
 from transformer.trees import flatten, unflatten
@@ -59,7 +60,7 @@ def test_a_nearly_constant_column_of_a_table_keeps_its_differences():
 
 
 @pytest.mark.parametrize(("passes", "tolerance"), [(0, 1e-6), (1, 2e-2), (2, 1e-4)])
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 2, 9])
 def test_the_product_and_its_derivative(passes, tolerance, rows):
     weight, x = jax.device_put(rounded_matrix(normal(32, 6), passes)), normal(rows, 32, seed=1)
     exact = np.asarray(weight.as_array(), np.float64)
@@ -169,3 +170,23 @@ def test_both_kinds_of_integer_product_agree_and_a_large_batch_keeps_its_nan(mon
         results.append(jax.jit(jax.vmap(lambda x: matmul(x, weight)))(x))
     np.testing.assert_array_equal(*results)
     assert np.isnan(results[0]).sum() == 40
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (1, 7), (3, 4)])
+def test_the_largest_sums_of_few_rows_do_not_overflow(rows, outputs):
+    values = np.full((outputs, 16384), 127, np.int8) * (-1) ** np.arange(outputs, dtype=np.int8)[:, None]
+    values[:, : outputs + 1] = np.tri(outputs, outputs + 1)  # so that each output differs
+    x = 1 + np.abs(normal(rows, 16384))
+    x[1:] *= 1e-20
+    np.testing.assert_allclose(jax.jit(few_rows_product)(x, values), x.astype(np.float64) @ values.T, 2e-5)
+
+
+def test_a_decoding_loop_keeps_no_wide_copy_of_a_weight():
+    weight = jax.device_put(rounded_matrix(normal(512, 512), 2))
+
+    def loop(x, weight, steps):
+        return jax.lax.fori_loop(0, steps, lambda _, x: matmul(x, weight), x)
+
+    for rows in (1, 2):
+        memory = jax.jit(loop).lower(normal(rows, 512), weight, 3).compile().memory_analysis()
+        assert memory.temp_size_in_bytes < weight.values.size
