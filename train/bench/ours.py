@@ -20,7 +20,7 @@ from train.recipe.schema import Recipe
 from train.start.parts import with_parts
 from train.trainer import Trainer
 from transformer import Config, Model, feed_forward, forward, init_params, layer_params, load, use_all_cores
-from transformer.runtime import batch_options, keep_freed_memory, use_compilation_cache
+from transformer.runtime import keep_freed_memory, step_options, use_compilation_cache
 from transformer.trees import flatten
 from transformer.weights.spec import count_spec, model_spec
 
@@ -76,8 +76,8 @@ def train(shape: str, folder: str, profile: bool = False) -> Workload:
 
 
 def _made_up_labels(folder: str) -> list[str]:
-    """Sentences of 4 to 43 words."""
-    lines = shapes.texts(420, 43)
+    """Sentences of 4 to 43 words, and enough of them to be batched by length."""
+    lines = shapes.texts(4200, 43)
     records = [{"text": " ".join(line.split()[: 4 + n % 40]), "label": n % 2} for n, line in enumerate(lines)]
     path = Path(folder, "labelled.json")
     path.write_text(json.dumps(records))
@@ -117,7 +117,7 @@ def feed_forward_layer(dense: bool) -> Workload:
     def loss(weights: Any, x: Any) -> Any:
         return (feed_forward(weights, x, config) ** 2).sum()
 
-    gradient = jax.jit(jax.grad(loss, (0, 1)), compiler_options=batch_options(jax.default_backend()))
+    gradient = jax.jit(jax.grad(loss, (0, 1)), compiler_options=step_options(jax.default_backend(), devices=1))
     tokens = math.prod(shapes.EXPERT_ROWS)
     facts |= {"tokens": tokens, "flops": tokens * 6 * 3 * config.d_model * units}
     return Workload(repeated(lambda: gradient(weights, x), jax.block_until_ready), facts=facts)
