@@ -70,13 +70,21 @@ class Worker:
         return self._read()
 
 
+def agree(expected: Any, found: Any, tolerance: float) -> bool:
+    """Whether two answers have one shape and lie within the tolerance, which may be infinite. NaN never agrees."""
+    import numpy as np
+
+    if np.shape(expected) != np.shape(found):
+        return False
+    distances = np.abs(np.subtract(expected, found))
+    return bool(np.all(distances <= tolerance))
+
+
 @contextlib.contextmanager
 def started(
     contenders: Mapping[str, Contender], tolerance: float, optional: Collection[str] = ()
 ) -> Iterator[dict[str, Worker]]:
     """Workers that compute what the first one does. An optional one may fail to start."""
-    import numpy as np
-
     with contextlib.ExitStack() as stack:
         (first, ours), *others = contenders.items()
         say(f"Starting {first}")
@@ -92,9 +100,7 @@ def started(
                 say(f"Leaving out a peer. {error}")
                 continue
             expected, found = workers[first].answer, worker.answer
-            if found is not None and not (
-                np.shape(expected) == np.shape(found) and np.allclose(expected, found, 0, tolerance)
-            ):
+            if found is not None and not agree(expected, found, tolerance):
                 raise UserError(
                     f"{worker.name} does not compute what {OURS} does: "
                     f"{str(found)[:200]} against {str(expected)[:200]}."

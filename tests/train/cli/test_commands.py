@@ -10,7 +10,7 @@ import reference
 from helpers import FLAGS, byte_model, close, command, prose, python
 
 import transformer as tj
-from train.bench.harness import started, summary
+from train.bench.harness import agree, started, summary
 
 
 @pytest.fixture(scope="module")
@@ -210,3 +210,11 @@ def test_a_peer_that_computes_something_else_is_refused(tmp_path):
     contenders = {str(n): ("ours:decode", shared | {"name": str(tmp_path / str(n))}) for n in range(2)}
     with pytest.raises(tj.UserError, match="does not compute"), started(contenders, 0):
         pass
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_infinite_tolerance_still_asks_for_the_shape_and_for_numbers():
+    assert agree([[1, 2]], [[9, 50_000]], math.inf)
+    assert not agree([[1, 2]], [[1, 2, 3]], math.inf)
+    assert not agree([1.0], [math.nan], math.inf)
+    assert agree([1.0], [1.05], 0.1) and not agree([1.0], [0.8], 0.1)
