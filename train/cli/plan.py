@@ -39,6 +39,24 @@ def _show_collectives(plan: dict[str, Any]) -> None:
         show_table(["collective", "inside the loop", "times a step", "MB a step"], [*rows, total])
 
 
+def _show_costliest(step: dict[str, Any]) -> None:
+    rows = [
+        [row["operation"], row["kind"], row["loop"] or "-", row["count"], f"{row['ms']:,.2f}"]
+        for row in step["costliest"]
+    ]
+    show_table(["costliest operations", "kind", "inside the loop", "times a step", "estimated ms"], rows)
+
+
+def _show_step_time(plan: dict[str, Any]) -> None:
+    step = plan["estimated_step"]
+    kinds = ", ".join(f"{kind} {ms:,.1f}" for kind, ms in step["ms_by_kind"].items())
+    speed = 1e3 * plan["tokens_per_step"] / step["ms"]
+    show(f"Time: about {step['ms']:,.1f} ms a step ({kinds}), or {speed:,.0f} tokens/s on all devices together")
+    show("That is an estimate from the compiled program's FLOPs and bytes, and not a measurement.")
+    if plan["host_waits"]:
+        show(f"It leaves out {plan['host_waits']} branches or loops at which the host waits for the device.")
+
+
 def run(args: argparse.Namespace) -> None:
     recipe, part_names = options.recipe(args)
     from train.devices.cost import MEMORY_ADVICE
@@ -66,6 +84,8 @@ def run(args: argparse.Namespace) -> None:
     show_table(["part", "parameters"], [[part, f"{count:,}"] for part, count in counts.items()])
     show_table(["on each device", "estimate"], [[part, size(count)] for part, count in plan["estimated_bytes"].items()])
     _show_collectives(plan)
+    if "estimated_step" in plan:
+        _show_costliest(plan["estimated_step"])
     mesh = ", ".join(f"{name}={count}" for name, count in plan["mesh"].items())
     show(f"Devices: {plan['devices']} ({mesh}), {plan['dtype']}")
     show(f"Attention: {plan['attention']} ({plan['attention_reason']})")
@@ -75,6 +95,8 @@ def run(args: argparse.Namespace) -> None:
             f"Compute: {plan['estimated_compute_ms']:,.0f} ms a step, by the compiler's estimate, "
             "which leaves out fused attention, collectives, gathers and sorts"
         )
+    if "estimated_step" in plan:
+        _show_step_time(plan)
     limit = f" of {size(plan['device_bytes'])}" if plan["device_bytes"] else ""
     show(
         f"Memory: {size(plan['bytes_per_device'])}{limit} per device ({plan['method']}): "
