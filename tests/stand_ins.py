@@ -21,12 +21,13 @@ H100, A100, TPU = Chip("gpu", "9.0"), Chip("gpu", "8.0"), Chip("tpu")
 
 
 @contextlib.contextmanager
-def pretending(chip):
+def pretending(chip, cudnn=91900):
     """Fused kernels also take float32 here, so that their answers can be held to rounding."""
     obstacle = choice._obstacle
     with pytest.MonkeyPatch.context() as patch:
         for module in (devices, trainer):
             patch.setattr(module, "chip_of_device", lambda device: chip)
+        patch.setattr(lib, "check_cudnn_version", lambda: cudnn)
         patch.setattr(splash, "chip_of", lambda x: Chip("cpu"))  # which interprets it
         patch.setattr(choice, "_obstacle", lambda name, c, needs: obstacle(name, c.replace(dtype="bfloat16"), needs))
         jax.clear_caches()
@@ -80,6 +81,8 @@ def _forward(q, k, v, *rest, is_training, **settings):
     slots = len(q) * lib.get_max_seg_per_batch(rest[3])
     statistics = jnp.full((slots, q.shape[2], q.shape[1]), jnp.nan)
     statistics = statistics.at[jnp.where(visited, slot, slots), :, place].set(sums.T, mode="drop")
+    if lib.check_cudnn_version() < 92500:  # an empty sequence is not supported
+        out = jnp.where((rest[1] == 0).any(), jnp.nan, out)
     return [out, statistics] if is_training else [out]
 
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from train.devices import cost
 from train.devices.layout import Layout, make_layout
+from train.devices.prefetch import DEPTH, Prefetch, SegmentBound
 from train.devices.probe import with_sound_kernel
 from train.objectives.choice import choose_objective
 from train.objectives.own import Own, OwnObjective
@@ -19,10 +20,10 @@ from train.recipe import idle
 from train.recipe.reading import TASKS
 from train.recipe.schema import Recipe
 from train.recipe.tasks import with_steps
-from train.start.ahead import Ahead
 from train.start.model import open_initial_model, read_weights
 from train.step import State, StepFunctions
-from transformer.devices import chip_of_device
+from transformer.devices import Chip, chip_of_device
+from transformer.kernels.cudnn_packed import can_pack, usual_segments
 from transformer.model import Model
 from transformer.parts import Params
 from transformer.profiling import program_bytes
@@ -73,8 +74,17 @@ class Trainer:
         self.queued: collections.deque[Any] = collections.deque()
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
         self._validation_ready: Future[Any] | None = None
-        is_remote = self.own.batches is None and any(map(is_url, self.recipe.data))
-        self._ahead = Ahead(self._read_batch, self.recipe.steps) if is_remote else None
+        self._read = self._reader(chip, is_packed="segment_ids" in inputs)
+
+    def _reader(self, chip: Chip, is_packed: bool) -> Callable[[int], Any]:
+        """The user's own `batches` stay on the caller's thread, and a CPU has no core to spare for a local disk."""
+        read: Callable[[int], Any] = self._read_batch
+        is_remote = any(map(is_url, self.recipe.data))
+        if self.own.batches is None and (is_remote or chip.platform != "cpu"):
+            read = Prefetch(read, self.recipe.steps, threads=DEPTH if is_remote else 1)
+        if is_packed and self.objective.takes_max_segments and "cudnn" in self.backend[0] and can_pack(chip):
+            read = SegmentBound(read, self.recipe.steps, usual_segments(self.length))
+        return read
 
     def _count_steps(self) -> None:
         """The user's own batches have no passes, so they keep the recipe's steps."""
@@ -88,7 +98,7 @@ class Trainer:
 
     def batch(self, step: int) -> Any:
         """The batch of step number `step`, counted from 0, on its devices."""
-        return self._read_batch(step) if self._ahead is None else self._ahead(step)
+        return self._read(step)
 
     def _read_batch(self, step: int) -> Any:
         return self.layout.place(lambda rows: self.data.rows(self.recipe.seed, self.batch_size, step, rows))
@@ -190,5 +200,6 @@ class Trainer:
         return Model(params, self.config, self.initial.tokenizer, details=self.initial.details)
 
 
-def _shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(x.shape for x in jax.tree.leaves(batch))
+def _shapes(batch: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, *(x.shape for x in leaves)

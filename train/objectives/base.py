@@ -55,6 +55,7 @@ class Objective(abc.ABC):
 
     best_by: str | None = None  # the validation metric whose highest value marks the best checkpoint; None: lowest loss
     needs_reference: bool = False  # whether `loss` finds the initial model's weights in params["reference"]
+    takes_max_segments: bool = False  # whether `loss` hands batch["max_segments"] to the model
     predicts: bool = False  # whether it validates by `predict` and `judge`, in place of `score` and `summarize`
 
     def __init__(self, recipe: Recipe) -> None:

@@ -31,6 +31,7 @@ class TokenObjective(Objective):
     """The cross-entropy of a batch's `targets`, plus the losses that the model's parts add."""
 
     inputs: ClassVar[tuple[str, ...]] = ("tokens",)  # the ids that the model cannot run without
+    takes_max_segments = True
 
     def check(self, config: Config) -> None:
         if config.head == "none":

@@ -55,6 +55,7 @@ class OwnObjective(Objective):
         self.built_in, self.own = built_in, own
         self.needs_reference = built_in.needs_reference
         self.own_loss = None if own.loss is language_model_loss else own.loss
+        self.takes_max_segments = built_in.takes_max_segments and self.own_loss is None
         self.first = None if own.batches is None else checked_batch(own.batches(0), "Step 0", config)
         self.extra = {} if own.extra_weights is None else _checked_weights(own.extra_weights)
 

@@ -17,16 +17,19 @@ from train.data.shards import is_prepared
 from train.data.vocabulary import BPE_SIZE
 from train.devices import cost
 from train.devices.layout import Layout, make_layout
+from train.devices.prefetch import MaxSegments
 from train.objectives.choice import choose_objective
 from train.recipe.schema import Recipe
 from train.start.feed import sized
 from train.start.model import open_initial_model
 from train.step import StepFunctions
 from train.tools.hlo import Compiled
+from train.tools.step_time import estimate_step
 from train.tools.targets import Target, open_target
 from transformer.config import Config
 from transformer.devices import Chip, chip_of_device
 from transformer.errors import UserError
+from transformer.kernels.cudnn_packed import usual_segments
 from transformer.profiling import program_bytes
 from transformer.sharding import param_shardings
 from transformer.storage import files
@@ -71,7 +74,7 @@ def _part_of(path: str) -> str:
     return PART_NAMES.get(kind, kind)
 
 
-def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, Any]:
     """A batch as the trainer makes it from a corpus of many documents, or from pairs whose sides are equally long."""
     shape = (*layout.rows.shape, length)
     types: dict[str, type] = {"tokens": np.int32, "targets": np.int32, "segment_ids": np.int32}
@@ -113,6 +116,11 @@ def _report(text: str, target: Target | None) -> dict[str, Any]:
     report = {"collectives": compiled.collectives(), "kernels": compiled.kernels()}
     if target is not None and target.hertz:
         return report | {"estimated_compute_ms": 1e3 * compiled.cycles() / target.hertz}
+    if target is not None and target.gpu:
+        return report | {
+            "host_waits": len(compiled.host_waits()),
+            "estimated_step": estimate_step(compiled, target.gpu),
+        }
     return report
 
 
@@ -145,6 +153,8 @@ def make_plan(
         batch = abstract_batch(layout, length, config)
         if not config.encoder_layers and not _is_packed(recipe):
             del batch["segment_ids"]
+        elif objective.takes_max_segments and "cudnn" in backend:
+            batch["max_segments"] = MaxSegments(usual_segments(length))
         compiled, text = _compile(functions, batch, options)
         if compiled:
             needed, method = compiled, "compiler"

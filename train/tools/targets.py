@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from transformer.errors import UserError
+from transformer.kernels import cudnn_calls
 
 GIB = 2**30
 FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -38,6 +39,8 @@ class Gpu:
     ghz: float
     cache_mib: int
     shared_kib: int
+    float32_flops: float  # a second
+    link_bytes_per_second: float  # NVLink, one way
 
 
 TPUS = {
@@ -47,9 +50,9 @@ TPUS = {
     "v6e": Tpu(1, FLAT, 31.25, 1.75e9),
 }
 GPUS = {
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 85_050_000_000, 2.039e12, 1.41, 40, 164),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 84_929_347_584, 3.352e12, 1.98, 50, 228),
-    "h200": Gpu("NVIDIA H200", 9, 132, 150_000_000_000, 4.8e12, 1.98, 50, 228),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 85_050_000_000, 2.039e12, 1.41, 40, 164, 19.5e12, 300e9),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 84_929_347_584, 3.352e12, 1.98, 50, 228, 67e12, 450e9),
+    "h200": Gpu("NVIDIA H200", 9, 132, 150_000_000_000, 4.8e12, 1.98, 50, 228, 67e12, 450e9),
 }
 
 
@@ -60,6 +63,7 @@ class Target:
     hertz: float | None = None  # of a TPU, whose compiler estimates cycles
     compiler_options: dict[str, Any] = field(default_factory=dict)
     remark: str | None = None
+    gpu: Gpu | None = None
 
 
 def open_target(target: str) -> Target:
@@ -107,26 +111,22 @@ def _gpus(name: str, count: int) -> Target:
     devices = topologies.get_topology_desc(name, "cuda", target_config=_describe(gpu), topology=layout).devices
     usable = int(gpu.bytes * float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", GPU_SHARE)))
     if (obstacle := _why_not_cudnn()) is not None:
-        return Target(devices, usable, remark=f"cuDNN built no plans, so its workspace is not counted: {obstacle}.")
-    return Target(devices, usable, compiler_options={DEVICELESS: "CUDNN_DEVICELESS_COMPILATION_AUTO"})
+        remark = f"cuDNN built no plans, so its workspace is not counted: {obstacle}."
+        return Target(devices, usable, remark=remark, gpu=gpu)
+    return Target(devices, usable, compiler_options={DEVICELESS: "CUDNN_DEVICELESS_COMPILATION_AUTO"}, gpu=gpu)
 
 
 def _why_not_cudnn() -> str | None:
     """What keeps cuDNN from building its plans for an absent card, or None."""
     if jax.__version_info__ < (0, 12):
         return "that takes jax 0.12, and so Python 3.12"
-    if _cudnn_version() >= (9, 29):
+    if cudnn_calls.version() >= (9, 29):
         return "cuDNN 9.29 needs a card for that, and 9.23 does not"
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return "that takes NVIDIA's libcuda.so.1 on the library path"
     return None
-
-
-def _cudnn_version() -> tuple[int, ...]:
-    version = _version("nvidia-cudnn-cu12") or _version("nvidia-cudnn-cu13") or "9.23.2"
-    return tuple(int(part) for part in version.split(".")[:3])
 
 
 def _version(package: str) -> str | None:
@@ -138,7 +138,7 @@ def _version(package: str) -> str | None:
 
 def _describe(gpu: Gpu) -> str:
     """A card as XLA's GpuTargetConfigProto."""
-    major, minor, patch = _cudnn_version()
+    major, minor, patch = cudnn_calls.version()
     features = "feature_extension: ACCELERATED_FEATURES" if gpu.major >= 9 else ""
     return f"""
         gpu_device_info {{

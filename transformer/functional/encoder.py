@@ -28,6 +28,7 @@ def read_source(
         embeddings=None if is_ids else inputs.source,
         mask=inputs.source_mask,
         segment_ids=inputs.source_segment_ids,
+        max_segments=inputs.max_segments,
         dropout_key=inputs.dropout_key,
     )
     if config.encoder_layers:

@@ -28,6 +28,7 @@ from transformer.functional.inputs import (
     Sources,
     check_inputs,
     check_source,
+    keeps_max_segments,
 )
 from transformer.functional.layers import Hidden
 from transformer.functional.network import run_blocks, run_embedding, run_head, run_network, run_task_head
@@ -70,6 +71,7 @@ def forward(
     source: Sources | None = None,
     source_mask: SourcePadding | None = None,
     source_segment_ids: Int[ArrayLike, "#B N"] | None = None,
+    max_segments: int | None = None,
     cache: Cache | None = None,
     logits: Literal["all", "last"] | None = "all",
     capture: Capture = (),
@@ -82,12 +84,13 @@ def forward(
     A task head's logits are [B,C] for whole texts, [B,T,C] for a tagger, and [B,T,2] for a span's start and end.
     `capture` names sites, or maps them to layers. Dropout runs only with a `dropout_key`.
     An encoder-decoder model reads `source`, and `tokens` are its decoder's input. A cache remembers the source.
+    `max_segments` says that each row holds at most so many documents, in order, which spares cuDNN a branch.
     """
     if logits not in ("all", "last", None):
         raise UserError(f"logits must be 'all', 'last' or None, got {logits!r}.")
     given = Inputs(tokens, embeddings, mask, attention_mask, segment_ids, token_type_ids, positions, cache, dropout_key)
     given = dataclasses.replace(given, source=source, source_mask=source_mask, source_segment_ids=source_segment_ids)
-    inputs = check_inputs(config, given)
+    inputs = check_inputs(config, dataclasses.replace(given, max_segments=max_segments))
     if logits is not None:
         _require_whole_texts(config, inputs)
     length = inputs.shape[1]
@@ -108,6 +111,8 @@ def _forward(
     for name, value in of_encoder.losses.items():
         losses[name] = losses.get(name, 0) + value
 
+    if inputs.max_segments is not None:  # under jit nothing can raise
+        hidden *= jnp.where(keeps_max_segments(inputs), 1, jnp.nan).astype(hidden.dtype)
     cache = shared.cache
     if cache is not None:
         cache = dataclasses.replace(cache, layers=cached)

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config import Config
 from transformer.devices import Chip, chip_of
 from transformer.explicit import any_mesh
 from transformer.functional.forward import unembed
+from transformer.kernels.elementwise import peak_and_total
+from transformer.kernels.products import spread
 from transformer.kernels.shares import shares_of
 from transformer.kernels.tables import GPU_ROWS, copy_for_shares
 from transformer.parts import Params
@@ -25,11 +27,36 @@ LEAST_TOKENS = 2048  # in an accelerator's chunk: each one rewrites the head's w
 
 def token_losses(logits: Float[Array, "*batch V"], targets: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
     """-log p(target). Zero for a negative target, and NaN for one past the vocabulary."""
-    logits = logits.astype(jnp.float32)
-    # A comparison, not a gather: it fuses, and it shards along the vocabulary.
-    is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == targets[..., None]
-    losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1)
-    return jnp.where(targets < 0, 0, jnp.where(targets.astype(jnp.int32) < logits.shape[-1], losses, jnp.nan))
+    targets = targets.astype(jnp.int32)
+    losses = _surprise(logits.astype(jnp.float32), targets)
+    return jnp.where(targets < 0, 0, jnp.where(targets < logits.shape[-1], losses, jnp.nan))
+
+
+def _is_target(logits: Float[Array, "*batch V"], targets: Int[Array, "*batch"]) -> Bool[Array, "*batch V"]:
+    """A comparison, not a gather: it fuses, and it shards along the vocabulary."""
+    return jax.lax.broadcast_to_rank(jnp.arange(logits.shape[-1]), logits.ndim) == targets[..., None]
+
+
+def _summarize(logits: Float[Array, "*batch V"], targets: Int[Array, "*batch"]) -> tuple[Array, Array, Array]:
+    """Each token's highest logit, the sum of exp(logit - that), and its target's logit."""
+    is_target = _is_target(logits, targets)
+    wanted = jnp.where(is_target, logits, is_target.astype(logits.dtype)).sum(-1)  # zeros that are no constant
+    return *peak_and_total(logits), wanted
+
+
+@jax.custom_jvp
+def _surprise(logits: Float[Array, "*batch V"], targets: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+    peak, total, wanted = _summarize(logits, targets)
+    return jnp.log(total) + (peak - wanted)
+
+
+@_surprise.defjvp
+def _surprise_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    """softmax - one_hot. JAX's own rule makes logits-sized constants, which it would hoist out of the loss's loop."""
+    logits, targets = primals
+    peak, total, wanted = _summarize(logits, targets)
+    slope = jnp.exp(logits - peak[..., None]) * (1 / total)[..., None] - _is_target(logits, targets)
+    return jnp.log(total) + (peak - wanted), (slope * tangents[0]).sum(-1)
 
 
 def chunk_tokens(chip: Chip, rows: int, vocab_size: int) -> int:
@@ -104,8 +131,7 @@ def _chunk_loss(head: Params, hidden: Array, targets: Array, config: Config, pad
     logits = constrain(logits, *axes, "vocab")
     size = config.vocab_size or 0
     if padded != size:
-        known = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) < size
-        logits = jnp.where(known, logits, -math.inf)
+        logits += spread(jnp.where(jnp.arange(padded) < size, 0, -math.inf), logits)
         targets = jnp.where(targets < size, targets, padded)
     return token_losses(logits, targets).sum()
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from transformer.arguments import whole_number
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, require_causal
 from transformer.functional.checks import as_array, as_booleans, as_mask, check_hidden, check_ids, check_range, concrete
+from transformer.functional.positions import count_segments
 from transformer.plan import encoder_of
 
 # As callers may give them: masks may be 0 and 1, and one row may stand for all.
@@ -40,6 +43,7 @@ class Inputs:
     source: Any = None  # [B,S] integers or [B,S,D] vectors
     source_mask: Any = None  # [B,S] booleans
     source_segment_ids: Any = None
+    max_segments: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,7 +84,31 @@ def check_inputs(config: Config, given: Inputs) -> Inputs:
     if inputs.cache is not None:
         _check_cache(inputs.cache, config, inputs)
     _check_lengths(config, inputs)
-    return _check_source(config, inputs)
+    return _check_max_segments(_check_source(config, inputs))
+
+
+def keeps_max_segments(inputs: Inputs) -> Bool[Array, ""]:
+    """Whether every row has its documents in order, and no more of them than the caller said."""
+    kept = jnp.array(True)
+    for real, segments in ((inputs.mask, inputs.segment_ids), (inputs.source_mask, inputs.source_segment_ids)):
+        if segments is not None:
+            counts = count_segments(*jnp.broadcast_arrays(True if real is None else real, segments))
+            kept &= ((counts > 0) & (counts <= inputs.max_segments)).all()
+    return kept
+
+
+def _check_max_segments(inputs: Inputs) -> Inputs:
+    if inputs.max_segments is None:
+        return inputs
+    if isinstance(inputs.max_segments, jax.Array):
+        raise UserError("max_segments is compiled in, so it must be a Python int, and static under jit.")
+    inputs = dataclasses.replace(inputs, max_segments=whole_number("max_segments", inputs.max_segments, least=1))
+    if (kept := concrete(keeps_max_segments(inputs))) is not None and not kept:
+        raise UserError(
+            f"max_segments={inputs.max_segments} needs rows whose segment ids never fall, whose padding comes last, "
+            "and that hold at most so many documents. Padding counts as one."
+        )
+    return inputs
 
 
 def _check_source(config: Config, inputs: Inputs) -> Inputs:

@@ -70,7 +70,7 @@ def language_model_terms(
     if "targets" not in batch:
         raise UserError(f"The batch needs 'tokens' and 'targets', but has {sorted(batch)}.")
     names: tuple[str, ...] = ("embeddings", "mask", "attention_mask", "segment_ids", "token_type_ids", "positions")
-    names += ("source", "source_mask", "source_segment_ids")
+    names += ("source", "source_mask", "source_segment_ids", "max_segments")
     inputs: dict[str, Any] = {name: batch.get(name) for name in names}
     out = forward(params, batch.get("tokens"), config, logits=None, dropout_key=dropout_key, **inputs)
     _check_targets(batch["targets"], out.hidden.shape[:2], config.vocab_size or 1)

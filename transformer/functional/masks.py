@@ -30,6 +30,7 @@ class Mask:
     causal: bool = False
     window: int | None = None
     pattern: Bool[Array, "#B T S"] | None = None
+    max_segments: int | None = None  # see `forward`
 
     @property
     def is_square(self) -> bool:

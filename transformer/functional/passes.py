@@ -48,6 +48,7 @@ class Pass:
     bias_by_distance: Float[Array, "H distances"] | None = None
     capture: Captures = ()
     edits: tuple[Edit, ...] = ()
+    max_segments: int | None = None
 
     @property
     def hooked(self) -> set[str]:
@@ -59,7 +60,7 @@ class Pass:
             return Mask(self.queries, self.keys, pattern=self.pattern)
         window = only_layer(layer).window
         assert not isinstance(window, tuple)
-        return Mask(self.queries, self.keys, layer.causal, window, self.pattern)
+        return Mask(self.queries, self.keys, layer.causal, window, self.pattern, self.max_segments)
 
 
 def begin(config: Config, inputs: Inputs, capture: Captures = (), edits: tuple[Edit, ...] = ()) -> Pass:
@@ -80,8 +81,8 @@ def begin(config: Config, inputs: Inputs, capture: Captures = (), edits: tuple[E
     ]
     rotary = {frequencies: rotary_table(positions, frequencies) for frequencies in dict.fromkeys(waves)}
     seed = seed_from(inputs.dropout_key)
-    rows, pattern = inputs.shape[0], inputs.attention_mask
-    return Pass(rows, queries, keys, pattern, rotary, seed, cache, slots, capture=capture, edits=edits)
+    shared = Pass(inputs.shape[0], queries, keys, inputs.attention_mask, rotary, seed, cache, slots)
+    return dataclasses.replace(shared, capture=capture, edits=edits, max_segments=inputs.max_segments)
 
 
 @dataclass

@@ -28,6 +28,20 @@ def segment_order(real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] |
     return jnp.lexsort(keys, axis=1)
 
 
+def opens_segment(real: Bool[Array, "*rows T"], segments: Int[Array, "*rows T"]) -> Bool[Array, "*rows T"]:
+    """True where a run of one segment's tokens begins. Padding is one run, whatever its segment ids."""
+    changes = (real[..., 1:] != real[..., :-1]) | (real[..., 1:] & (segments[..., 1:] != segments[..., :-1]))
+    return jnp.concatenate([jnp.ones_like(real[..., :1]), changes], -1)
+
+
+def count_segments(real: Bool[Array, "*rows T"] | None, segments: Int[Array, "*rows T"]) -> Int[Array, " *rows"]:
+    """Each row's runs. It is 0 unless the row's segment ids never fall and its padding comes last."""
+    real = jnp.ones(segments.shape, bool) if real is None else real
+    follows = real[..., :-1] & (segments[..., 1:] >= segments[..., :-1])
+    in_order = (follows | ~real[..., 1:]).all(-1)
+    return jnp.where(in_order, opens_segment(real, segments).sum(-1), 0)
+
+
 def count_tokens(
     length: int, real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] | None
 ) -> Int[Array, "#B T"]:

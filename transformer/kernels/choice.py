@@ -56,10 +56,15 @@ def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
     size, value_size = needs.head_sizes or (config.head_size, config.head_size)
     obstacles: dict[str, object] = {}
     if name == "cudnn":
+        version, is_hopper = cudnn_calls.version(), int(chip.capability) == 9
+        largest = 256 if is_hopper else 128
+        has_half_tile = is_hopper and needs.length % 128 == 64 and version < cudnn_calls.HALF_TILES_FROM
         obstacles |= {
             "it needs an NVIDIA GPU of compute capability 8 or more, such as an A100": chip.capability < 8,
             "it needs dtype bfloat16": config.dtype != "bfloat16",
-            "it needs a head size that is a multiple of 8, up to 128": size % 8 or size > 128,
+            "it needs cuDNN 9.15 or newer": version < cudnn_calls.SOUND_FROM,
+            f"it needs a head size that is a multiple of 8, up to {largest}": size % 8 or size > largest,
+            f"on this card it needs cuDNN 9.26 or newer for a length of {needs.length}": has_half_tile,
             "it needs an even length": needs.length % 2,
             "this version of JAX calls it in a way that is new to this library": not cudnn_calls.is_known(),
         }

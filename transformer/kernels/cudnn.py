@@ -26,13 +26,14 @@ def cudnn(
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     real, segments, rule = mask.keys.real, mask.keys.segment, Rule(mask.causal, mask.window)
     two_sided = mask.window is not None and not mask.causal
-    cannot_pack = segments is not None and chip_of(q).capability < 9
+    cannot_pack = segments is not None and not cudnn_packed.can_pack(chip_of(q))
     if mask.pattern is not None or two_sided or cannot_pack:
         batch, length = q.shape[:2]
         visible = jnp.broadcast_to(mask.dense(), (batch, 1, length, length))  # type: ignore[arg-type]
         return on_each_device(functools.partial(_dense, Rule(mask.causal, None)), q, k, v, visible)
     if segments is not None:
-        documents = cudnn_packed.Documents(jnp.ones(segments.shape, bool) if real is None else real, segments)
+        counted = jnp.ones(segments.shape, bool) if real is None else real
+        documents = cudnn_packed.Documents(counted, segments, mask.max_segments)
         return clear_padding(on_each_device(functools.partial(_attend, cudnn_packed, rule), q, k, v, documents), real)
     if real is not None:
         return on_each_device(functools.partial(_padded, rule), q, k, v, real)

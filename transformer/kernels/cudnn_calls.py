@@ -8,6 +8,7 @@ A test holds these calls to the wrapper's, operand by operand.
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,7 +26,14 @@ except ImportError:  # `is_known` then says no, and `auto` takes another back en
 OPERANDS = "ctx query key value bias q_seqlen kv_seqlen q_offsets kv_offsets page_table_k page_table_v"
 SETTINGS = "scale seed dropout_rate variadic_args mask_type layout sliding_window_length is_training"
 LATER_SETTINGS = ("score_mod_args", "score_mod_name", "score_mod_jaxpr")  # jax 0.12 has them, and we use none
-Statistics = Float[Array, "slots H T"]  # the logarithm of each softmax's denominator
+Statistics = Float[Array, "slots H longest"]  # the logarithm of each softmax's denominator
+
+# The first versions without a known fault.
+SOUND_FROM = (9, 15)  # before: wrong results with large heads and windows, and bad memory accesses in CUDA graphs
+PACKING_FROM = (9, 18)  # before: on Hopper, the backward kernel did not clear its workspace for packed documents
+EMPTY_SLOTS_FROM = (9, 25)  # before: a sequence of no tokens gives NaN
+HALF_TILES_FROM = (9, 26)  # before: on Hopper, a length of 64 modulo 128 can give NaN gradients
+TILE = 128
 
 
 class Rule(NamedTuple):
@@ -39,6 +47,15 @@ class Limits(NamedTuple):
     bias: Float[Array, "B 1 T T"] | None = None
     lengths: Int[Array, " B"] | None = None
     starts: Int[Array, " slots+1"] | None = None  # in the flattened batch; each ends where the next starts
+
+
+def version() -> tuple[int, ...]:
+    """That of the cuDNN that JAX has loaded, which may be the system's and not a wheel's. Zeros if there is none."""
+    try:
+        number = lib.check_cudnn_version()
+    except (AttributeError, RuntimeError):
+        number = 0
+    return number // 10_000, number // 100 % 100, number % 100
 
 
 @functools.cache
@@ -99,12 +116,36 @@ def _vmappable(call: Callable[..., Any], limits: Limits) -> Callable[..., Any]:
     return joined
 
 
+def _without_empty_slots(limits: Limits, *arrays: Array) -> tuple[Limits, list[Array]]:
+    """For a cuDNN that needs it, zeros follow the flattened batch, and each spare slot takes one token of them."""
+    if limits.starts is None or version() >= EMPTY_SLOTS_FROM:
+        return limits, list(arrays)
+    batch, length = arrays[0].shape[:2]
+    slots = len(limits.starts) - 1
+    longer = TILE * math.ceil((length + slots // batch) / TILE)
+    is_spare = limits.starts >= batch * length
+    starts = jnp.where(is_spare, batch * length + jnp.cumsum(is_spare, dtype=jnp.int32) - 1, limits.starts)
+
+    def extend(x: Array) -> Array:
+        flat = jnp.pad(jax.lax.collapse(x, 0, 2), ((0, batch * (longer - length)), (0, 0), (0, 0)))
+        return flat.reshape(batch, longer, *x.shape[2:])
+
+    return Limits(starts=starts), [extend(x) for x in arrays]
+
+
+def _cut_to(x: Array, like: Array) -> Array:
+    """Without the zeros that were added."""
+    return x if x.shape == like.shape else jax.lax.collapse(x, 0, 2)[: math.prod(like.shape[:2])].reshape(like.shape)
+
+
 def forward(rule: Rule, training: bool, q: Queries, k: Keys, v: Keys, limits: Limits) -> list[Array]:
     """The output, and when training its statistics. A token past the limits gets whatever memory held."""
 
     def call(q: Queries, k: Keys, v: Keys, limits: Limits) -> list[Array]:
-        operands, settings = _operands(q, k, v, limits), _settings(rule, q, limits)
-        return lib._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=training)
+        limits, (queries, keys, values) = _without_empty_slots(limits, q, k, v)
+        operands, settings = _operands(queries, keys, values, limits), _settings(rule, q, limits)
+        out, *statistics = lib._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=training)
+        return [_cut_to(out, q), *statistics]
 
     return _vmappable(call, limits)(q, k, v, limits)
 
@@ -114,7 +155,10 @@ def backward(
 ) -> list[Array]:
     """The gradients of q, k and v."""
 
-    def call(q: Queries, k: Keys, v: Keys, limits: Limits, *saved: Array) -> list[Array]:
-        return lib._dot_product_attention_bwd_p.bind(*_operands(q, k, v, limits), *saved, **_settings(rule, q, limits))
+    def call(q: Queries, k: Keys, v: Keys, limits: Limits, statistics: Array, *results: Array) -> list[Array]:
+        limits, (queries, keys, values, out, grad) = _without_empty_slots(limits, q, k, v, *results)
+        operands, settings = _operands(queries, keys, values, limits), _settings(rule, q, limits)
+        grads = lib._dot_product_attention_bwd_p.bind(*operands, statistics, out, grad, **settings)
+        return [_cut_to(x, like) for x, like in zip(grads, (q, k, v), strict=True)]
 
     return _vmappable(call, limits)(q, k, v, limits, statistics, out, grad)

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from transformer.devices import chip_of
 from transformer.kernels.grouped import grouped_matmul
 from transformer.kernels.shares import shares_of
+from transformer.kernels.tiles import choose_tiling, lay_out, tiled_matmul
 from transformer.parts import Params
 from transformer.sharding import mesh_of, splitting
 from transformer.weights.typed import as_arrays
 
+MANY_ROWS = 1024  # for fewer, as in decoding, moving the experts' weights would cost more than it saves
 Product = Callable[[Array, Array], Array]  # of rows that are sorted by expert, and the experts' [E,I,O] matrices
 Network = Callable[[Params, Array, Product], Array]
 
@@ -41,6 +44,12 @@ def dispatch(
     expert_axes, _ = splitting(x, "experts", count)
     unit_axes, _ = splitting(x, "mlp", units)
     traded = tuple(name for name in expert_axes if name in token_axes)
+    if chip_of(x).platform == "gpu" and chosen.size > MANY_ROWS:
+        # A GPU pays for the worst routing, in which all tokens choose its experts. So it takes a share of the units
+        # of every expert instead, or, if they do not divide, whole experts and only its own tokens.
+        split_axes, _ = splitting(x, ("mlp", "experts"), units)
+        expert_axes, unit_axes = (), split_axes or unit_axes
+        traded = tuple(name for name in unit_axes if name in token_axes)
     summed = tuple(name for name in (*expert_axes, *unit_axes) if name not in traded)
 
     def on_each(weights: Params, numbers: Int[Array, " held"], *own: Array) -> Array:
@@ -82,15 +91,24 @@ def _on_one_device(
     back = jnp.argsort(order)
     sizes = (experts[:, None] == jnp.arange(held)[None]).sum(0, dtype=jnp.int32)
 
+    product: Product = functools.partial(grouped_matmul, sizes=sizes, usual=len(order) // total)
+    if chip_of(x).platform == "gpu":
+        tiling = choose_tiling(len(x), per_token, held)
+        firsts, owners = lay_out(tiling, sizes)
+        product, room = functools.partial(tiled_matmul, owners=owners), tiling.count * tiling.size
+        shifts = firsts - (jnp.cumsum(sizes) - sizes)
+        back = jnp.where(experts < held, back + jnp.take(shifts, experts, mode="clip"), room)
+        order = jnp.full(room, len(back)).at[back].set(jnp.arange(len(back)), mode="drop")
+
     rows = _permute(jnp.repeat(x, per_token, axis=0), order, back)
-    product = functools.partial(grouped_matmul, sizes=sizes, usual=len(rows) // total)
     results = _permute(network(weights, rows, product), back, order).reshape(len(x), per_token, -1)
     return (results.astype(jnp.float32) * gates[..., None]).sum(1).astype(x.dtype)
 
 
 @jax.custom_vjp
-def _permute(x: Float[Array, "M D"], order: Int[Array, " M"], back: Int[Array, " M"]) -> Float[Array, "M D"]:
-    return x.at[order].get(mode="promise_in_bounds")
+def _permute(x: Float[Array, "M D"], order: Int[Array, " N"], back: Int[Array, " M"]) -> Float[Array, "N D"]:
+    """x[order], where `back` is the inverse of `order`. An index past the end stands for a row of zeros."""
+    return x.at[order].get(mode="fill", fill_value=0)
 
 
 # JAX's own derivative would be a scatter, which is far slower.

@@ -24,6 +24,33 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
     return weights, change - weights * change.sum(-1, keepdims=True)
 
 
+def peak_and_total(x: Float[Array, "*batch N"]) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
+    """The highest value, and the sum of exp(x - that). A GPU finds both in one pass (Milakov and Gimelshein, 2018)."""
+    if chip_of(x).platform != "gpu":
+        peak = jax.lax.stop_gradient(x.max(-1))
+        return peak, jnp.exp(x - peak[..., None]).sum(-1)
+    return _in_one_pass(x)
+
+
+@jax.custom_jvp
+def _in_one_pass(x: Float[Array, "*batch N"]) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
+    def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a, a_total), (b, b_total) = left, right
+        ratio = jnp.exp(-abs(a - b))
+        return jnp.maximum(a, b), jnp.where(a > b, a_total + b_total * ratio, a_total * ratio + b_total)
+
+    lowest = jnp.finfo(x.dtype).min  # two infinities would have no difference
+    ones = (x != -jnp.inf).astype(x.dtype)
+    return jax.lax.reduce((jnp.maximum(x, lowest), ones), (lowest, x.dtype.type(0)), join, (x.ndim - 1,))
+
+
+@_in_one_pass.defjvp
+def _in_one_pass_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """The peak counts as a constant."""
+    peak, total = _in_one_pass(*primals)
+    return (peak, total), (jnp.zeros_like(peak), (jnp.exp(primals[0] - peak[..., None]) * tangents[0]).sum(-1))
+
+
 def _normal_cdf(x: Array) -> Array:
     return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))
 

@@ -1,4 +1,7 @@
-"""Grouped products: each run of rows meets a matrix of its own. The cost follows the rows, and not the matrices."""
+"""Grouped products: each run of rows meets a matrix of its own. The cost follows the rows, and not the matrices.
+
+This serves a TPU and a CPU. A GPU takes tiles.py.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +14,7 @@ from transformer.devices import chip_of
 from transformer.kernels.products import matmul, precision, wide_einsum
 from transformer.weights.typed import Int8, as_arrays
 
-LARGEST_TILE = {"cpu": 256, "gpu": 2048}  # rows in one product
+LARGEST_TILE = 256  # rows in one product
 TILES_PER_GROUP = 4  # of an average one. Half of its last tile is wasted
 
 
@@ -22,14 +25,13 @@ def grouped_matmul(
 
     `usual` is a guess at a group's size, and changes only the speed.
     """
-    platform = chip_of(x).platform
-    if platform == "tpu":
+    if chip_of(x).platform == "tpu":
         filled = jnp.arange(len(x))[:, None] < sizes.sum()  # the kernel leaves other rows unwritten
         x, wide = jnp.where(filled, x, 0), as_arrays(weights).astype(x.dtype)
         return jnp.where(filled, jax.lax.ragged_dot(x, wide, sizes, precision=precision(x)), 0)
-    # Elsewhere XLA computes a ragged product by multiplying every row with every matrix.
+    # On a CPU, XLA computes a ragged product by multiplying every row with every matrix.
     tile = max(usual // TILES_PER_GROUP, min(usual, 64), 1)
-    return _in_tiles(min(tile, LARGEST_TILE[platform], len(x)), x, weights, sizes)
+    return _in_tiles(min(tile, LARGEST_TILE, len(x)), x, weights, sizes)
 
 
 def _for_each_group(sizes: Int[Array, " E"], visit: Callable[..., Any], carry: Any) -> Any:

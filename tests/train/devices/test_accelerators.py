@@ -16,6 +16,7 @@ import transformer as tj
 from train import fit
 from train.devices import hosts
 from train.devices.cost import peak_flops, training_backend
+from train.devices.prefetch import Prefetch, SegmentBound
 from train.start.model import open_initial_model
 from train.trainer import Trainer
 from transformer import runtime
@@ -56,8 +57,29 @@ def test_it_trains_to_the_one_device_loss(documents, tmp_path, monkeypatch, chip
     monkeypatch.setattr(head_loss, "ACCELERATOR_LOGITS", 1)
     monkeypatch.setattr(head_loss, "LEAST_TOKENS", 12)  # so that the loss takes its loop
     with pretending(chip):
-        assert Trainer(settings).backend[0] == choice.FUSED[chip.platform]
+        trainer = Trainer(settings)
+        assert trainer.backend[0] == choice.FUSED[chip.platform]
+        assert ("max_segments" in trainer.batch(0)) == (chip == H100)
         np.testing.assert_allclose(curve(fit(settings.replace(mesh=mesh))), expected, rtol=0, atol=1e-4)
+
+
+def test_each_batch_is_read_ahead_and_told_its_documents():
+    per_row = [1, 3, 2, 7, 1, None, 1]  # None: out of order
+    asked = []
+
+    def read(step):
+        asked.append(step)
+        ids = np.arange(32) % 2 if per_row[step] is None else np.arange(32) * per_row[step] // 32
+        return {"segment_ids": np.stack([0 * ids, ids])[None], "step": step}
+
+    prefetch = Prefetch(read, len(per_row), threads=1)
+    bounded = SegmentBound(prefetch, len(per_row), least=4)
+    batches = [bounded(0)]
+    prefetch.pool.submit(int).result()
+    assert asked == [0, 1, 2, 3, 4, 5]
+    batches += map(bounded, range(1, len(per_row)))
+    assert [batch["step"] for batch in batches] == asked == list(range(7))
+    assert [batch.get("max_segments") for batch in batches] == [4, 4, 4, 8, 8, None, 8]
 
 
 def leaks(q, k, v, mask, plain):
@@ -94,7 +116,7 @@ def test_a_wrong_kernel_is_found_before_the_first_step(documents, tmp_path, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("chip", "length"), [(H100, 64), (TPU, 128)])
+@pytest.mark.parametrize(("chip", "length"), [(H100, 96), (TPU, 128)])
 def test_a_sound_kernel_passes_in_bfloat16(documents, chip, length):
     with pretending(chip):
         trainer = Trainer(recipe(documents, batch_size=8, model=MODEL | dict(max_len=length)))
@@ -112,13 +134,15 @@ def test_a_sound_kernel_passes_in_bfloat16(documents, chip, length):
         ("NVIDIA H100 80GB HBM3", None, "bfloat16", "cudnn"),  # described, and absent
     ],
 )
-def test_auto_takes_what_the_card_has(kind, architecture, dtype, backend):
+def test_auto_takes_what_the_card_has(kind, architecture, dtype, backend, monkeypatch):
+    monkeypatch.setattr(cudnn_calls, "version", lambda: (9, 19, 0))
     chip = chip_of_device(types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=architecture))
     config = open_initial_model(recipe(), chip).config
     assert (config.dtype, training_backend(config, 16, chip)[0]) == (dtype, backend)
 
 
 def test_a_jax_that_calls_cudnn_in_a_new_way_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(cudnn_calls, "version", lambda: (9, 19, 0))
     monkeypatch.setattr(cudnn_calls, "_parameters", lambda: ["ctx", "query", "something_new"])
     assert training_backend(tj.Config(dtype="bfloat16"), 128, Chip("gpu", "9.0"))[0] == "plain"
 

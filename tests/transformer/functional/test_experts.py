@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from stand_ins import H100, TPU, pretending
 
 import transformer as tj
+from transformer.kernels import dispatch
 from transformer.kernels.grouped import grouped_matmul
+from transformer.kernels.tiles import Tiling, choose_tiling
 
 CONFIG = MODERN.replace(num_experts=4, d_ff=8, vocab_size=20)
 slow = pytest.mark.slow
@@ -35,6 +37,38 @@ def test_each_row_meets_its_own_groups_matrix(groups):
     expected = [np.einsum(formula, member, a, b) for formula, a, b in formulas]
     x[groups == 4] = grad[groups == 4] = np.nan
     close(with_gradients(x, weights, member.sum(0).astype(np.int32), grad), expected)
+
+
+def two_layers(weights, x, product):
+    return product(jnp.tanh(product(x, weights["up"])), weights["down"])
+
+
+@pytest.mark.parametrize("tiling", [Tiling(7, 4, one_each=True), Tiling(1, 14), Tiling(4, (14 + 4 * 3) // 4)])
+def test_a_gpus_tiles_hold_any_routing(tiling, monkeypatch):
+    monkeypatch.setattr(dispatch, "choose_tiling", lambda *sizes: tiling)
+    monkeypatch.setattr(dispatch, "chip_of", lambda x: H100)
+    given = {"up": normal(4, 5, 6), "down": normal(4, 6, 5, seed=1)}, normal(1, 7, 5), normal(1, 7, 2)
+
+    def tiled(weights, x, gates, chosen):
+        return (dispatch.dispatch(two_layers, weights, x, chosen, gates) ** 2).sum()
+
+    def every_expert(weights, x, gates, chosen):
+        y = jnp.einsum("btef,efd->bted", jnp.tanh(jnp.einsum("btd,edf->btef", x, weights["up"])), weights["down"])
+        return (jnp.einsum("btk,btke,bted->btd", gates, jax.nn.one_hot(chosen, 4), y) ** 2).sum()
+
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2))) for f in (tiled, every_expert))
+    random = np.random.default_rng(0)
+    routings = [[[0, 3]] * 7, [[-1, -1]] * 7, *([random.permutation(5)[:2] - 1 for _ in range(7)] for _ in range(30))]
+    for chosen in np.array(routings)[:, None]:
+        close(found(*given, chosen), expected(*given, chosen), 1e-3)
+
+
+@given(st.integers(1, 40_000), st.integers(1, 8), st.integers(1, 128), st.integers(0, 99))
+def test_the_chosen_tiling_has_room(tokens, per_token, experts, seed):
+    tiling = choose_tiling(tokens, per_token, experts)
+    shares = np.random.default_rng(seed).dirichlet(np.ones(experts))
+    sizes = np.minimum(tokens, (shares * tokens * min(per_token, experts)).astype(int))
+    assert np.ceil(sizes / tiling.size).sum() <= tiling.count
 
 
 @pytest.mark.parametrize(
@@ -84,11 +118,22 @@ def gradient(params, batch, config):
         (None, dict(expert=4), 8),
         (None, dict(expert=2, fsdp=2, tensor=2), 4),
         (H100, dict(expert=2, sequence=2, fsdp=2), 4),
+        (H100, dict(expert=4, tensor=2), 132),
+        (H100, dict(expert=4, fsdp=2), 136),
         (TPU, dict(expert=4, tensor=2), 4),
         (None, dict(expert=4, tensor=2), 3),
         (None, dict(expert=8), 8),
     ],
-    ids=["with data", "with tensor", "with sequence", "a TPU's products", "rows that do not divide", "too few experts"],
+    ids=[
+        "with data",
+        "with tensor",
+        "with sequence",
+        "by units",
+        "by units, with fsdp",
+        "a TPU's products",
+        "rows that do not divide",
+        "too few experts",
+    ],
 )
 def test_a_mesh_gives_one_devices_loss_and_gradients(chip, sizes, rows):
     config = CONFIG.replace(dropout=0.1, attention="plain", scan=True)

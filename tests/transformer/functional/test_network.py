@@ -3,6 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import reference
 from helpers import MODERN, SMALL, close, normal, random_params, random_tokens, same_bits
@@ -14,7 +15,7 @@ from transformer.devices import Chip
 from transformer.functional import head_loss
 from transformer.functional.dropout import Seed, dropout, fold
 from transformer.functional.positions import count_tokens
-from transformer.kernels import tables
+from transformer.kernels import elementwise, tables
 from transformer.weights.spec import model_spec
 
 CONFIGS = {
@@ -305,6 +306,32 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
         jax.make_jaxpr(chunked)(params)
     )
     close(jax.jit(chunked)(params), jax.jit(whole)(params))
+
+
+def test_the_losss_gradient_holds_one_chunk_of_logits_at_a_time():
+    config = tj.Config(vocab_size=50257, d_model=64, num_layers=1, max_len=1024)
+    params = jax.eval_shape(lambda: tj.init_params(jax.random.key(0), config))
+    batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((4, 1024), np.int32))
+    gradient = jax.jit(jax.grad(tj.language_model_loss), static_argnums=2).lower(params, batch, config).compile()
+    assert gradient.memory_analysis().temp_size_in_bytes <= 300 * 2**20
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_token_losses_and_their_first_and_second_derivatives(platform, monkeypatch):
+    monkeypatch.setattr(elementwise, "chip_of", lambda x: Chip(platform))
+    logits, targets, direction = 5 * normal(3, 9) - 100, np.array([2, 8, 4]), normal(3, 9, seed=1)
+    logits[1, :4] = -np.inf
+
+    def derivatives(losses):
+        def total(logits):
+            return losses(logits, targets).sum()
+
+        return jax.jvp(jax.value_and_grad(total), [logits], [direction]), jax.grad(lambda x: jax.grad(total)(x)[0, 0])(
+            logits
+        )
+
+    expected = jax.jit(lambda: derivatives(optax.softmax_cross_entropy_with_integer_labels))()
+    close(jax.jit(lambda: derivatives(head_loss.token_losses))(), expected)
 
 
 def test_cross_entropy_ignores_what_is_not_counted():

@@ -9,7 +9,9 @@ from jax._src.cudnn import fused_attention_stablehlo as lib
 from stand_ins import A100, H100, pretending
 
 import transformer as tj
-from transformer.kernels import cudnn_calls
+from transformer.devices import Chip
+from transformer.kernels import cudnn_calls, cudnn_packed
+from transformer.kernels.choice import Needs, choose_backend
 from transformer.kernels.cudnn_calls import Limits, Rule
 
 CONFIG = SMALL.replace(head_dim=8, num_layers=1, attention="cudnn")
@@ -52,6 +54,59 @@ def test_it_matches_plain_attention(h100, case):
     close(attention_and_gradients(config, inputs), attention_and_gradients(config.replace(attention="plain"), inputs))
 
 
+def loss_and_gradients(config, batch, **more):
+    gradient = jax.value_and_grad(lambda params, batch: tj.language_model_loss(params, batch | more, config))
+    return jax.jit(gradient)(random_params(config), batch)
+
+
+@pytest.mark.parametrize(
+    ("cudnn", "workspace"),
+    [
+        (91900, 2**32),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(91900, 1), (92500, 2**32), (92500, 1)]),
+    ],
+)
+def test_known_documents_need_no_branch_in_one_call_or_in_several(cudnn, workspace, monkeypatch):
+    monkeypatch.setattr(cudnn_packed, "WORKSPACE_BYTES", workspace)
+    batch = {"tokens": random_tokens((2, 32)), "targets": random_tokens((2, 32), seed=1)}
+    batch |= {"segment_ids": np.stack([INDEX // 7, INDEX // 30]), "mask": np.stack([INDEX < 32, INDEX < 20])}
+    expected = loss_and_gradients(CONFIG.replace(attention="plain"), batch)
+    with pretending(H100, cudnn):
+        close(loss_and_gradients(CONFIG, batch, max_segments=8), expected)
+        traced = jax.make_jaxpr(lambda: loss_and_gradients(CONFIG, batch, max_segments=8))()
+    assert not {"cond", "while"} & {equation.primitive.name for equation in equations(traced.jaxpr)}
+
+
+@pytest.mark.parametrize("segments", [INDEX // 7, -INDEX // 20], ids=["too many", "out of order"])
+def test_a_wrong_max_segments_is_refused_and_under_jit_gives_nan(segments):
+    config, tokens = CONFIG.replace(attention="plain"), random_tokens((1, 32))
+
+    def logits(segments):
+        return tj.forward(random_params(config), tokens, config, segment_ids=segments, max_segments=4).logits
+
+    with pytest.raises(tj.UserError, match="max_segments=4 needs rows"):
+        logits(segments[None])
+    assert np.isnan(jax.jit(logits)(segments[None])).all()
+
+
+@pytest.mark.parametrize(
+    ("chip", "cudnn", "size", "length", "obstacle"),
+    [
+        (H100, 91900, 256, 128, None),
+        (A100, 91900, 256, 128, "up to 128"),
+        (Chip("gpu", "10.0"), 92900, 256, 128, "up to 128"),
+        (H100, 91400, 64, 128, "9.15 or newer"),
+        (H100, 92500, 64, 192, "9.26 or newer for a length of 192"),
+        (H100, 92600, 64, 192, None),
+        (A100, 91900, 64, 192, None),
+    ],
+)
+def test_known_faults_of_cudnn_are_avoided(chip, cudnn, size, length, obstacle, monkeypatch):
+    monkeypatch.setattr(lib, "check_cudnn_version", lambda: cudnn)
+    backend, reason = choose_backend(tj.Config(dtype="bfloat16", head_dim=size), Needs(chip, length))
+    assert (backend, True) == ("plain" if obstacle else "cudnn", (obstacle or "") in reason)
+
+
 def equations(jaxpr):
     for equation in jaxpr.eqns:
         yield equation
@@ -70,15 +125,16 @@ def kernel_calls(config, inputs):
 
 
 @pytest.mark.parametrize(
-    ("chip", "inputs", "dense"),
+    ("chip", "cudnn", "inputs", "dense"),
     [
-        (H100, {"segment_ids": DOCUMENTS}, False),
-        (A100, {"mask": GAPS}, False),
-        (A100, {"segment_ids": DOCUMENTS}, True),
+        (H100, 91800, {"segment_ids": DOCUMENTS}, False),
+        (H100, 91701, {"segment_ids": DOCUMENTS}, True),
+        (A100, 91900, {"mask": GAPS}, False),
+        (A100, 91900, {"segment_ids": DOCUMENTS}, True),
     ],
 )
-def test_a_bias_is_the_last_resort_and_is_never_differentiated(chip, inputs, dense):
-    with pretending(chip):
+def test_a_bias_is_the_last_resort_and_is_never_differentiated(chip, cudnn, inputs, dense):
+    with pretending(chip, cudnn):
         forward, backward = kernel_calls(CONFIG, inputs)
     assert set(forward) == set(backward) == {(dense, False)}
 
@@ -132,7 +188,7 @@ def wrapper_cases():
 @pytest.mark.parametrize("case", ["whole rows", "bias", "lengths", "documents"])
 def test_our_calls_are_those_of_jaxs_wrapper(case, monkeypatch):
     assert cudnn_calls.is_known()
-    monkeypatch.setattr(lib, "check_cudnn_version", lambda: 92300)
+    monkeypatch.setattr(lib, "check_cudnn_version", lambda: 92600)
     monkeypatch.setattr(lib, "check_compute_capability", lambda wanted: True)
     limits, options = wrapper_cases()[case]
     rule = Rule(True, None if case == "bias" else 9)
