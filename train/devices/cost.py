@@ -91,7 +91,7 @@ def activation_bytes(
     if config.encoder_layers:
         row += _row_bytes(encoder_of(config), source_length, 0, layout, backend)
     vocab = max(1, (config.vocab_size or 0) // mesh["tensor"])
-    logits = 12 * vocab * min(rows * length // splits, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
+    logits = 8 * vocab * min(rows * length // splits, chunk_tokens(chip_of_mesh(layout.mesh), rows, vocab))
     return int(rows * row / splits + logits)
 
 

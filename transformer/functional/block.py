@@ -35,7 +35,7 @@ def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -
         update = norm(params[f"{name}_out_norm"], update, config)
     update = call.dropout(f"{name}_out", call.tap(f"{name}_out", update))
     x = constrain(x + update, "batch", "length")
-    return norm(norm_weights, held(x), config) if norm_last else x
+    return norm(norm_weights, held(x, on="cpu"), config) if norm_last else x
 
 
 def two_layer_network(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:

@@ -22,6 +22,7 @@ from transformer.weights.typed import as_arrays
 
 CPU_LOGITS = 2**23  # in a chunk, for each row of the batch: about 160 positions of GPT-2's vocabulary
 ACCELERATOR_LOGITS = 2**28  # in a chunk, on each device
+LARGE_GPU_FACTOR = 4  # on that, from an H100 up: such cards have 80 GB or more
 LEAST_TOKENS = 2048  # in an accelerator's chunk: each one rewrites the head's whole gradient
 
 
@@ -63,7 +64,8 @@ def chunk_tokens(chip: Chip, rows: int, vocab_size: int) -> int:
     """How many tokens a device scores at a time, if it holds so many rows and so much of the vocabulary."""
     if chip.platform == "cpu":
         return rows * max(1, CPU_LOGITS // vocab_size)
-    return max(LEAST_TOKENS, ACCELERATOR_LOGITS // vocab_size)
+    factor = LARGE_GPU_FACTOR if 9 <= chip.capability < 11 else 1
+    return max(LEAST_TOKENS, factor * ACCELERATOR_LOGITS // vocab_size)
 
 
 def in_chunks(hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], size: int) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """Linear layers, norms and activations."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.config import Config
-from transformer.kernels.elementwise import gelu
+from transformer.kernels.elementwise import gelu, gelu_tanh, held
 from transformer.kernels.products import add_bias, as_rows, matmul, spread
 from transformer.parts import Params
 
@@ -16,7 +15,7 @@ Hidden = Float[Array, "B T D"]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": gelu,
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_tanh": gelu_tanh,
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "silu": jax.nn.silu,
@@ -35,9 +34,9 @@ def normalize(params: Params, x: Float[Array, "*batch D"], eps: float, centre: b
     """LayerNorm if `centre`, else RMSNorm, in float32."""
     y = as_rows(x).astype(jnp.float32)
     if centre:
-        y -= y.mean(-1, keepdims=True)
+        y -= held(y.mean(-1, keepdims=True), on="gpu")
     mean_square = (y * y).mean(-1, keepdims=True)
-    y = y * jax.lax.rsqrt(mean_square + eps) * spread(params["scale"], y)
+    y = y * held(jax.lax.rsqrt(mean_square + eps), on="gpu") * spread(params["scale"], y)
     if "bias" in params:
         y += spread(params["bias"], y)
     return y.astype(x.dtype).reshape(x.shape)

@@ -1,5 +1,6 @@
 """Softmax and GELU, with derivatives that take fewer passes over memory than JAX's own."""
 
+import functools
 import math
 
 import jax
@@ -70,6 +71,12 @@ def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return gelu(x), dx * slope.astype(x.dtype)
 
 
-def held(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """x, computed once. On a CPU, XLA would repeat a stream's cheap steps since the first layer in each reader."""
-    return jax.lax.optimization_barrier(x) if chip_of(x).platform == "cpu" else x
+def gelu_tanh(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """On a GPU the backward pass starts again from x. So cuBLAS can apply it inside the matmul that made x."""
+    approximate = functools.partial(jax.nn.gelu, approximate=True)
+    return jax.checkpoint(approximate)(x) if chip_of(x).platform == "gpu" else approximate(x)
+
+
+def held(x: Float[Array, "*shape"], on: str) -> Float[Array, "*shape"]:
+    """x, computed once. On this platform, XLA would repeat the steps that made it in each kernel that reads it."""
+    return jax.lax.optimization_barrier(x) if chip_of(x).platform == on else x
