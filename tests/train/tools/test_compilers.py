@@ -89,10 +89,27 @@ def test_gpt2_on_8_h100s(tmp_path):
     assert result["fits"] and result["remark"] is None and set(result["kernels"]) == CUDNN
     assert 1 <= gigabytes(result) / (4 * result["parameters"] / 1e9) < 1.1
     assert gigabytes(result, loop="micro_batches") == 0
+    assert result["host_waits"] == 0
+    weights = result["parameters_by_part"]["attention"] + result["parameters_by_part"]["feed-forward"] + 50257 * 768
+    matmul_ms = 1e3 * 6 * weights * result["tokens_per_step"] / 8 / (0.7 * 989e12)
+    assert result["estimated_step"]["ms_by_kind"]["matmul"] == pytest.approx(matmul_ms, rel=0.05)
     text = (tmp_path / "step.hlo").read_text()
     assert not re.search(r"\[\d+,1,1024,1024\]", text)
     workspaces = re.findall(r"u8\[(\d+)\]\{0\}\) custom-call.*fmhaSoftmaxBackward", text)
     assert workspaces and min(map(int, workspaces)) > 0  # so cuDNN built its plans
+
+
+@cuda
+@pytest.mark.parametrize("mesh", [[], ["--mesh.expert", 4]], ids=["data", "expert"])
+def test_packed_rows_and_experts_never_make_the_host_wait(mesh):
+    experts = ["--model.num-layers", 2, "--model.num-experts", 8, "--batch-size", 128, "--micro-batches", 2]
+    result = plan(*SMALL, *experts, *mesh, "--target", "h100-8")
+    assert set(result["kernels"]) == CUDNN and result["host_waits"] == 0
+
+
+@cuda
+def test_cudnn_serves_heads_of_256_on_an_h100():
+    assert set(plan(*SMALL, "--model.head-dim", 256, "--target", "h100-1")["kernels"]) == CUDNN
 
 
 @cuda
