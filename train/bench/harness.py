@@ -6,15 +6,17 @@ import importlib.util
 import json
 import os
 import platform
+import select
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from train.bench.worker import PROFILE
 from train.terminal import progress, say
 from transformer.errors import UserError
 
@@ -52,6 +54,11 @@ class Worker:
         )
         stack.callback(self.process.kill)
 
+    def replies_by(self, deadline: float | None) -> bool:
+        """Wait for its next reply, but only until `time.monotonic()` reaches the deadline."""
+        seconds = None if deadline is None else max(0, deadline - time.monotonic())
+        return bool(select.select([self.process.stdout], [], [], seconds)[0])
+
     def wait_until_ready(self) -> None:
         reply = self._read()
         if "error" in reply:
@@ -69,6 +76,10 @@ class Worker:
         print(count, file=self.process.stdin, flush=True)
         return self._read()
 
+    def top_kernels(self) -> list[dict[str, Any]]:
+        print(PROFILE, file=self.process.stdin, flush=True)
+        return self._read()
+
 
 def agree(expected: Any, found: Any, tolerance: float) -> bool:
     """Whether two answers have one shape and lie within the tolerance, which may be infinite. NaN never agrees."""
@@ -80,33 +91,56 @@ def agree(expected: Any, found: Any, tolerance: float) -> bool:
     return bool(np.all(distances <= tolerance))
 
 
+def start(name: str, contender: Contender, stack: contextlib.ExitStack) -> Worker:
+    say(f"Starting {name}")
+    worker = Worker(name, contender, stack)
+    worker.wait_until_ready()
+    return worker
+
+
+def start_peers(
+    ours: Worker,
+    peers: Mapping[str, Contender],
+    tolerance: float,
+    stack: contextlib.ExitStack,
+    seconds: int | None = None,
+) -> tuple[dict[str, Worker], dict[str, UserError]]:
+    """The peers that are ready within `seconds`, and the errors of those that failed. A wrong answer raises.
+
+    They compile side by side, from the weights that ours left them.
+    """
+    say(f"Starting {', '.join(peers)}")
+    deadline = None if seconds is None else time.monotonic() + seconds
+    ready, errors = {}, {}
+    for worker in [Worker(name, contender, stack) for name, contender in peers.items()]:
+        if not worker.replies_by(deadline):
+            worker.process.kill()
+            say(f"Leaving out a peer: {worker.name} was not ready after {seconds} s.")
+            continue
+        try:
+            worker.wait_until_ready()
+        except UserError as error:
+            errors[worker.name] = error
+            continue
+        if worker.answer is not None and not agree(ours.answer, worker.answer, tolerance):
+            raise UserError(
+                f"{worker.name} does not compute what {OURS} does: "
+                f"{str(worker.answer)[:200]} against {str(ours.answer)[:200]}."
+            )
+        ready[worker.name] = worker
+    return ready, errors
+
+
 @contextlib.contextmanager
-def started(
-    contenders: Mapping[str, Contender], tolerance: float, optional: Collection[str] = ()
-) -> Iterator[dict[str, Worker]]:
-    """Workers that compute what the first one does. An optional one may fail to start."""
+def started(contenders: Mapping[str, Contender], tolerance: float) -> Iterator[dict[str, Worker]]:
+    """Workers that all compute what the first one does."""
     with contextlib.ExitStack() as stack:
-        (first, ours), *others = contenders.items()
-        say(f"Starting {first}")
-        workers = {first: Worker(first, ours, stack)}
-        workers[first].wait_until_ready()  # it leaves the weights for the others, which then compile side by side
-        say(f"Starting {', '.join(name for name, _ in others)}")
-        for worker in [Worker(name, contender, stack) for name, contender in others]:
-            try:
-                worker.wait_until_ready()
-            except UserError as error:
-                if worker.name not in optional:
-                    raise
-                say(f"Leaving out a peer. {error}")
-                continue
-            expected, found = workers[first].answer, worker.answer
-            if found is not None and not agree(expected, found, tolerance):
-                raise UserError(
-                    f"{worker.name} does not compute what {OURS} does: "
-                    f"{str(found)[:200]} against {str(expected)[:200]}."
-                )
-            workers[worker.name] = worker
-        yield workers
+        (name, contender), *others = contenders.items()
+        ours = start(name, contender, stack)
+        peers, errors = start_peers(ours, dict(others), tolerance, stack)
+        for error in errors.values():
+            raise error
+        yield {name: ours} | peers
 
 
 def take_turns(workers: Mapping[str, Worker], rounds: int) -> dict[str, list[float]]:

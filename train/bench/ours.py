@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from train.bench import shapes
-from train.bench.kernels import top_kernels
 from train.bench.worker import Workload, repeated
 from train.devices import cost
 from train.objectives.own import Own
@@ -58,7 +57,7 @@ def _random_batch(shape: str) -> dict[str, np.ndarray]:
     return batch
 
 
-def train(shape: str, folder: str, profile: bool = False) -> Workload:
+def train(shape: str, folder: str) -> Workload:
     """The step that `fit` runs. Its weights and batch are left in `folder` for the peers."""
     recipe = shapes.shape_recipe(shape)
     facts = _start(recipe)
@@ -68,11 +67,7 @@ def train(shape: str, folder: str, profile: bool = False) -> Workload:
     losses = [float(trainer.step(placed)["loss"]) for _ in range(shapes.CHECKED_STEPS)]
     if recipe.model.dropout:
         trainer, placed = _ready(recipe, batch)
-    workload = _stepping(trainer, placed, losses, facts | {"attention": trainer.backend[0]})
-    if profile:
-        workload.run(1)
-        workload.facts["kernels"] = top_kernels(workload.run)
-    return workload
+    return _stepping(trainer, placed, losses, facts | {"attention": trainer.backend[0]})
 
 
 def _made_up_labels(folder: str) -> list[str]:
@@ -104,21 +99,22 @@ def classify(data: list[str], folder: str) -> Workload:
     return Workload(repeated(steps, jax.block_until_ready), np.asarray(logits).tolist(), facts)
 
 
-def feed_forward_layer(dense: bool) -> Workload:
+def feed_forward_layer(shape: str, dense: bool) -> Workload:
     """One layer's forward and backward pass: with experts, or with the dense network of their active size."""
     keep_freed_memory()  # as the trainer does for a step of this size
-    facts, config = _start(), shapes.EXPERTS.replace(num_layers=1)
+    rows, layer = shapes.EXPERT_SHAPES[shape]
+    facts, config = _start(), layer.replace(num_layers=1)
     units = config.experts_per_token * config.ff_size
     if dense:
         config = config.replace(num_experts=0, d_ff=units)
     weights = layer_params(init_params(jax.random.key(0), config), 0)["mlp"]
-    x = jax.random.normal(jax.random.key(1), (*shapes.EXPERT_ROWS, config.d_model))
+    x = jax.random.normal(jax.random.key(1), (*rows, config.d_model))
 
     def loss(weights: Any, x: Any) -> Any:
         return (feed_forward(weights, x, config) ** 2).sum()
 
     gradient = jax.jit(jax.grad(loss, (0, 1)), compiler_options=step_options(jax.default_backend(), devices=1))
-    tokens = math.prod(shapes.EXPERT_ROWS)
+    tokens = math.prod(rows)
     facts |= {"tokens": tokens, "flops": tokens * 6 * 3 * config.d_model * units}
     return Workload(repeated(lambda: gradient(weights, x), jax.block_until_ready), facts=facts)
 

@@ -1,5 +1,6 @@
 """bench train, decode and encode: who takes part, and what their times come to."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -9,28 +10,61 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from train.bench import shapes
-from train.bench.harness import OURS, Contender, installed, started, summary, take_turns
+from train.bench.harness import OURS, Contender, Worker, installed, start, start_peers, started, summary, take_turns
 from train.recipe.parts import read_parts
 from train.terminal import say
 from transformer.convert.sources import open_model
 from transformer.errors import UserError
 
 Row = dict[str, Any]
+Races = Iterator[list[Row]]  # each race's rows, as soon as it ends
 LIMIT = "the machine's limit"
 FLEX = "torch.compile, FlexAttention"  # it trains only on a GPU
 ONNX_EXPORTS = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
 
 
+@dataclass(frozen=True)
+class Rules:
+    rounds: int
+    peers: bool = False
+    peer_seconds: int | None = None  # how long the other contenders may take to start
+    profile: bool = False
+
+
 def _race(
-    work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rounds: int
-) -> list[Row]:
-    with started({**contenders, LIMIT: ("limits:limit", limit)}, tolerance, optional=[FLEX]) as workers:
-        results = {name: summary(seconds) for name, seconds in take_turns(workers, rounds).items()}
-    facts, unit = workers[OURS].facts, limit["unit"]
+    work: str, contenders: Mapping[str, Contender], limit: dict[str, str], tolerance: float, rules: Rules
+) -> Races:
+    """Ours is timed alone first, and a peer's failure is raised last, so that no peer can cost us a figure."""
+    others = {name: contender for name, contender in contenders.items() if name != OURS}
+    with contextlib.ExitStack() as stack:
+        ours = start(OURS, contenders[OURS], stack)
+        ms = summary(take_turns({OURS: ours}, 1)[OURS])["median_ms"]
+        say(f"{work}, {OURS} alone: {ms:,.1f} ms, {1e3 * ours.facts['tokens'] / ms:,.0f} tokens/s")
+        ceiling = Worker(LIMIT, ("limits:limit", limit), stack)
+        peers, errors = start_peers(ours, others, tolerance, stack, rules.peer_seconds) if others else ({}, {})
+        if FLEX in errors:
+            say(f"Leaving out a peer. {errors.pop(FLEX)}")
+        ceiling.wait_until_ready()
+        workers = {OURS: ours, **peers, LIMIT: ceiling}
+        rows = _rows(work, workers, limit["unit"], rules.rounds)
+        try:
+            if rules.profile:  # last, because a profiler may leave the process slower
+                rows[0]["kernels"] = ours.top_kernels()
+        except UserError as error:
+            errors[OURS] = error
+    yield rows
+    for failure in errors.values():
+        raise failure
+
+
+def _rows(work: str, workers: Mapping[str, Worker], unit: str, rounds: int) -> list[Row]:
+    results = {name: summary(seconds) for name, seconds in take_turns(workers, rounds).items()}
+    facts = workers[OURS].facts
     per_ms = workers[LIMIT].facts[unit] / results.pop(LIMIT)["median_ms"]
     # Only a contender in float32 beside narrower ones has other work to do. What any reaches is possible.
     work_of = {name: workers[name].facts.get(unit, facts[unit]) for name in results}
@@ -42,13 +76,14 @@ def _race(
         row |= {"our_speedup": ms / results[OURS]["median_ms"], "share_of_limit": work_of[name] / ms / per_ms}
         row |= {f"limit_{unit}_per_second": 1e3 * per_ms, "device": facts["device"]}
         rows.append(row | ({"mfu": 1e3 * facts["flops"] / ms / facts["peak_flops"]} if facts.get("peak_flops") else {}))
-    rows[0] |= {name: facts[name] for name in ("attention", "kernels") if name in facts}
+    if "attention" in facts:
+        rows[0]["attention"] = facts["attention"]
     return rows
 
 
-def _training(shape: str, folder: str, peers: bool, flax: bool = True, profile: bool = False) -> dict[str, Contender]:
+def _training(shape: str, folder: str, peers: bool, flax: bool = True) -> dict[str, Contender]:
     model, given = shapes.shape_recipe(shape).model, {"shape": shape, "folder": folder}
-    contenders: dict[str, Contender] = {OURS: ("ours:train", given | {"profile": profile})}
+    contenders: dict[str, Contender] = {OURS: ("ours:train", given)}
     if peers and installed("torch"):
         kind = " nn.TransformerEncoder" if model.dropout else ""
         for name, compiled in (("PyTorch eager", False), ("torch.compile", True)):
@@ -60,50 +95,49 @@ def _training(shape: str, folder: str, peers: bool, flax: bool = True, profile: 
     return contenders
 
 
-def train(shape: str, peers: bool, rounds: int, profile: bool = False) -> list[Row]:
+def train(shape: str, rules: Rules) -> Races:
     dtype = shapes.shape_recipe(shape).model.dtype
     with tempfile.TemporaryDirectory() as folder:
         limit, tolerance = {"unit": "flops", "dtype": dtype}, 2e-4 if dtype == "float32" else 0.1
-        return _race(f"train {shape}", _training(shape, folder, peers, profile=profile), limit, tolerance, rounds)
+        yield from _race(f"train {shape}", _training(shape, folder, rules.peers), limit, tolerance, rules)
 
 
-def classify(data: list[str], peers: bool, rounds: int) -> list[Row]:
+def classify(data: list[str], rules: Rules) -> Races:
     with tempfile.TemporaryDirectory() as folder:
         contenders: dict[str, Contender] = {OURS: ("ours:classify", {"data": data, "folder": folder})}
-        if peers and installed("torch", "transformers"):
+        if rules.peers and installed("torch", "transformers"):
             for name, trim in (("transformers", False), ("transformers, least padding", True)):
                 contenders[name] = ("peer_torch:classify", {"folder": folder, "trim": trim})
-        return _race(f"classify, {shapes.TUNED_BATCHES} steps", contenders, {"unit": "flops"}, 2e-2, rounds)
+        yield from _race(f"classify, {shapes.TUNED_BATCHES} steps", contenders, {"unit": "flops"}, 2e-2, rules)
 
 
-def experts(rounds: int) -> list[Row]:
+def experts(shape: str, rules: Rules) -> Races:
     names = {OURS: False, "a dense layer of the active size": True}
-    contenders = {name: ("ours:feed_forward_layer", {"dense": dense}) for name, dense in names.items()}
-    return _race("2 of 16 experts", contenders, {"unit": "flops"}, 0, rounds)
+    contenders = {name: ("ours:feed_forward_layer", {"shape": shape, "dense": dense}) for name, dense in names.items()}
+    _, layer = shapes.EXPERT_SHAPES[shape]
+    work = f"{layer.experts_per_token} of {layer.num_experts} experts{_suffix(layer.dtype)}"
+    return _race(work, contenders, {"unit": "flops", "dtype": layer.dtype}, 0, rules)
 
 
-def decode(
-    name: str, parts: list[str], batches: list[int], widths: list[int] | None, peers: bool, rounds: int, form: str
-) -> list[Row]:
+def decode(name: str, parts: list[str], batches: list[int], widths: list[int] | None, form: str, rules: Rules) -> Races:
     """A race for each batch size and number of beams. By default only an encoder-decoder model also searches."""
     config, *_ = open_model(name, parts=read_parts(parts))
     has_encoder = config.encoder_layers > 0
     usual = [1, shapes.BEAMS] if has_encoder else [1]
-    rows = []
     for beams, batch in itertools.product(widths or usual, batches):
         with tempfile.TemporaryDirectory() as folder:
             given = {"name": name, "folder": folder, "beams": beams}
             contenders = _ours("ours:decode", given | {"batch": batch, "parts": parts}, form)
             given |= {"has_encoder": has_encoder}
-            if peers and installed("torch", "transformers"):
+            if rules.peers and installed("torch", "transformers"):
                 if form == "float32":
                     contenders["transformers"] = ("peer_inference:decode_transformers", given)
                 if form != "bfloat16" and installed("ctranslate2"):
                     contenders["CTranslate2"] = ("peer_inference:decode_ctranslate2", given | {"form": form})
             work = f"decode batch {batch}" + (f", {beams} beams" if beams > 1 else "") + _suffix(form)
             tolerance = 0 if form == "float32" else math.inf  # rounding sends a text another way, of the same length
-            rows += [{"model": name} | row for row in _race(work, contenders, {"unit": "bytes"}, tolerance, rounds)]
-    return rows
+            for rows in _race(work, contenders, {"unit": "bytes"}, tolerance, rules):
+                yield [{"model": name} | row for row in rows]
 
 
 def _ours(function: str, given: dict[str, Any], form: str) -> dict[str, Contender]:
@@ -116,11 +150,11 @@ def _suffix(form: str) -> str:
     return "" if form == "float32" else f", {form}"
 
 
-def encode(name: str, parts: list[str], peers: bool, rounds: int, form: str) -> list[Row]:
+def encode(name: str, parts: list[str], form: str, rules: Rules) -> Races:
     """We cut a batch into pieces that fit the cache, so the peers are timed that way too."""
     contenders = _ours("ours:encode", {"name": name, "parts": parts}, form)
-    with_torch = peers and form == "float32" and installed("torch", "transformers")
-    with_onnx = peers and form != "bfloat16" and name in ONNX_EXPORTS and installed("onnxruntime")
+    with_torch = rules.peers and form == "float32" and installed("torch", "transformers")
+    with_onnx = rules.peers and form != "bfloat16" and name in ONNX_EXPORTS and installed("onnxruntime")
     for rows in (shapes.TEXTS, 4):
         given = {"name": name, "rows": rows}
         if with_torch:
@@ -129,20 +163,19 @@ def encode(name: str, parts: list[str], peers: bool, rounds: int, form: str) -> 
             given = given | {"export": ONNX_EXPORTS[name], "form": form}
             contenders[f"ONNX Runtime, {rows} at a time"] = ("peer_inference:encode_onnx", given)
     work, tolerance = f"encode {shapes.TEXTS} texts{_suffix(form)}", 1e-4 if form == "float32" else 0.05
-    return _race(work, contenders, {"unit": "flops", "dtype": form}, tolerance, rounds)
+    return _race(work, contenders, {"unit": "flops", "dtype": form}, tolerance, rules)
 
 
-def whole(recipe: str, data: list[str], parts: list[str], peers: bool, rounds: int) -> list[Row]:
+def whole(recipe: str, data: list[str], parts: list[str], rules: Rules) -> Races:
     """The whole command from cold caches, once per seed, between timings of bare steps."""
     bare: Contender = ("ours:bare_step", {"recipe": recipe, "flags": {"data": data}, "parts": parts})
-    rows = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        started(_training("small", folder, peers, False) | {"bare": bare}, 2e-4) as workers,
+        started(_training("small", folder, rules.peers, False) | {"bare": bare}, 2e-4) as workers,
     ):
         del workers[OURS]  # it only vouches for the peers
         before = take_turns(workers, 3)
-        for seed in range(rounds):
+        for seed in range(rules.rounds):
             say(f"Running {recipe} with seed {seed}")
             seconds, speed, validating, loss = _command(recipe, data, parts, seed)
             after = take_turns(workers, 3)
@@ -161,9 +194,8 @@ def whole(recipe: str, data: list[str], parts: list[str], peers: bool, rounds: i
                     "pytorch_2000_steps_seconds": 2000 * min(step.values()),
                     "our_speedup": 2000 * min(step.values()) / seconds,
                 }
-            rows.append(row)
+            yield [row]
             before = after
-    return rows
 
 
 def _command(recipe: str, data: list[str], parts: list[str], seed: int) -> tuple[float, float, float, float | None]:
@@ -183,11 +215,11 @@ def _command(recipe: str, data: list[str], parts: list[str], seed: int) -> tuple
         ]
         command += [f"--parts={path}" for path in parts]
         cold = {"TRANSFORMER_CACHE_DIR": f"{folder}/cache", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
-        start = time.perf_counter()
+        began = time.perf_counter()
         done = subprocess.run(
             command + (["--data", *data] if data else []), env=os.environ | cold, capture_output=True, text=True
         )
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - began
     speed = re.search(r"in ([\d.]+) s \(([\d.]+) s validating\): ([\d,]+) tokens/s", done.stderr)
     if done.returncode or speed is None:
         raise UserError(f"The run failed:\n{done.stderr[-1500:]}")

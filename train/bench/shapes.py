@@ -8,6 +8,7 @@ _MEDIUM = dict(vocab_size=65, max_len=256, d_model=384, num_layers=6, num_heads=
 _DROPOUT = dict(bias=True, dropout=0.1)
 _GPT2: dict[str, object] = dict(vocab_size=50257, max_len=1024, d_model=768, num_layers=12, num_heads=12, scan=False)
 _GPT2 |= dict(activation="gelu_tanh", dtype="bfloat16")
+_GPT2_TINY = _GPT2 | dict(vocab_size=321, max_len=128, d_model=32, num_layers=1, num_heads=2)  # for `make rehearsal`
 SHAPES: dict[str, tuple[int, dict[str, object]]] = {  # the batch size, and the model
     "small": (12, {**_SMALL}),
     "medium": (8, {**_MEDIUM}),
@@ -16,12 +17,18 @@ SHAPES: dict[str, tuple[int, dict[str, object]]] = {  # the batch size, and the 
     "small-packed": (12, {**_SMALL}),
     "gpt2": (16, {**_GPT2}),
     "gpt2-packed": (16, {**_GPT2}),
+    "gpt2-tiny": (2, {**_GPT2_TINY}),
+    "gpt2-tiny-packed": (2, {**_GPT2_TINY}),
 }
-OTHER_SHAPES = ("classify", "experts")  # each has a race of its own
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TUNED_BATCHES = 8
-EXPERTS = Config(d_model=512, num_heads=8, d_ff=1024, num_experts=16, experts_per_token=2, gated=True, bias=False)
-EXPERT_ROWS = (8, 512)
+_EXPERTS = Config(d_model=512, num_heads=8, d_ff=1024, num_experts=16, experts_per_token=2, gated=True, bias=False)
+EXPERT_SHAPES = {  # the batch's shape, and the layer
+    "experts": ((8, 512), _EXPERTS),
+    "experts-large": ((16, 1024), _EXPERTS.replace(d_model=1024, d_ff=2048, dtype="bfloat16")),
+    "experts-tiny": ((2, 64), _EXPERTS.replace(d_model=32, d_ff=64, dtype="bfloat16")),
+}
+OTHER_SHAPES = ("classify", *EXPERT_SHAPES)  # these have races of their own
 TRAINING, FORWARD, DECODING = "training step", "forward pass", "decoding"  # what `bench compile` compiles
 COMPILED_TOKENS = 16  # that its decoding writes
 DOCUMENT_SHARE = 0.6  # a packed document's mean length, as a share of a row: about 600 tokens, as in web text

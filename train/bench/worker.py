@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+PROFILE = "profile"  # a request for the top kernels; any other is a number of runs to time
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,6 +38,11 @@ def main() -> None:
         return
     print(json.dumps({"answer": workload.answer, "facts": workload.facts}), file=replies)
     for line in sys.stdin:
+        if line.strip() == PROFILE:
+            from train.bench.kernels import top_kernels
+
+            print(json.dumps(top_kernels(workload.run)), file=replies)
+            continue
         start = time.perf_counter()
         workload.run(int(line))
         print((time.perf_counter() - start) / int(line), file=replies)

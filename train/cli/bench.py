@@ -2,10 +2,11 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from train.bench.shapes import DECODERS, ENCODER, OTHER_SHAPES, SHAPES
+from train.bench.shapes import DECODERS, ENCODER, EXPERT_SHAPES, OTHER_SHAPES, SHAPES
 from train.cli import options
 from train.terminal import say, show
 from train.tools.plots import check_plot
@@ -39,6 +40,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         narrower = suite.add_mutually_exclusive_group()
         narrower.add_argument("--quantize", choices=["int8"], help="beside our float32, and the peers' int8")
         narrower.add_argument("--dtype", choices=["float32", "bfloat16"], help="bfloat16 runs beside our float32")
+    for suite in (training, decoding, encoding):
+        text = "leave out a peer that takes longer than this to start"
+        suite.add_argument("--peer-seconds", type=_count, metavar="N", help=text)
     for suite in (compiling, training):
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
     for suite in (compiling, training, decoding, encoding):
@@ -52,7 +56,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def _note_idle_flags(args: argparse.Namespace) -> None:
     idle: dict[str, str] = {}
     if args.suite == "train" and args.whole:
-        idle |= {f"--{name}": "--whole times a recipe's command" for name in ("shape", "profile") if vars(args)[name]}
+        given = [name for name in ("shape", "profile", "peer_seconds") if vars(args)[name]]
+        idle |= {f"--{name.replace('_', '-')}": "--whole times a recipe's command" for name in given}
     elif args.suite == "train":
         unread = ("parts",) if "classify" in (args.shape or ()) else ("data", "parts")
         given = [name for name in unread if vars(args)[name]]
@@ -60,27 +65,47 @@ def _note_idle_flags(args: argparse.Namespace) -> None:
     warn_idle(idle)
 
 
-def _measure(args: argparse.Namespace) -> list[dict[str, Any]]:
+def _measure(args: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
+    """Each race's rows, as soon as it ends."""
     from train.bench import races
 
     if args.suite == "train" and args.whole:
-        return races.whole(args.whole, args.data, args.parts, args.peers, args.rounds or 3)
-    rounds, rows = args.rounds or 9, []
+        yield from races.whole(args.whole, args.data, args.parts, races.Rules(args.rounds or 3, args.peers))
+        return
+    rules = races.Rules(args.rounds or 9, args.peers, args.peer_seconds, args.suite == "train" and args.profile)
     if args.suite == "train":
         for shape in args.shape or ["small"]:
             if shape == "classify":
-                rows += races.classify(args.data, args.peers, rounds)
-            elif shape == "experts":
-                rows += races.experts(rounds)
+                yield from races.classify(args.data, rules)
+            elif shape in EXPERT_SHAPES:
+                yield from races.experts(shape, rules)
             else:
-                rows += races.train(shape, args.peers, rounds, args.profile)
-        return rows
+                yield from races.train(shape, rules)
+        return
     form = args.quantize or args.dtype or "float32"
     if args.suite == "decode":
         for name in [args.source] if args.source else DECODERS:
-            rows += races.decode(name, args.parts, args.batch_size, args.beams, args.peers, rounds, form)
-        return rows
-    return races.encode(args.source, args.parts, args.peers, rounds, form)
+            yield from races.decode(name, args.parts, args.batch_size, args.beams, form, rules)
+    else:
+        yield from races.encode(args.source, args.parts, form, rules)
+
+
+def _race(args: argparse.Namespace) -> None:
+    """A run that fails or is interrupted has printed its races so far, and still gives their JSON and picture."""
+    from train.bench.harness import machine
+    from train.bench.report import plot_rows, print_rows
+
+    rows = []
+    try:
+        for race in _measure(args):
+            rows += race
+            if not args.json:
+                print_rows(race, machine())
+    finally:
+        if rows and args.json:
+            show(json.dumps(machine() | {"results": rows}))
+        if rows and args.plot:
+            plot_rows(rows, args.plot)
 
 
 def _compile(args: argparse.Namespace) -> None:
@@ -106,19 +131,10 @@ def _compile(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from train.bench.harness import machine
-    from train.bench.report import plot_rows, print_rows
-
     if args.plot:
         check_plot(args.plot)
     _note_idle_flags(args)
     if args.suite == "compile":
         _compile(args)
-        return
-    rows = _measure(args)
-    if args.json:
-        show(json.dumps(machine() | {"results": rows}))
     else:
-        print_rows(rows, machine())
-    if args.plot:
-        plot_rows(rows, args.plot)
+        _race(args)
