@@ -1,5 +1,7 @@
 """Token files in a bucket, read by range and never stored."""
 
+import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ NEAR = 4096  # ids that are this close share a request
 
 @dataclass(frozen=True)
 class BucketArray:
-    """It stands in for a memory-mapped row of ids, and is indexed by a slice or by an array of offsets."""
+    """It stands in for a memory-mapped row of ids."""
 
     path: Any
     dtype: np.dtype
@@ -22,12 +24,23 @@ class BucketArray:
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
-        if isinstance(index, slice):
-            start, stop, _ = index.indices(self.length)
-            first, last = (self.offset + place * self.dtype.itemsize for place in (start, max(start, stop)))
-            return np.frombuffer(self.path.read_range(first, last), self.dtype)
-        wanted, places = np.unique(index, return_inverse=True)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > NEAR) + 1)
-        ids = at_once(lambda run: self[int(run[0]) : int(run[-1]) + 1][run - run[0]], runs)
-        return np.concatenate(ids)[places].reshape(index.shape)
+    def __getitem__(self, index: slice) -> np.ndarray:
+        start, stop, _ = index.indices(self.length)
+        first, last = (self.offset + place * self.dtype.itemsize for place in (start, max(start, stop)))
+        return np.frombuffer(self.path.read_range(first, last), self.dtype)
+
+    def read_spans(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        """The ids from each start to its stop."""
+        requests: list[list[int]] = []
+        for start, stop in sorted(spans):
+            if requests and start - requests[-1][1] < NEAR:
+                requests[-1][1] = max(requests[-1][1], stop)
+            else:
+                requests.append([start, stop])
+        blocks = at_once(lambda request: self[request[0] : request[1]], requests)
+        firsts = [first for first, _ in requests]
+        ids = []
+        for start, stop in spans:
+            block = bisect.bisect_right(firsts, start) - 1
+            ids.append(blocks[block][start - firsts[block] : stop - firsts[block]])
+        return ids

@@ -1,6 +1,9 @@
 """A corpus as token ids, and the prepared folder that holds them. It is memory-mapped, or read by range."""
 
+import bisect
+import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import warnings
@@ -43,7 +46,7 @@ def fingerprint(*arrays: np.ndarray | None) -> str:
 
 @dataclass(frozen=True)
 class Tokens:
-    """One long run of ids in several arrays."""
+    """One long run of ids in several arrays. Threads may share it."""
 
     source: str
     shards: Sequence[np.ndarray]
@@ -51,9 +54,14 @@ class Tokens:
     answers: np.ndarray | None = None  # where each document's completion begins, if any has a prompt
     text_bytes: int | None = None
     gaps: np.ndarray | None = None  # if there are chats: where the stretch before each answer begins, then ends
-    described: str | None = None  # what `describe` gave when they were prepared
+    described: str | None = None  # what `describe` gave when they were prepared, if they are many
 
-    @property
+    @functools.cached_property
+    def bounds(self) -> list[int]:
+        """Where each shard begins, and where the last one ends."""
+        return [0, *itertools.accumulate(map(len, self.shards))]
+
+    @functools.cached_property
     def are_remote(self) -> bool:
         return any(isinstance(shard, BucketArray) for shard in self.shards)
 
@@ -63,29 +71,45 @@ class Tokens:
         return self.are_remote and len(self) > SCAN_ITEMS
 
     def __len__(self) -> int:
-        return sum(map(len, self.shards))
+        return self.bounds[-1]
 
     def read(self, offsets: np.ndarray) -> np.ndarray:
-        """The ids at 64-bit offsets."""
-        if len(self.shards) == 1:
-            return self.shards[0][offsets].astype(np.int64)
-        bounds = np.cumsum([0, *map(len, self.shards)])
-        owners = np.searchsorted(bounds, offsets, "right") - 1
-        ids = np.empty(offsets.shape, np.int64)
+        """The ids at 64-bit offsets. Each run of consecutive offsets is one slice, however many shards there are."""
+        ids = np.empty(offsets.size, np.int64)
+        spans = self._spans(offsets.ravel())
 
         def fill(owner: int) -> None:
-            ids[owners == owner] = self.shards[owner][offsets[owners == owner] - bounds[owner]]
+            shard, own = self.shards[owner], spans[owner]
+            if isinstance(shard, BucketArray):
+                blocks = shard.read_spans(list(own.values()))
+            else:
+                blocks = [shard[start:stop] for start, stop in own.values()]
+            for place, block in zip(own, blocks, strict=True):
+                ids[place : place + len(block)] = block
 
         if self.are_remote:
-            at_once(fill, np.unique(owners))
+            at_once(fill, spans)
         else:
-            for owner in np.unique(owners):
+            for owner in spans:
                 fill(owner)
-        return ids
+        return ids.reshape(offsets.shape)
+
+    def _spans(self, offsets: np.ndarray) -> dict[int, dict[int, tuple[int, int]]]:
+        """For each shard that is needed: from a run's place in `offsets` to its start and stop in the shard."""
+        spans: dict[int, dict[int, tuple[int, int]]] = collections.defaultdict(dict)
+        jumps = np.flatnonzero(np.diff(offsets) != 1) + 1
+        for place, end in itertools.pairwise([0, *jumps.tolist(), len(offsets)]):
+            while place < end:  # a run may go on in the next shard
+                offset = int(offsets[place])
+                owner = bisect.bisect_right(self.bounds, offset) - 1
+                start, count = offset - self.bounds[owner], min(end - place, self.bounds[owner + 1] - offset)
+                spans[owner][place] = (start, start + count)
+                place += count
+        return spans
 
     def check_ids(self, vocab_size: int, ids: np.ndarray | None = None) -> None:
         """Check `ids`, or else the shards."""
-        if ids is None and self.are_too_far_to_scan:  # each batch is checked too
+        if ids is None and (self.are_too_far_to_scan or self.described is not None):  # each batch is checked too
             ids = self.shards[0][:BLOCK]
         samples = (block for shard in self.shards for block in sampled(shard))
         for block in samples if ids is None else [ids]:
@@ -97,10 +121,10 @@ class Tokens:
                 )
 
     def describe(self) -> str:
+        if self.described is not None:
+            return self.described
         shards = self.shards
         if self.are_too_far_to_scan:
-            if self.described is not None:
-                return self.described
             shards = at_once(lambda shard: np.append(shard[:BLOCK], [len(shard), *shard[-BLOCK:]]), shards)
         return f"{len(self):,} tokens, hash {fingerprint(*shards, self.starts, self.answers, self.gaps)[:16]}"
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from train.data.bucket_arrays import BucketArray
+from train.data.memory_map import map_file
 from transformer.errors import UserError
 from transformer.storage.bucket import in_bucket
 
@@ -32,7 +33,7 @@ def map_array(path: Path, dtype: str, offset: int = 0) -> Any:
         )
     if in_bucket(path):
         return BucketArray(path, np.dtype(dtype), offset, size // np.dtype(dtype).itemsize)
-    return np.asarray(np.memmap(path, dtype, "r", offset))
+    return np.frombuffer(map_file(path), dtype, offset=offset)
 
 
 def _could_be(halves: np.ndarray, dtype: str) -> bool:
@@ -81,7 +82,7 @@ def _read_npy(path: Path) -> Any:
         raise UserError(f"{path} is not a whole .npy array of token ids: it is shorter than its header says.")
     if in_bucket(path):
         return BucketArray(path, dtype, offset, shape[0])
-    return np.asarray(np.memmap(path, dtype, "r", offset, shape)) if shape[0] else np.zeros(0, dtype)
+    return np.frombuffer(map_file(path), dtype, shape[0], offset)
 
 
 def read_token_file(path: Path, legacy: bool) -> np.ndarray:

@@ -108,15 +108,34 @@ class Windows:
 def read_rows(tokens: Tokens, begin: Int[np.ndarray, " B"], end: Int[np.ndarray, " B"], width: int) -> Rows:
     offsets = begin[:, None] + np.arange(width, dtype=np.int64)
     real = offsets < end[:, None]
-    offsets = np.where(real, offsets, begin[:, None])
-    ids = np.where(real, tokens.read(offsets), 0)
+    if real.all():
+        ids = tokens.read(offsets)
+    else:
+        ids = np.zeros(offsets.shape, np.int64)
+        ids[real] = tokens.read(offsets[real])
     if tokens.starts is None:
         return Rows(ids, real, None, real)
-    documents = np.searchsorted(tokens.starts, offsets, "right") - 1
-    scored = real if tokens.answers is None else real & (offsets >= tokens.answers[documents])
+    before, documents = _count_marks(tokens.starts, begin, width)
+    scored = real
+    if tokens.answers is not None:
+        scored = scored & (offsets >= tokens.answers[before[:, None] + documents - 1])
     if tokens.gaps is not None:
-        scored &= np.searchsorted(tokens.gaps, offsets, "right") % 2 == 0
-    return Rows(ids, real, np.where(real, documents - documents[:, :1], width), scored)
+        before, gaps = _count_marks(tokens.gaps, begin, width)
+        scored = scored & ((before[:, None] + gaps) % 2 == 0)
+    documents[~real] = width
+    return Rows(ids, real, documents, scored)
+
+
+def _count_marks(
+    marks: Int[np.ndarray, " M"], begin: Int[np.ndarray, " B"], width: int
+) -> tuple[Int[np.ndarray, " B"], Int[np.ndarray, "B N"]]:
+    """How many sorted `marks` lie at or before each row's first token, and how many more up to each of its tokens."""
+    before, last = (np.searchsorted(marks, offset, "right") for offset in (begin, begin + width - 1))
+    rows = np.repeat(np.arange(len(begin)), last - before)
+    within = np.arange(len(rows)) - np.searchsorted(rows, rows)  # each mark's number in its row
+    counts = np.zeros((len(begin), width), np.int64)
+    np.add.at(counts, (rows, marks[before[rows] + within] - begin[rows]), 1)
+    return before, counts.cumsum(axis=1, out=counts)
 
 
 def split(
