@@ -1,5 +1,6 @@
 """From the paths that a user gave to tokens and their tokenizer, through a cache keyed by content."""
 
+import array
 import atexit
 import contextlib
 import dataclasses
@@ -16,17 +17,18 @@ from typing import Any
 
 import filelock
 
-from train.data import shards, version_1, vocabulary
+from train.data import shards, version_1, vocabulary, workers
 from train.data.chat_tokens import write_chats_alike
 from train.data.files import TOKEN_SUFFIXES, find_files, suffix
 from train.data.notices import Notices
 from train.data.overlap import keep_apart, note_repeats
-from train.data.records import Document, Reading, note_idle_choices, read_documents
+from train.data.records import Document, Reading, note_idle_choices, read_documents, read_group
 from train.data.shards import Tokens
 from train.terminal import progress
 from transformer.errors import UserError
 from transformer.runtime import cache_folder
 from transformer.storage import files
+from transformer.storage.transfer import at_once
 from transformer.text.tokenizer import END, Tokenizer, read_tokenizer
 
 CACHE_VERSION = 3  # raise it when the same files would give other tokens
@@ -37,10 +39,19 @@ class Source:
     """One `--data` argument: text in any format, token files, or a folder from `transformer prepare`.
 
     `legacy` reads and tokenises as the first release did. `quiet` leaves the notice of idle choices to the caller.
+    `parallel` reads the files in several processes, if there are enough of them.
     """
 
-    def __init__(self, patterns: Sequence[str], reading: Reading, *, legacy: bool = False, quiet: bool = False) -> None:
-        self.reading, self.legacy, self.notices = reading, legacy, Notices()
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        reading: Reading,
+        *,
+        legacy: bool = False,
+        quiet: bool = False,
+        parallel: bool = False,
+    ) -> None:
+        self.reading, self.legacy, self.parallel, self.notices = reading, legacy, parallel, Notices()
         self.name = ", ".join(patterns) or "Python's standard library"
         self.paths: list[Path] = []
         self.prepared: Tokens | None = None
@@ -79,18 +90,32 @@ class Source:
         return read(self.paths, self.reading)
 
     @functools.cached_property
+    def groups(self) -> list[list[Path]]:
+        """The files that each process reads at a time. There are no groups if this process reads them all."""
+        groups = workers.group_files(self.paths) if self.parallel and not self.legacy else []
+        return groups if len(groups) > 1 else []
+
+    def alphabet(self) -> vocabulary.Alphabet:
+        if not self.groups:
+            return vocabulary.alphabet_of(self.documents())
+        with workers.map_groups(functools.partial(_alphabet_of_group, self.reading), self.groups) as alphabets:
+            return functools.reduce(vocabulary.Alphabet.followed_by, alphabets)
+
+    @functools.cached_property
     def key(self) -> list[Any]:
         """All that decides what is read."""
         reading = self.reading
         choices = [reading.text_field, reading.encoding, reading.data_format, reading.parse_special, self.legacy]
-        return [choices, [(suffix(path), files.sha256(path)) for path in self.paths]]
+        return [choices, at_once(lambda path: (suffix(path), files.sha256(path)), self.paths)]
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> list[str]:
         """Tokenise into a new folder, and return the notices that this gave."""
-        size = sum(path.stat().st_size for path in self.paths)
-        with self.notices.gathered() as notices, progress("Tokenising", size) as update:
-            rules = {"parse_special": self.reading.parse_special, "legacy": self.legacy}
-            shards.write_prepared(folder, self.documents(), tokenizer, update, **rules)
+        with self.notices.gathered() as notices, progress("Tokenising", workers.size_of(self.paths)) as update:
+            if self.groups:
+                shards.write_prepared_in_parallel(folder, self.groups, self.reading, tokenizer, update)
+            else:
+                rules = {"parse_special": self.reading.parse_special, "legacy": self.legacy}
+                shards.write_prepared(folder, self.documents(), tokenizer, update, **rules)
         return notices
 
     def tokens(self, tokenizer: Tokenizer | None) -> Tokens:
@@ -127,6 +152,10 @@ class Source:
             tokens, _ = shards.read_prepared(folder)
         self.notices.say(notices)
         return dataclasses.replace(tokens, source=self.name)
+
+
+def _alphabet_of_group(reading: Reading, paths: list[Path]) -> vocabulary.Alphabet:
+    return vocabulary.alphabet_of(read_group(paths, reading))
 
 
 def open_sources(data: Sequence[str], val_data: Sequence[str], reading: Reading, legacy: bool = False) -> list[Source]:
@@ -199,9 +228,34 @@ def choose_tokenizer(choice: str | None, sources: Sequence[Source], size: int | 
 
 
 def _text_to_learn(source: Source) -> Iterator[Document]:
+    """The documents, or the very sample that BPE would take of them: processes measure all pieces, then fetch a few."""
+    groups, reading = source.groups, source.reading
+    if not groups:
+        yield from _without_ends(source.documents(), reading)
+        return
+    with workers.map_groups(functools.partial(_piece_lengths, reading), groups) as results:
+        pieces = ((group, *piece) for group, lengths in enumerate(results) for piece in enumerate(lengths))
+        wanted: list[set[int]] = [set() for _ in groups]
+        for group, number, _ in vocabulary.sample(pieces, length=lambda piece: piece[2]):
+            wanted[group].add(number)
+    with workers.map_groups(functools.partial(_chosen_pieces, reading), groups, wanted) as results:
+        documents = [Document(group[0], texts) for group, texts in zip(groups, results, strict=True)]
+    yield from documents
+
+
+def _piece_lengths(reading: Reading, paths: list[Path]) -> Sequence[int]:
+    return array.array("H", map(len, vocabulary.bpe_pieces(_without_ends(read_group(paths, reading), reading))))
+
+
+def _chosen_pieces(reading: Reading, paths: list[Path], wanted: set[int]) -> list[str]:
+    pieces = vocabulary.bpe_pieces(_without_ends(read_group(paths, reading), reading))
+    return [piece for number, piece in enumerate(pieces) if number in wanted]
+
+
+def _without_ends(documents: Iterator[Document], reading: Reading) -> Iterator[Document]:
     """An end token that will be parsed is no text, and must not use up merges."""
-    for document in source.documents():
-        if source.reading.parse_special:
+    for document in documents:
+        if reading.parse_special:
             document = dataclasses.replace(document, blocks=(block.replace(END, "\n") for block in document.blocks))
         yield document
 
@@ -209,7 +263,7 @@ def _text_to_learn(source: Source) -> Iterator[Document]:
 def _char_tokenizer(sources: Sequence[Source], masked: bool) -> Tokenizer:
     """It must know the validation set's characters too, and any end token that the text spells out."""
     with warnings.catch_warnings(action="ignore"):  # tokenising gives the reader's notices
-        tokenizer = vocabulary.char_tokenizer([source.documents() for source in sources], masked)
+        tokenizer = vocabulary.alphabet_tokenizer([source.alphabet() for source in sources], masked)
     if not sources[0].reading.parse_special:
         return tokenizer
     tokenizer.backend.add_special_tokens([END])

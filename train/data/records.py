@@ -1,7 +1,7 @@
 """The one reader: documents from text, JSONL, JSON, CSV, TSV and Parquet files."""
 
+import contextlib
 import dataclasses
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,10 @@ from transformer.errors import UserError
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 CHOICES = ("text_field", "encoding", "data_format", "parse_special")
+
+
+class NoTextError(UserError):
+    """Files that hold no text at all."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,13 @@ def read_documents(
         elif blank and kind != "text":
             warnings.warn(f"Skipped {blank:,} records with no text in {path}.", stacklevel=2)
     if not found:
-        raise UserError(f"{files.listed(paths)} holds no text: it is empty, or its text field is.")
+        raise NoTextError(f"{files.listed(paths)} holds no text: it is empty, or its text field is.")
+
+
+def read_group(paths: Sequence[Path], reading: Reading) -> Iterator[Document]:
+    """The documents of some of a corpus's files. They may have none, if the other files have."""
+    with contextlib.suppress(NoTextError):
+        yield from read_documents(paths, reading)
 
 
 def detect_format(path: Path, reading: Reading, wanted: Wanted = None) -> str:
@@ -119,8 +129,12 @@ def checked_text(value: Any, path: Path, place: str, advice: str = "See --text-f
         raise UserError(f"{path}, {place}: expected text, found a list of messages. {advice}.")
     if not isinstance(value, str):
         raise UserError(f"{path}, {place}: expected text, found {type(value).__name__} {str(value)[:40]}. {advice}.")
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
-        raise UserError(f"{path}, {place}: the text holds half of a surrogate pair, which is not valid Unicode.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise UserError(
+            f"{path}, {place}: the text holds half of a surrogate pair, which is not valid Unicode."
+        ) from None
     return value
 
 

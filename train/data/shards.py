@@ -6,17 +6,20 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from train.data import workers
 from train.data.bucket_arrays import BucketArray
 from train.data.chat_tokens import tokenize_chats
-from train.data.records import Document
+from train.data.records import Document, Reading, read_group
 from train.data.special import TypedTokens, warn_unparsed
 from train.data.token_files import BLOCK, SCAN_ITEMS, map_array, read_token_file, sampled
 from train.data.tokenizing import Piece, tokenize
@@ -31,6 +34,7 @@ from transformer.text.turns import Example
 FORMAT_VERSION = 2  # a folder with no chats is still written as version 1
 MANIFEST = "manifest.json"
 SHARD_TOKENS = 2**28
+COPY_BYTES = 2**22
 
 
 def fingerprint(*arrays: np.ndarray | None) -> str:
@@ -177,15 +181,37 @@ def read_prepared(folder: Path) -> tuple[Tokens, Tokenizer]:
 class _Writer:
     """Appends ids to shards of bounded size, and notes where documents and completions begin."""
 
-    def __init__(self, folder: Path, dtype: str, stack: contextlib.ExitStack) -> None:
-        self.folder, self.dtype, self.stack = folder, dtype, stack
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self.folder, self.dtype = folder, "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
         self.count = 0
-        self.open: dict[str, Any] = {}
+        self.dtypes: dict[str, str] = {}  # of each file that was written
+        self.open: dict[str, BinaryIO] = {}
 
     def _append(self, name: str, data: bytes) -> None:
+        if name not in self.dtypes:
+            self.dtypes[name] = "<i8" if name.endswith(".i64") else self.dtype
+            self.close()  # so that full shards do not stay open
         if name not in self.open:
-            self.open[name] = self.stack.enter_context((self.folder / name).open("wb"))
+            self.open[name] = (self.folder / name).open("ab")
         self.open[name].write(data)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            while self.open:
+                stack.push(self.open.popitem()[1])
+
+    def extend(self, other: "_Writer") -> None:
+        """Move here all that another has written."""
+        start = self.count
+        for name, dtype in other.dtypes.items():
+            with (other.folder / name).open("rb") as file:
+                while data := file.read(COPY_BYTES):
+                    block = np.frombuffer(data, dtype)
+                    if name.endswith(".i64"):
+                        self._append(name, (start + block).astype(dtype).tobytes())
+                    else:
+                        self.add(block)
+        shutil.rmtree(other.folder)
 
     def add(self, ids: Any) -> None:
         while len(ids):
@@ -210,8 +236,9 @@ class _Writer:
 class _Documents:
     """Writes documents between their opening and closing tokens, unless the text has typed those itself."""
 
-    def __init__(self, writer: _Writer, tokenizer: Tokenizer, typed: TypedTokens) -> None:
-        self.writer = writer
+    def __init__(self, folder: Path, tokenizer: Tokenizer, parse_special: bool) -> None:
+        self.writer = _Writer(folder, tokenizer)
+        self.typed = typed = TypedTokens(tokenizer, parse_special)
         self.opening, self.closing = tokenizer.wrapping
         self.end = tokenizer.role_id("eos_token")
         self.parsed = bool(typed.parsed)
@@ -219,6 +246,44 @@ class _Documents:
         self.count = self.start = self.answer = 0
         self.last: int | None = None  # the latest id of the open document's text
         self.is_open = False
+        self.sources = self.text_bytes = 0  # a source is a file or a record, which typed end tokens may divide
+        self.prompted = False
+
+    def write(
+        self, documents: Iterable[Document], tokenizer: Tokenizer, report: Callable[[int], None], legacy: bool
+    ) -> None:
+        """The last document stays open, since how it ends depends on whether others follow."""
+        read_bytes = 0
+        for piece, ids in _in_order(documents, tokenizer, self.typed, legacy):
+            size = len(piece.text.encode())
+            if isinstance(ids, list):
+                self.prompted = True
+                for example in ids:
+                    self.add_chat(example)
+            else:
+                if piece.opens == "completion":
+                    self.answer, self.prompted = self.writer.count, True
+                elif piece.opens is not None:
+                    self.open(ids)
+                    self.sources += piece.opens == "document"
+                self.add(ids)
+            read_bytes += size
+            # A special token stands for no text, so it has no share in bits per byte.
+            self.text_bytes += len(tokenizer.special_pattern.sub("", piece.text).encode()) if self.parsed else size
+            report(read_bytes)
+
+    def extend(self, other: "_Documents") -> None:
+        """Go on as if the documents that another has written had been written here."""
+        if other.count:
+            self.close(parted=True)
+            self.start, self.answer = self.writer.count + other.start, self.writer.count + other.answer
+            self.last, self.is_open = other.last, other.is_open
+        self.writer.extend(other.writer)
+        self.count += other.count
+        self.sources += other.sources
+        self.text_bytes += other.text_bytes
+        self.prompted |= other.prompted
+        self.typed.unparsed = self.typed.unparsed or other.typed.unparsed
 
     def open(self, first_ids: np.ndarray) -> None:
         self.close(parted=True)
@@ -275,51 +340,59 @@ def write_prepared(
     legacy: bool = False,
 ) -> None:
     """Tokenise into a new folder, which appears whole or not at all. `report` is told the bytes done."""
-    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    typed = TypedTokens(tokenizer, parse_special)
-    read_bytes = text_bytes = sources = 0
-    prompted = False
-    with files.new_folder(path) as folder:
-        with contextlib.ExitStack() as stack:
-            writer = _Writer(folder, dtype, stack)
-            written = _Documents(writer, tokenizer, typed)
-            for piece, ids in _in_order(documents, tokenizer, typed, legacy):
-                size = len(piece.text.encode())
-                if isinstance(ids, list):
-                    prompted = True
-                    for example in ids:
-                        written.add_chat(example)
-                else:
-                    if piece.opens == "completion":
-                        written.answer, prompted = writer.count, True
-                    elif piece.opens is not None:
-                        written.open(ids)
-                        sources += piece.opens == "document"
-                    written.add(ids)
-                read_bytes += size
-                # A special token stands for no text, so it has no share in bits per byte.
-                text_bytes += len(tokenizer.special_pattern.sub("", piece.text).encode()) if parse_special else size
+    with _new_prepared(path, tokenizer, parse_special, legacy) as written:
+        written.write(documents, tokenizer, report, legacy)
+
+
+def write_prepared_in_parallel(
+    path: Path, groups: Sequence[list[Path]], reading: Reading, tokenizer: Tokenizer, report: Callable[[int], None]
+) -> None:
+    """The same folder as `write_prepared` gives. Processes tokenise the groups of files, and this one joins them."""
+    with _new_prepared(path, tokenizer, reading.parse_special, legacy=False) as written:
+        write_group = functools.partial(_write_group, written.writer.folder, reading, tokenizer)
+        read_bytes = 0
+        with workers.map_groups(write_group, groups) as results:
+            for group, result in zip(groups, results, strict=True):
+                written.extend(result)
+                read_bytes += workers.size_of(group)
                 report(read_bytes)
-            written.close(parted=sources > 1 or prompted)
+
+
+def _write_group(scratch: Path, reading: Reading, tokenizer: Tokenizer, paths: list[Path]) -> _Documents:
+    written = _Documents(Path(tempfile.mkdtemp(dir=scratch)), tokenizer, reading.parse_special)
+    with contextlib.closing(written.writer):
+        written.write(read_group(paths, reading), tokenizer, lambda done: None, legacy=False)
+    return written
+
+
+@contextlib.contextmanager
+def _new_prepared(path: Path, tokenizer: Tokenizer, parse_special: bool, legacy: bool) -> Iterator[_Documents]:
+    with files.new_folder(path) as folder:
+        written = _Documents(folder, tokenizer, parse_special)
+        with contextlib.closing(written.writer) as writer:
+            yield written
+            written.close(parted=written.sources > 1 or written.prompted)
         if not writer.count:
             raise UserError("The data holds no tokens.")
         unused = set()
-        if not prompted:
+        if not written.prompted:
             unused = {"answers.i64", "starts.i64"} if written.count == 1 else {"answers.i64"}
         for name in unused:
             (folder / name).unlink()
-        dtypes = {name: "<i8" if name.endswith(".i64") else dtype for name in sorted(writer.open.keys() - unused)}
+        dtypes = {name: writer.dtypes[name] for name in sorted(writer.dtypes.keys() - unused)}
+        unparsed = None if legacy else written.typed.unparsed
         manifest = {
             "format_version": FORMAT_VERSION if "gaps.i64" in dtypes else 1,
             "tokens": writer.count,
             "documents": written.count,
-            "text_bytes": text_bytes,
-            "unparsed_token": None if legacy else typed.unparsed,
+            "text_bytes": written.text_bytes,
+            "unparsed_token": unparsed,
         }
         arrays = {name: map_array(folder / name, kind) for name, kind in dtypes.items()}
-        entries = {name: {"dtype": dtypes[name], "hash": fingerprint(array)} for name, array in arrays.items()}
+        hashes = dict(zip(arrays, at_once(fingerprint, arrays.values()), strict=True))
+        entries = {name: {"dtype": dtypes[name], "hash": hashes[name]} for name in arrays}
         if writer.count > SCAN_ITEMS:
             manifest["described"] = _tokens_of(str(path), arrays, manifest).describe()
         files.write_text(folder / "tokenizer.json", tokenizer.definition)
         files.write_json(folder / MANIFEST, manifest | {"tokenizer": tokenizer.settings, "files": entries})
-    warn_unparsed(None if legacy else typed.unparsed, tokenizer)
+    warn_unparsed(unparsed, tokenizer)

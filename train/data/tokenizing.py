@@ -1,10 +1,12 @@
 """Tokenising in pieces, on all cores, with the result of one pass over the whole text."""
 
+import collections
 import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ from transformer.text.tokenizer import Tokenizer
 
 PIECE = 2**15  # characters
 BATCH = 2**20
+AHEAD = 3  # batches that the tokenizer works on while Python reads the next and writes the last
 MARGIN = 256  # characters on each side of a cut that are checked
 LONGEST_WORD = 2**22
 BOUNDARIES = (re.compile(r"(?<=\w)(?=\W)"), re.compile(r"(?<=\S)(?=\s)"))
@@ -74,7 +77,8 @@ def _find_cut(text: str, start: int, encode: Encode) -> int | None:
     for boundary in BOUNDARIES:
         for match in itertools.islice(boundary.finditer(text, start, len(text) - MARGIN), 64):
             left = text[max(0, match.start() - MARGIN) : match.start()]
-            alone, joined = encode([left, left + text[match.start() : match.start() + MARGIN]])
+            # One text at a time is encoded in this thread. Two would wait for the tokenizer's busy threads.
+            (alone,), (joined,) = encode([left]), encode([left + text[match.start() : match.start() + MARGIN]])
             if joined[: len(alone)] == alone:
                 return match.start()
     return None
@@ -163,12 +167,22 @@ def tokenize(
 
     pieces = checked_pieces()
     if lookup is None:
-        while batch := _take(pieces):
-            yield from _encode_pieces(batch, encode)
+        yield from _encode_ahead(pieces, encode)
     else:
         for piece in pieces:
             ids = _with_special(lookup, tokenizer, piece.text) if parse_special else lookup(piece.text)
             yield piece, ids
+
+
+def _encode_ahead(pieces: Iterator[Piece], encode: Encode) -> Iterator[tuple[Piece, np.ndarray]]:
+    started: collections.deque[Future[list[tuple[Piece, np.ndarray]]]] = collections.deque()
+    with ThreadPoolExecutor(AHEAD, "tokenize") as pool:
+        while batch := _take(pieces):
+            started.append(pool.submit(list, _encode_pieces(batch, encode)))  # `list` runs the generator there
+            if len(started) > AHEAD:
+                yield from started.popleft().result()
+        for future in started:
+            yield from future.result()
 
 
 def _encode_pieces(batch: list[Piece], encode: Encode) -> Iterator[tuple[Piece, np.ndarray]]:

@@ -1,7 +1,8 @@
 """Building a character, byte or BPE tokenizer, or fetching one that exists."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -17,8 +18,9 @@ from transformer.storage.bucket import in_bucket
 from transformer.storage.copies import local_copy
 from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
-from transformer.text.tokenizer import END, MASK, Tokenizer, read_tokenizer
+from transformer.text.tokenizer import END, MASK, CharacterSet, Tokenizer, read_tokenizer
 
+T = TypeVar("T")
 KINDS = ("char", "byte", "bpe")
 BPE_SIZE = 4096
 BPE_SAMPLE = 2**24  # characters; the trainer's memory grows with them
@@ -49,15 +51,33 @@ def _finish(backend: tokenizers.Tokenizer, special: list[str]) -> Tokenizer:
     return Tokenizer(backend.to_str())
 
 
+class Alphabet(NamedTuple):
+    """What a character tokenizer must know of some documents."""
+
+    characters: set[str]
+    texts: int  # documents and prompts
+
+    def followed_by(self, other: "Alphabet") -> "Alphabet":
+        return Alphabet(self.characters | other.characters, self.texts + other.texts)
+
+
+def alphabet_of(documents: Iterable[Document]) -> Alphabet:
+    found, texts = CharacterSet(), 0
+    for document in documents:
+        texts += 1 + (document.prompt is not None)
+        for text in _texts([document]):
+            found.update(found.missing(text))
+    return Alphabet(found.characters, texts)
+
+
 def char_tokenizer(sets: Iterable[Iterable[Document]], masked: bool) -> Tokenizer:
-    """One id per character of any set. It has an end token only if there are documents to part."""
-    characters: set[str] = set()
-    parted = False
-    for documents in sets:
-        for number, document in enumerate(documents):
-            parted = parted or number > 0 or document.prompt is not None
-            for text in _texts([document]):
-                characters.update(text)
+    return alphabet_tokenizer([alphabet_of(documents) for documents in sets], masked)
+
+
+def alphabet_tokenizer(alphabets: Sequence[Alphabet], masked: bool) -> Tokenizer:
+    """One id per character of any alphabet. It has an end token only if there are documents to part."""
+    characters = {character for alphabet in alphabets for character in alphabet.characters}
+    parted = any(alphabet.texts > 1 for alphabet in alphabets)
     backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(characters))}, []))
     backend.decoder = decoders.Fuse()
     return _finish(backend, _special_tokens(parted, masked))
@@ -75,18 +95,21 @@ def byte_tokenizer(masked: bool) -> Tokenizer:
     return _finish(_byte_level(model), _special_tokens(end=True, masked=masked))
 
 
-def _sample(documents: Iterable[Document]) -> list[str]:
+def bpe_pieces(documents: Iterable[Document]) -> Iterator[str]:
+    return (text[i : i + BPE_PIECE] for text in _texts(documents) for i in range(0, len(text), BPE_PIECE))
+
+
+def sample(pieces: Iterable[T], length: Callable[[T], int]) -> list[T]:
     """Evenly spaced pieces of a corpus of unknown size, at most BPE_SAMPLE characters in all."""
-    pieces = (text[i : i + BPE_PIECE] for text in _texts(documents) for i in range(0, len(text), BPE_PIECE))
-    kept: list[str] = []
+    kept: list[T] = []
     stride, held = 1, 0
     for number, piece in enumerate(pieces):
         if number % stride == 0:
             kept.append(piece)
-            held += len(piece)
+            held += length(piece)
         if held > BPE_SAMPLE:
             kept, stride = kept[::2], 2 * stride
-            held = sum(map(len, kept))
+            held = sum(map(length, kept))
     return kept
 
 
@@ -98,7 +121,7 @@ def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tok
         )
     backend = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(vocab_size=size - len(special), initial_alphabet=byte_symbols(), show_progress=False)
-    backend.train_from_iterator(_sample(documents), trainer)
+    backend.train_from_iterator(sample(bpe_pieces(documents), len), trainer)
     return _finish(backend, special)
 
 

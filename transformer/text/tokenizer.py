@@ -34,6 +34,24 @@ TRUNCATIONS = (False, True, "longest_first", "only_first", "only_second")
 NO_LIMIT = 1e20  # a model_max_length above this stands for none
 
 
+class CharacterSet:
+    """Finds the characters that a text adds to those seen before, several times as fast as `set(text)` does."""
+
+    def __init__(self) -> None:
+        self.characters: set[str] = set()
+        self._ascii = b""
+
+    def missing(self, text: str) -> set[str]:
+        rest = text.encode(errors="surrogatepass").translate(None, delete=self._ascii)
+        return set(rest.decode(errors="surrogatepass")) - self.characters
+
+    def update(self, characters: Iterable[str]) -> None:
+        for character in characters:
+            self.characters.add(character)
+            if character.isascii():
+                self._ascii += character.encode()
+
+
 class Tokenizer:
     """Text to ids and back. `settings` is a tokenizer_config.json: special tokens and the chat template."""
 
@@ -41,7 +59,7 @@ class Tokenizer:
         self.definition = definition
         self.settings = dict(settings or {})
         self.backend = self._build(parse_special=False)
-        self._checked: set[str] = set()
+        self._checked = CharacterSet()
         self._cutting_backends: dict[bool, tokenizers.Tokenizer] = {}  # `batch` alone uses these, and sets them
 
     def _build(self, parse_special: bool) -> tokenizers.Tokenizer:
@@ -181,7 +199,7 @@ class Tokenizer:
 
     def check_characters(self, text: str, source: str = "the text") -> None:
         """Refuse characters that would vanish, and warn of those that become the unknown token."""
-        fresh = sorted(set(text) - self._checked)
+        fresh = sorted(self._checked.missing(text))
         if not fresh:
             return
         if any("\ud800" <= c <= "\udfff" for c in fresh):

@@ -1,21 +1,27 @@
+import dataclasses
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import tokenizers
-from helpers import prose, recipe
+from helpers import prose, python, recipe
 from hypothesis import given
 from hypothesis import strategies as st
 
 from train.data import shards, tokenizing, vocabulary
+from train.data.bucket_arrays import BucketArray
 from train.data.corpus import Source
 from train.data.records import Document, Reading
 from train.data.shards import Tokens, read_token_files
-from train.data.windows import Windows, permute, scramble
+from train.data.windows import Windows, permute, read_rows, scramble
 from train.objectives.language import Masked, next_token_batch
 from train.trainer import Trainer
 from transformer import Tokenizer, UserError
+from transformer.storage.transfer import at_once
+from transformer.text.tokenizer import CharacterSet
 
 WORDS = ["The", " cat", "'s", "  ", "\n", "\n\n", " é", "😀", "123456", "!!", ".", "aaaa", "<|endoftext|>", "日本"]
 
@@ -46,6 +52,7 @@ def test_pieces_give_the_tokens_of_one_pass(seed, tokenizer, piece):
     text = "".join(np.random.default_rng(seed).choice(WORDS, 400))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenizing, "PIECE", piece)
+        patch.setattr(tokenizing, "BATCH", 2 * piece)
         blocks = [text[i : i + 77] for i in range(0, len(text), 77)]
         parts = [ids for _, ids in tokenizing.tokenize([Document(Path("text"), blocks)], tokenizer)]
     ids = np.concatenate(parts).tolist()
@@ -59,6 +66,14 @@ def test_unknown_characters_are_reported():
         TOKENIZERS[0].encode("The Z")
     with pytest.warns(UserWarning, match="'Ж'"):
         TOKENIZERS[-1].encode("The Ж")
+
+
+@given(st.lists(st.text(st.sampled_from("ab \0\x7f\x80é日😀\ud83d\ude00"))))
+def test_a_character_set_finds_what_is_new(texts):
+    found = CharacterSet()
+    for number, text in enumerate(texts):
+        assert found.missing(text) == set(text) - set("".join(texts[:number]))
+        found.update(found.missing(text))
 
 
 def test_the_cache_follows_content_and_mends_itself(tmp_path, monkeypatch):
@@ -144,6 +159,89 @@ def test_empty_and_misnamed_arrays(tmp_path):
             2,
             3,
         ]
+
+
+@given(st.integers(0, 10**6), st.integers(1, 40), st.integers(1, 30))
+def test_rows_are_those_of_one_array_read_token_by_token(seed, shard_count, width):
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(1, 999, size=200)
+    cuts, starts, gaps = (np.sort(rng.integers(200, size=n)) for n in (shard_count - 1, 20, 30))  # with repeats
+    starts[0] = 0
+    answers = starts + rng.integers(4, size=20)
+    tokens = Tokens("ids", np.split(ids.astype(">u2"), cuts), starts, answers, gaps=gaps)
+    begin = rng.integers(200, size=6)
+    end = np.minimum(begin + rng.integers(3 * width, size=6), 200)
+    rows = read_rows(tokens, begin, end, width)
+    for row, column in np.ndindex(6, width):
+        offset, expected = begin[row] + column, (0, False, width, False)
+        if offset < end[row]:
+            first, document = (starts <= begin[row]).sum() - 1, (starts <= offset).sum() - 1
+            is_scored = offset >= answers[document] and (gaps <= offset).sum() % 2 == 0
+            expected = (ids[offset], True, document - first, is_scored)
+        assert tuple(x[row, column] for x in (rows.ids, rows.real, rows.documents, rows.scored)) == expected
+    scattered = rng.integers(200, size=(3, 7))
+    np.testing.assert_array_equal(tokens.read(scattered), ids[scattered])
+
+
+def test_threads_share_a_corpus():
+    tokens = Tokens("ids", np.split(np.arange(100_000), 1000))
+    offsets = np.random.default_rng(0).integers(99_000, size=(32, 64, 1)) + np.arange(300)
+    np.testing.assert_array_equal(at_once(tokens.read, offsets), offsets)
+
+
+@given(st.integers(0, 10**6))
+def test_near_spans_in_a_bucket_share_a_request(seed):
+    ids, requests = np.arange(60_000, dtype="<u2"), []
+
+    def read_range(first, last):
+        requests.append((first, last))
+        return ids.tobytes()[first:last]
+
+    shard = BucketArray(SimpleNamespace(read_range=read_range), ids.dtype, 0, len(ids))
+    rng = np.random.default_rng(seed)
+    offsets = rng.permutation([*rng.integers(3000, size=5), 40_000, 59_990])[:, None] + np.arange(20)
+    np.testing.assert_array_equal(Tokens("ids", [shard, shard]).read(offsets), offsets % 60_000)
+    assert len(requests) == 4  # the first five rows, the sixth, and the last in each of its shards
+
+
+@pytest.mark.slow
+def test_1000_shards_are_written_and_read_with_64_open_files(tmp_path):
+    python(
+        """if True:
+        import resource, numpy as np
+        from pathlib import Path
+        from train.data import records, shards, vocabulary
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        shards.SHARD_TOKENS, text = 7, "abcdefghij" * 700
+        documents = [records.Document(Path("text"), [text])]
+        shards.write_prepared(Path("out"), documents, vocabulary.byte_tokenizer(False), lambda done: None)
+        prepared, _ = shards.read_prepared(Path("out"))
+        for number, shard in enumerate(prepared.shards):
+            np.save(f"{number:04}.npy", shard)
+        for tokens in (prepared, shards.read_token_files(sorted(Path().glob("*.npy")))):
+            assert len(tokens.shards) == 1000 and tokens.read(np.arange(7000)).tolist() == [*text.encode()]
+        """,
+        cwd=tmp_path,
+    )
+
+
+def test_a_map_lasts_as_long_as_any_view_of_it(tmp_path):
+    def is_mapped():
+        return str(tmp_path / "ids.npy") in [each.path for each in psutil.Process().memory_maps()]
+
+    np.save(tmp_path / "ids.npy", np.arange(9))
+    view = read_token_files([tmp_path / "ids.npy"]).shards[0][3:5]
+    assert is_mapped() and view.tolist() == [3, 4] and not view.flags.writeable
+    del view
+    assert not is_mapped()
+
+
+def test_a_large_folder_is_described_by_its_manifest(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SCAN_ITEMS", 10)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 50)
+    shards.write_prepared(tmp_path / "out", document(prose(9)) * 2, TOKENIZERS[1], lambda done: None)
+    tokens, _ = shards.read_prepared(tmp_path / "out")
+    assert tokens.described == dataclasses.replace(tokens, described=None).describe()
 
 
 def test_offsets_past_2_to_the_32(tmp_path):

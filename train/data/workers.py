@@ -1,0 +1,101 @@
+"""Reading a corpus's files in several processes, since Python's share of the work would hold back the other cores."""
+
+import collections
+import contextlib
+import functools
+import math
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from transformer.runtime import usable_cores
+
+GROUP_BYTES = 2**23  # less is not worth a process's start
+
+
+def size_of(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def group_files(paths: Sequence[Path]) -> list[list[Path]]:
+    """The files in order, in groups of at least GROUP_BYTES. Only the last may be smaller."""
+    groups: list[list[Path]] = []
+    size = GROUP_BYTES
+    for path in paths:
+        if size >= GROUP_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(path)
+        size += path.stat().st_size
+    return groups
+
+
+@contextlib.contextmanager
+def map_groups(function: Callable[..., Any], groups: Sequence[list[Path]], *more: Sequence[Any]) -> Iterator[Any]:
+    """Yields `map(function, groups, *more)`. The results come in order, and so do their warnings and errors.
+
+    A worker imports the main program again, so this is for our own commands, and not for a user's script.
+    """
+    cores, sizes = usable_cores(), [size_of(group) for group in groups]
+    # Twice the largest group's share of the cores, so that they stay busy when only a few groups are left.
+    threads = min(cores, math.ceil(2 * cores * max(sizes) / max(1, sum(sizes))))
+    context = multiprocessing.get_context("spawn")  # a fork would copy the locks of other threads
+    lifeline, held_end = context.Pipe(duplex=False)
+    with (
+        lifeline,
+        held_end,
+        tempfile.NamedTemporaryFile(prefix="transformer-") as job,
+        ProcessPoolExecutor(min(cores, len(groups)), context, _start, (lifeline, threads)) as pool,
+    ):
+        # A tokenizer would fill the pool's pipe, and then Python before 3.11.5 hangs if a worker ends.
+        Path(job.name).write_bytes(pickle.dumps((function, list(zip(groups, *more, strict=True)))))
+        try:
+            # Not `pool.map`, which cancels futures. Python 3.11 stumbles over those when the workers end.
+            futures = collections.deque(pool.submit(_run, job.name, number) for number in range(len(groups)))
+            yield (_warn_again(*futures.popleft().result()) for _ in groups)
+        except BrokenProcessPool:
+            raise OSError(
+                "A worker process was killed, perhaps for lack of memory. Run on fewer cores, as with taskset."
+            ) from None
+        except BaseException:
+            held_end.close()  # or the pool would first finish all the other files
+            raise
+
+
+def _start(lifeline: multiprocessing.connection.Connection, threads: int) -> None:
+    """A worker ends as soon as its parent closes the pipe, or dies."""
+
+    def end_with_parent() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # the threads of `tokenizers`
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+@functools.cache
+def _read_job(file: str) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
+    return pickle.loads(Path(file).read_bytes())
+
+
+def _run(job: str, number: int) -> tuple[Any, list[str]]:
+    function, arguments = _read_job(job)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        result = function(*arguments[number])
+    return result, list(dict.fromkeys(str(each.message) for each in caught))
+
+
+def _warn_again(result: Any, messages: list[str]) -> Any:
+    for message in messages:
+        warnings.warn(message, stacklevel=2)
+    return result
