@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     if args.masked and kind not in KINDS:
         warnings.warn(f"--masked has no effect: {chosen.tokenizer} is used as it is.", stacklevel=2)
     with claim_folder(out):
-        source = Source(chosen.data, reading_of(chosen), parallel=True)
+        source = Source(chosen.data, reading_of(chosen), in_processes=True)
         if not source.is_text:
             raise UserError(f"{source.name} is already tokenised. Pass it to `transformer train --data`.")
         tokenizer = choose_tokenizer(chosen.tokenizer, [source], chosen.model.vocab_size, args.masked)

@@ -39,7 +39,7 @@ class Source:
     """One `--data` argument: text in any format, token files, or a folder from `transformer prepare`.
 
     `legacy` reads and tokenises as the first release did. `quiet` leaves the notice of idle choices to the caller.
-    `parallel` reads the files in several processes, if there are enough of them.
+    `in_processes` reads the files in several processes, if there are enough of them.
     """
 
     def __init__(
@@ -49,9 +49,9 @@ class Source:
         *,
         legacy: bool = False,
         quiet: bool = False,
-        parallel: bool = False,
+        in_processes: bool = False,
     ) -> None:
-        self.reading, self.legacy, self.parallel, self.notices = reading, legacy, parallel, Notices()
+        self.reading, self.legacy, self.in_processes, self.notices = reading, legacy, in_processes, Notices()
         self.name = ", ".join(patterns) or "Python's standard library"
         self.paths: list[Path] = []
         self.prepared: Tokens | None = None
@@ -92,7 +92,7 @@ class Source:
     @functools.cached_property
     def groups(self) -> list[list[Path]]:
         """The files that each process reads at a time. There are no groups if this process reads them all."""
-        groups = workers.group_files(self.paths) if self.parallel and not self.legacy else []
+        groups = workers.group_files(self.paths) if self.in_processes and not self.legacy else []
         return groups if len(groups) > 1 else []
 
     def alphabet(self) -> vocabulary.Alphabet:
@@ -112,7 +112,7 @@ class Source:
         """Tokenise into a new folder, and return the notices that this gave."""
         with self.notices.gathered() as notices, progress("Tokenising", workers.size_of(self.paths)) as update:
             if self.groups:
-                shards.write_prepared_in_parallel(folder, self.groups, self.reading, tokenizer, update)
+                shards.write_prepared_in_processes(folder, self.groups, self.reading, tokenizer, update)
             else:
                 rules = {"parse_special": self.reading.parse_special, "legacy": self.legacy}
                 shards.write_prepared(folder, self.documents(), tokenizer, update, **rules)

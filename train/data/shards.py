@@ -344,7 +344,7 @@ def write_prepared(
         written.write(documents, tokenizer, report, legacy)
 
 
-def write_prepared_in_parallel(
+def write_prepared_in_processes(
     path: Path, groups: Sequence[list[Path]], reading: Reading, tokenizer: Tokenizer, report: Callable[[int], None]
 ) -> None:
     """The same folder as `write_prepared` gives. Processes tokenise the groups of files, and this one joins them."""

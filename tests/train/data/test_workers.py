@@ -56,9 +56,9 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def prepared(data, out, kind, reading, parallel):
-    source = Source([str(data)], reading, parallel=parallel)
-    assert bool(source.groups) == parallel
+def prepared(data, out, kind, reading, in_processes):
+    source = Source([str(data)], reading, in_processes=in_processes)
+    assert bool(source.groups) == in_processes
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRANSFORMER_CACHE_DIR", f"{out}-cache")  # so that each learns its own BPE
         tokenizer = choose_tokenizer(kind, [source], None, False)
