@@ -14,7 +14,6 @@ from train.terminal import progress, say
 from transformer import runtime
 from transformer.arguments import whole_number
 from transformer.errors import UserError, suggest
-from transformer.inference.batching import replicas
 from transformer.inference.decoding import require_decoder
 from transformer.inference.scoring import score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder
@@ -116,7 +115,7 @@ class HarnessModel(TemplateLM):
         model = self.model
         pairs = [self._fitted(context, continuation) for _, context, continuation in requests]
         self._note_cut(sum(len(pair[0]) < len(request[1]) for pair, request in zip(pairs, requests, strict=True)))
-        copies = model._form("replicas", replicas, model.config, model._mesh)
+        copies = model._weights.for_batches(model.config)
         order = sorted(range(len(pairs)), key=lambda index: sum(map(len, pairs[index])))
         results: dict[int, tuple[float, bool]] = {}
         with progress("Scoring", len(pairs)) as update:

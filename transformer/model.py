@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 import os
 import secrets
 import warnings
@@ -12,7 +11,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jaxtyping import Float
 
 from transformer.arguments import as_list, as_texts, whole_number
@@ -20,15 +19,16 @@ from transformer.config import Config, require_vocabulary_head
 from transformer.convert.hf.folder import save_hf
 from transformer.convert.hf.generation import notice_unapplied, with_folder_settings
 from transformer.convert.sources import open_model
+from transformer.devices import chip_of_device
 from transformer.errors import UserError, suggest
 from transformer.functional.encoder import encoder_params
 from transformer.functional.hooks import Edit, check_edits
-from transformer.inference.batching import replicas
 from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
 from transformer.inference.entities import Entity
+from transformer.inference.held_weights import HeldWeights
 from transformer.inference.labels import Label
-from transformer.inference.layout import decoding_config, decoding_params
+from transformer.inference.layout import decoding_config
 from transformer.inference.options import TEMPERATURE, Options, checked_options
 from transformer.inference.pooling import embed_texts
 from transformer.inference.predictions import Predictor, as_texts_or_pairs, require_head
@@ -42,6 +42,7 @@ from transformer.plan import encoder_of
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
 from transformer.storage.files import any_path
+from transformer.storage.placing import dtype_of
 from transformer.text.joins import encode_joins
 from transformer.text.tokenizer import Tokenizer, checked_ids
 from transformer.weights.checks import check_model
@@ -51,15 +52,26 @@ from transformer.weights.spec import count_params, model_spec
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a conversation's messages
 
 
+class _StackedWeights:
+    """The field `Model.params`. A property would be taken for the field's default."""
+
+    def __get__(self, model: "Model | None", owner: type) -> Params:
+        if model is None:
+            raise AttributeError("params")
+        return model._weights.stacked()
+
+    def __set__(self, model: "Model", params: Params) -> None:
+        model._weights = HeldWeights(params)
+
+
 @dataclass(eq=False, repr=False)
 class Model:
     """Weights, their Config and a tokenizer. `details` holds an import's family and pooling."""
 
-    params: Params
+    params: _StackedWeights = _StackedWeights()
     config: Config
     tokenizer: Tokenizer | None = None
     details: dict[str, Any] = field(default_factory=dict, kw_only=True)
-    _forms: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.params.get("blocks"), list | tuple):
@@ -154,7 +166,7 @@ class Model:
             raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
         for text in (*contexts, *continuations):
             self._text.check_characters(text)
-        copies = self._form("replicas", replicas, self.config, self._mesh)
+        copies = self._weights.for_batches(self.config)
         if self.config.encoder_layers:
             sources = [self._checked(self._prompt_ids(text, chat=False)) for text in contexts]
             targets = [self._checked(target_ids(self._text, text)) for text in continuations]
@@ -169,7 +181,7 @@ class Model:
         An encoder-decoder model pools its encoder's states.
         """
         require_own_encoder(self.config)
-        config, copies = self.config, self._form("replicas", replicas, self.config, self._mesh)
+        config, copies = self.config, self._weights.for_batches(self.config)
         if config.encoder_layers:
             config, copies = encoder_of(config), [encoder_params(copy, config) for copy in copies]
         return embed_texts(as_texts("texts", texts), self._text, config, self.details, copies, self._mesh)
@@ -235,7 +247,7 @@ class Model:
     def __repr__(self) -> str:
         config = self.config
         task = f", head={config.head!r}" if config.has_task_head else ""
-        task += ", int8" if has_int8(self.params) else ""
+        task += ", int8" if has_int8(self._weights.outline) else ""
         kind = "decoder" if config.causal else "encoder"
         return (
             f"Model({'encoder-decoder' if config.encoder_layers else kind}, {count_params(config):,} parameters, "
@@ -250,22 +262,10 @@ class Model:
 
     @property
     def _mesh(self) -> Mesh | None:
-        sharding: Any = getattr(jax.tree.leaves(self.params)[0], "sharding", None)
-        is_on_mesh = isinstance(sharding, NamedSharding) and sharding.num_devices > 1
-        return sharding.mesh if is_on_mesh else None
-
-    def _form(self, name: str, make: Callable[..., Any], *args: Any) -> Any:
-        """Another form of the weights, made once, and again if any of them is replaced."""
-        leaves = jax.tree.leaves(self.params)
-        sources, _ = self._forms.get(name, ([], None))
-        are_same = len(sources) == len(leaves) and all(map(operator.is_, sources, leaves))
-        may_change_in_place = any(isinstance(leaf, np.ndarray) for leaf in leaves)
-        if not are_same or may_change_in_place:
-            self._forms[name] = leaves, make(self.params, *args)
-        return self._forms[name][1]
+        return self._weights.mesh
 
     def _predictor(self, max_length: int | None = None) -> Predictor:
-        copies = self._form("replicas", replicas, self.config, self._mesh)
+        copies = self._weights.for_batches(self.config)
         return Predictor(copies, self.config, self._text, self.details, self._mesh, max_length)
 
     def _checked(self, ids: Iterable[Any]) -> list[int]:
@@ -332,7 +332,7 @@ class Model:
                 "A beam search ends only at end tokens, so it cannot honour stop. Leave out stop, or beams."
             )
         ends = self._text.end_ids if stop_at_eos else []
-        params = self._form("decoding", decoding_params, self.config, self._mesh)
+        params = self._weights.for_decoding(self.config)
         edits = check_edits(edits or (), self.config, self.config.max_len)
         return Decoder(
             params, decoding_config(self.config, self._mesh), self._text, self._mesh, options, seed, stops, ends, edits
@@ -352,7 +352,8 @@ def load(
 ) -> Model:
     """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
 
-    `dtype` sets weights and compute; None means float32. `step` is "latest", "best" or a number.
+    `dtype` sets weights and compute. None means the checkpoint's own on a chip with bfloat16, which also stands in for
+    float16, and float32 on any other. `step` is "latest", "best" or a number.
     `parts` supplies the Parts and the score_mod that the model was built with.
     `revision` is a Hub model's branch, tag or commit. `rules` names the axes of `mesh`, as in `param_shardings`.
     `quantize="int8"` rounds the large weights to 8 bits as they are read. A model that was saved so loads so anyway.
@@ -361,13 +362,15 @@ def load(
         raise UserError(f"quantize must be 'int8' or None, got {quantize!r}.")
     if rules is not None and mesh is None:
         raise UserError("rules says how to split weights over a mesh. Pass mesh too.")
+    device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
+    if dtype is None and not chip_of_device(device).has_bfloat16:
+        dtype = "float32"
     for _ in range(3):
         try:
             config, tokenizer, details, read = open_model(source, step, parts, revision)
-            if dtype is not None:
-                config = config.replace(dtype=dtype)
-            params = _read_onto(mesh, rules, functools.partial(read, int8=quantize is not None), config)
-            return Model(params, config, tokenizer, details=details)
+            wanted = None if dtype is None else config.replace(dtype=dtype).dtype
+            params = _read_onto(mesh, rules, functools.partial(read, wanted, int8=quantize is not None), config)
+            return Model(params, config.replace(dtype=wanted or dtype_of(params)), tokenizer, details=details)
         except stored.VanishedError as error:  # a live trainer pruned it, so there is a newer one
             vanished = error
     raise vanished
@@ -376,11 +379,11 @@ def load(
 def _read_onto(mesh: Mesh | None, rules: UserRules | None, read: Callable[..., Params], config: Config) -> Params:
     """With rules, weights are read spread over the mesh's devices, so that none must hold them all, and then moved."""
     if mesh is None or rules is None:
-        return read(config.dtype, mesh)
+        return read(mesh)
     shardings = param_shardings(config, mesh, rules)
     spread = Mesh(mesh.devices.reshape(-1), ("fsdp",), axis_types=(AxisType.Auto,))
     with jax.set_mesh(spread):
-        params = read(config.dtype, spread)
+        params = read(spread)
     if has_int8(params):
         raise UserError("int8 weights are split only over a mesh from make_mesh. Leave out rules, or quantize.")
     return jax.device_put(params, shardings)

@@ -10,6 +10,7 @@ from transformer.errors import UserError
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, devices=False)
+    parser.set_defaults(dtype="float32")  # on any machine, so that an export never rounds a weight unasked
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--format", choices=("hf", "orbax"), default="hf", type=str.lower, help="orbax fits any model")
     parser.add_argument("--adapter", action="store_true", help="write only a LoRA run's adapters, as PEFT reads them")
@@ -37,7 +38,7 @@ def _export_adapter(args: argparse.Namespace) -> None:
     if args.format != "hf" or args.quantize:
         raise UserError("--adapter writes PEFT's format. Leave out --format and --quantize.")
     adapters = read_adapters(any_path(args.model), args.step, read_parts(args.parts))
-    weights = jax.tree.map(lambda x: x.astype(args.dtype or "float32"), adapters.weights)
+    weights = jax.tree.map(lambda x: x.astype(args.dtype), adapters.weights)
     base = base_of(adapters.folder)
     architecture = save_adapter(any_path(args.out), adapters._replace(weights=weights), base)
     labels = f" with num_labels={len(adapters.config.labels)}" if adapters.config.labels else ""

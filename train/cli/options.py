@@ -106,7 +106,10 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
     )
     parser.add_argument("--step", default="latest", help="of a run folder: latest, best or a number")
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), type=str.lower, help="of the weights and the compute"
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        type=str.lower,
+        help="of the weights and the compute (default: float32, but a model runs in its own on an accelerator)",
     )
     parser.add_argument("--quantize", choices=("int8",), type=str.lower, help="hold the large weights in 8 bits")
     add_parts(parser)

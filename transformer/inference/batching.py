@@ -11,12 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int
 
-from transformer.config import Config, uses_scan
 from transformer.parts import Params
 from transformer.runtime import batch_options
 from transformer.sharding import RULES, partition
 from transformer.weights.int8 import has_int8
-from transformer.weights.layers import unstack_params
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
 KEPT_PROGRAMS = 128  # each holds about 90 memory mappings, and Linux allows a process 65,530
@@ -69,14 +67,6 @@ def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
         return _jitted(function, static, has_int8(params), key)(params, *arguments)
 
     return call
-
-
-def replicas(params: Params, config: Config, mesh: Mesh | None) -> list[Params]:
-    """The weights on each CPU device, so that each core can run batches of its own."""
-    if mesh is not None or jax.default_backend() != "cpu":
-        return [params]
-    params = params if uses_scan(config) else unstack_params(params)  # once, not for each batch
-    return [jax.device_put(params, device) for device in jax.local_devices()]
 
 
 def map_sequences(

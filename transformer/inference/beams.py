@@ -16,6 +16,7 @@ from transformer.explicit import any_mesh
 from transformer.functional.branches import extend_branches
 from transformer.functional.cache import Cache
 from transformer.functional.forward import unembed
+from transformer.inference.control import repeat_while
 from transformer.inference.decoding import Request, chunk_size, empty_state, prefill
 from transformer.inference.rules import apply_rules
 from transformer.kernels.ranking import highest
@@ -61,7 +62,7 @@ def beam_search(
         state, logits = _feed(params, state, request, config)
         return _choose(state, logits, request, search, num_ends)
 
-    state = jax.lax.while_loop(goes_on, write_one, _begin(params, request, config, beams))
+    state = repeat_while(goes_on, write_one, _begin(params, request, config, beams))
     return state.best, state.broken
 
 
@@ -144,7 +145,7 @@ def _choose(state: Beams, logits: Float[Array, "B K V"], request: Request, searc
         finished=finished,
         best=best,
         done=state.done | _is_settled(logprobs[:, 0], finished[:, -1], length, request.budget, search),
-        broken=state.broken | jnp.isnan(normaliser).any(),
+        broken=state.broken | (jnp.isnan(normaliser).any() & ~state.done.all()),  # later steps overflow the cache
     )
 
 

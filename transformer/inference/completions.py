@@ -1,6 +1,7 @@
 """The host's side of generation: batches, stop strings, streaming and the context limit."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +13,8 @@ from jax.sharding import Mesh
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.hooks import Edit
-from transformer.inference.batching import shapes_of
+from transformer.inference import control, memory
+from transformer.inference.batching import bucket, power_of_two, shapes_of
 from transformer.inference.beams import slots_needed
 from transformer.inference.decoding import Request, State
 from transformer.inference.kept_cache import KeptCache
@@ -26,13 +28,14 @@ from transformer.inference.programs import (
     initial_state,
 )
 from transformer.inference.replies import Reply
-from transformer.inference.rules import Rules
+from transformer.inference.rules import Rules, distances
 from transformer.inference.sources import decoder_edits, read_sources
 from transformer.inference.streaming import TextStream, tidies_spaces
 from transformer.parts import Params
 from transformer.text.tokenizer import Tokenizer
 
-BATCH = BATCH_SIZES[-1]
+# Where the device does not say how much memory it has, as on a CPU:
+BATCH = 32
 SOURCE_TOKENS = 8192  # in a batch, since every layer keeps keys and values for each
 BEAMS = 128  # in a batch
 
@@ -76,24 +79,45 @@ class Decoder:
         if self.options.has_beams:
             yield from filter(None, [self.complete([reply])[0].text])
             return
-        for _ in self._grow([reply], 1):
+        for _ in self._grow([reply], control.steps_per_test(jax.default_backend())):
             yield from filter(None, reply.pieces)
             reply.pieces.clear()
 
     def _batches(self, replies: list[Reply]) -> Iterator[list[Reply]]:
         """Replies of like length. An edit may hold a value for each row, so the rows keep the prompts' order."""
-        batch: list[Reply] = []
-        for reply in sorted(replies, key=lambda reply: len(reply.prompt) + len(reply.source)):
-            is_large = (
-                len(batch) * len(reply.source) >= SOURCE_TOKENS or len(batch) * (self.options.beams or 1) >= BEAMS
-            )
-            holds_enough = is_large and len(batch) in BATCH_SIZES
-            if len(batch) == BATCH or (holds_enough and not self.edits):
-                yield sorted(batch, key=lambda reply: reply.number)
-                batch = []
-            batch.append(reply)
-        if batch:
-            yield sorted(batch, key=lambda reply: reply.number)
+        waiting = sorted(replies, key=lambda reply: len(reply.prompt) + len(reply.source))
+        while waiting:
+            count = self._batch_rows(waiting[: BATCH_SIZES[-1]])
+            yield sorted(waiting[:count], key=lambda reply: reply.number)
+            del waiting[:count]
+
+    def _batch_rows(self, waiting: list[Reply]) -> int:
+        """How many of these, from the first, make the next batch. One that may not fit is tried all the same."""
+        if self.edits or len(waiting) == 1:
+            return BATCH
+        room, beams = memory.free_bytes(self.params, self.mesh), self.options.beams or 1
+        for rows, more in itertools.pairwise(BATCH_SIZES):
+            if rows >= len(waiting):
+                return rows
+            if room is None:
+                is_full = rows == BATCH or rows * len(waiting[rows].source) >= SOURCE_TOKENS or rows * beams >= BEAMS
+            else:
+                is_full = self._batch_bytes(waiting[:more]) > room
+            if is_full:
+                return rows
+        return BATCH_SIZES[-1]
+
+    def _batch_bytes(self, replies: list[Reply]) -> int:
+        source = power_of_two(bucket(max(len(reply.source) for reply in replies)))
+        rows, size = batch_size(len(replies)), self._cache_size(replies)
+        return memory.batch_bytes(self.config, rows, size, self.mesh, self.options.beams or 1, source)
+
+    def _cache_size(self, replies: list[Reply]) -> int:
+        if self.options.has_beams:
+            prompt, budget = max(len(reply.prompt) for reply in replies), max(reply.budget for reply in replies)
+            return cache_size(slots_needed(prompt, budget, self.options.beams or 1))
+        longest = max(len(reply.prompt) + reply.budget for reply in replies)
+        return cache_size(min(longest - 1, self.config.max_len))  # the last token is never fed
 
     def _text_of(self, reply: Reply) -> TextStream:
         if not reply.source:
@@ -122,8 +146,7 @@ class Decoder:
 
     def _grow(self, replies: list[Reply], stride: int) -> Iterator[None]:
         """Decode `stride` tokens at a time. A reply that outgrows the context starts again from its latter half."""
-        longest = max(len(reply.prompt) + reply.budget for reply in replies)
-        size = cache_size(min(longest - 1, self.config.max_len))  # the last token is never fed
+        size = self._cache_size(replies)
         if self.kept is not None:
             size = max(size, self.kept.capacity)
         texts = [self._text_of(reply) for reply in replies]
@@ -143,6 +166,7 @@ class Decoder:
                 yield
                 if all(over or reply.stop_reason for over, reply in zip(done, replies, strict=False)):
                     break
+            del state, request  # the next cache must not need room beside this one
 
     def _start(self, replies: list[Reply], rows: int, size: int) -> State:
         if self.kept is None:
@@ -154,7 +178,7 @@ class Decoder:
         beams, budget = self.options.beams or 1, max(reply.budget for reply in replies)
         if not budget:
             return
-        request = self._request(replies, cache_size(slots_needed(max(len(r.prompt) for r in replies), budget, beams)))
+        request = self._request(replies, self._cache_size(replies))
         search = compiled_search(self.config, beams, len(self.ends), shapes_of(request))
         tokens, broken = jax.device_get(search(self.params, request, self.options.search))
         _report(broken, stuck=(tokens[: len(replies), 0] < 0).any())
@@ -175,7 +199,8 @@ class Decoder:
             if options.last_token is not None and 0 < reply.budget - written <= size:
                 forced[row, reply.budget - written - 1] = options.last_token
         ngram_size = min(options.no_repeat_ngram_size or 0, size + 1)
-        return Rules(np.float32(options.repetition_penalty or 1), np.int32(ngram_size), least, forced)
+        back = distances(ngram_size)
+        return Rules(np.float32(options.repetition_penalty or 1), np.int32(ngram_size), back, least, forced)
 
     def _request(self, replies: list[Reply], size: int) -> Request:
         """Rows past the replies are padding: the first prompt's first token, with nothing to write."""

@@ -11,12 +11,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.config import Config
+from transformer.devices import chip_of
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, require_causal
 from transformer.functional.forward import forward, unembed
 from transformer.functional.hooks import Edit
 from transformer.functional.new_cache import empty_cache
 from transformer.functional.source import Source
+from transformer.inference import control
 from transformer.inference.rules import Rules, apply_rules
 from transformer.inference.sampling import Sampling, draw, logprob_of
 from transformer.parts import Params
@@ -102,26 +104,28 @@ def prefill(params: Params, state: State, request: Request, config: Config, chun
 def decode(params: Params, state: State, request: Request, config: Config, until: Array | int) -> State:
     """Write tokens until step `until`, or until every row is done. The last one is not fed.
 
-    Prompts of one token need no `prefill`.
+    Prompts of one token need no `prefill`. A GPU may pass that step, up to the next multiple of `control.GPU_STEPS`.
     """
 
-    def is_behind(state: State) -> Array:
-        return (~state.done & (state.cache.length < request.prompt_length + state.step)).any()
+    def is_behind(state: State) -> Bool[Array, " B"]:
+        return ~state.done & (state.cache.length < request.prompt_length + state.step)
 
     def feed_latest(state: State) -> State:
         latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
         latest = jnp.where(state.step == 0, request.prompt[:, :1], latest)
-        return _read(params, state, latest, ~state.done[:, None], request, config)
+        return _read(params, state, latest, is_behind(state)[:, None], request, config)
 
     def goes_on(state: State) -> Array:
         return (state.step < until) & ~state.done.all()
 
     def write_one(state: State) -> State:
-        # This loop runs once, or not at all after a prefill. Unlike cond, it never copies the cache.
-        state = jax.lax.while_loop(is_behind, feed_latest, state)
+        if control.host_decides(chip_of(state.hidden).platform):  # after a prefill, it then feeds only padding
+            state = feed_latest(state)
+        else:  # This loop runs once, or not at all after a prefill. Unlike cond, it never copies the cache.
+            state = jax.lax.while_loop(lambda state: is_behind(state).any(), feed_latest, state)
         return _choose(params, state, request, config)
 
-    return jax.lax.while_loop(goes_on, write_one, state)
+    return control.repeat_while(goes_on, write_one, state)
 
 
 def _read(

@@ -23,7 +23,7 @@ from transformer.sharding import partition
 from transformer.weights.spec import count_params
 
 SMALLEST_CACHE = 32
-BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
+BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 KEPT_PROGRAMS = 24  # each holds about 400 memory mappings, and Linux allows a process 65,530
 
 
@@ -38,8 +38,22 @@ def batch_size(rows: int) -> int:
 
 
 def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
+    """A CPU's is made by NumPy, which compiles nothing. An accelerator makes its own, each device its share."""
+    if jax.default_backend() != "cpu":
+        return compiled_start(config, batch, size, mesh)()
     state = empty_state(config, batch, size, size)
     return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
+
+
+def abstract_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
+    state = jax.eval_shape(functools.partial(empty_state, config, batch, size, size, arrays=jnp))
+    return state if mesh is None else jax.tree.map(lambda x, s: x.update(sharding=s), state, _shardings(state, mesh))
+
+
+@functools.lru_cache(KEPT_PROGRAMS)
+def compiled_start(config: Config, batch: int, size: int, mesh: Mesh | None) -> Callable[[], State]:
+    shardings = None if mesh is None else _shardings(abstract_state(config, batch, size, None), mesh)
+    return jax.jit(functools.partial(empty_state, config, batch, size, size, arrays=jnp), out_shardings=shardings)
 
 
 def resumed_state(config: Config, cache: Cache, length: int, size: int, mesh: Mesh | None) -> State:

@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from transformer.errors import UserError
 from transformer.functional.checks import concrete
+from transformer.inference import control
 from transformer.kernels.ranking import argmax
 
 
 class Sampling(NamedTuple):
-    """Four float32 scalars."""
+    """Four float32 scalars. A filter that is None is left out of the program."""
 
     temperature: Any  # 0 is greedy
     top_k: Any  # 0 keeps all
@@ -23,9 +24,10 @@ class Sampling(NamedTuple):
     def is_valid(self) -> Array:
         """What `checked_sampling` asks, for values that it could not see."""
         temperature_fits = (self.temperature >= 0) & (self.temperature < 1e30)
-        top_k_fits = (self.top_k >= 0) & (self.top_k % 1 == 0)
+        top_k_fits = self.top_k is None or (self.top_k >= 0) & (self.top_k % 1 == 0)
+        top_p_fits = self.top_p is None or (self.top_p > 0) & (self.top_p <= 1)
         min_p_fits = (self.min_p >= 0) & (self.min_p <= 1)
-        return temperature_fits & top_k_fits & (self.top_p > 0) & (self.top_p <= 1) & min_p_fits
+        return temperature_fits & top_k_fits & top_p_fits & min_p_fits
 
 
 def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[Array, "B V"]:
@@ -58,8 +60,10 @@ def draw(
 
     def random() -> tuple[Array, Array]:
         x = (logits - logits.max(-1, keepdims=True)) / temperature
-        x = jax.lax.cond(top_k > 0, lambda: _keep_top(x, jnp.ones_like(x), top_k), lambda: x)
-        x = jax.lax.cond(top_p < 1, lambda: _keep_top(x, jax.nn.softmax(x), top_p), lambda: x)
+        if top_k is not None:
+            x = control.either(top_k > 0, lambda: _keep_top(x, jnp.ones_like(x), top_k), lambda: x)
+        if top_p is not None:
+            x = control.either(top_p < 1, lambda: _keep_top(x, jax.nn.softmax(x), top_p), lambda: x)
         x = jnp.where(x < jnp.log(min_p), -jnp.inf, x)  # the likeliest token's x is 0
         token = jax.vmap(jax.random.categorical)(keys, x).astype(jnp.int32)
         return token, logprob_of(token, x)
@@ -67,7 +71,7 @@ def draw(
     def greedy() -> tuple[Array, Array]:
         return argmax(logits).astype(jnp.int32), jnp.zeros_like(logits[:, 0])
 
-    return jax.lax.cond(temperature > 1e-30, random, greedy)
+    return control.either(temperature > 1e-30, random, greedy)
 
 
 def checked_sampling(temperature: Any, top_k: Any, top_p: Any, min_p: Any = None) -> Sampling:
@@ -85,7 +89,10 @@ def checked_sampling(temperature: Any, top_k: Any, top_p: Any, min_p: Any = None
         raise UserError(f"top_p must be above 0 and at most 1, got {top_p}.")
     if (known := concrete(min_p)) is not None and not 0 <= known <= 1:
         raise UserError(f"min_p must be from 0 to 1, got {min_p}.")
-    return Sampling(_scalar(temperature, 1), _scalar(top_k, 0), _scalar(top_p, 1), _scalar(min_p, 0))
+    sampling = Sampling(_scalar(temperature, 1), _scalar(top_k, 0), _scalar(top_p, 1), _scalar(min_p, 0))
+    if control.host_decides(jax.default_backend()):  # it cannot skip a filter, and each reads the logits 32 times
+        return sampling._replace(**{name: None for name, x in (("top_k", top_k), ("top_p", top_p)) if x is None})
+    return sampling
 
 
 def _scalar(value: Any, default: float) -> Any:

@@ -17,9 +17,18 @@ from transformer.weights.typed import TypedWeight
 
 
 class Reader(Protocol):
-    """Reads a model's weights. Those that were stored as int8 come as that, whether or not it is asked for."""
+    """Reads a model's weights. Those that were stored as int8 come as that, whether or not it is asked for.
 
-    def __call__(self, dtype: str, mesh: Mesh | None, int8: bool = False) -> Params: ...
+    A `dtype` of None is the one that they were stored in, with bfloat16 in place of float16.
+    """
+
+    def __call__(self, dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params: ...
+
+
+def dtype_of(params: Params) -> str:
+    """The dtype of the plain weights: bfloat16 only if they all have it."""
+    plain = {weight.dtype for weight in flatten(params).values() if not isinstance(weight, TypedWeight)}
+    return "bfloat16" if plain == {jnp.dtype("bfloat16")} else "float32"
 
 
 def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:

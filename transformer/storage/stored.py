@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from transformer.config import Config, from_record, to_record
 from transformer.errors import UserError
 from transformer.part_records import Parts
 from transformer.parts import Params, Spec, Weight
 from transformer.storage import checkpoint, frozen
-from transformer.storage.placing import Reader, int8_targets, place, targets
+from transformer.storage.placing import Reader, dtype_of, int8_targets, place, targets
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
 from transformer.trees import flatten, unflatten
 from transformer.weights import lora
 from transformer.weights.int8 import has_int8
 from transformer.weights.spec import model_spec
-from transformer.weights.typed import LowRank
 
 # A model's Config, tokenizer and details, and what reads its weights.
 Opened = tuple[Config, Tokenizer | None, dict[str, Any], Reader]
@@ -67,38 +66,53 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
 
     is_int8 = checkpoint.QUANTIZE in manifest
 
-    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
+    def read(dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params:
+        dtype = dtype or str(manifest.get("dtype", "float32"))
         has_lora = bool(manifest.get("lora"))
         spec = lora.frozen_spec(config) if has_lora else model_spec(config)
         with _reading(folder):
-            adapters = _read_lora(folder, manifest, config, mesh) if has_lora else {}
+            rounds = int8 and not is_int8  # on the host
+            adapters = _read_lora(folder, manifest, config, None if rounds else mesh) if has_lora else {}
             scale = manifest["lora"]["scale"] if has_lora else 1.0
             if is_int8:  # adapters stay apart: added to rounded weights and rounded again, most would vanish
                 params = checkpoint.restore(base, {"params": int8_targets(spec, config, dtype, mesh)})["params"]
                 return lora.attach(params, adapters, scale)
-            if int8:
+            if rounds:
                 return _read_rounded(base, spec, adapters, scale, int8_targets(model_spec(config), config, dtype, mesh))
-            params = checkpoint.restore(base, {"params": targets(spec, "float32" if has_lora else dtype, mesh)})[
-                "params"
-            ]
-        if not has_lora:
-            return params
-        merged, wanted = lora.merge(params, adapters, scale), targets(model_spec(config), dtype, mesh)
-        return jax.tree.map(lambda x, target: jax.device_put(x.astype(dtype), target.sharding), merged, wanted)
+            if has_lora:
+                return _read_merged(base, spec, adapters, scale, dtype, mesh)
+            return checkpoint.restore(base, {"params": targets(spec, dtype, mesh)})["params"]
 
     return config, tokenizer, manifest["details"], read
 
 
-def _read_rounded(base: Path, spec: Spec, adapters: Params, scale: float, wanted: Params) -> Params:
-    """Only one weight at a time is ever wide."""
-    places, trained = flatten(wanted), flatten(adapters)
-    params = {path: place(trained[path], places[path]) for path in places.keys() & trained.keys()}
-    for path, weight in checkpoint.restore_each(base, "params", targets(spec, "float32", None)):
+def _each_merged(
+    base: Path, spec: Spec, adapters: Params, scale: float, mesh: Mesh | None
+) -> Iterator[tuple[str, Array]]:
+    """The model's weights with their paths, in float32. Each is read only when it is asked for."""
+    trained = flatten(adapters)
+    yield from ((path, weight) for path, weight in trained.items() if "/lora/" not in path)
+    for path, weight in checkpoint.restore_each(base, "params", targets(spec, "float32", mesh)):
         factors = path.removesuffix("kernel") + "lora/"
         if factors + "a" in trained:
-            weight = LowRank(
-                weight, np.asarray(trained[factors + "a"]), np.asarray(trained[factors + "b"]) * scale
-            ).as_array()
+            weight = lora.add_in_place(weight, trained[factors + "a"], trained[factors + "b"], scale)
+        yield path, weight
+        del weight
+
+
+def _read_merged(base: Path, spec: Spec, adapters: Params, scale: float, dtype: str, mesh: Mesh | None) -> Params:
+    """Only one weight at a time is ever wider than `dtype`."""
+    params = {}
+    for path, weight in _each_merged(base, spec, adapters, scale, mesh):
+        params[path] = weight.astype(dtype).block_until_ready()
+        del weight
+    return unflatten(params)
+
+
+def _read_rounded(base: Path, spec: Spec, adapters: Params, scale: float, wanted: Params) -> Params:
+    """Only one weight at a time is ever wide."""
+    places, params = flatten(wanted), {}
+    for path, weight in _each_merged(base, spec, adapters, scale, None):
         params[path] = place(weight, places[path])
         del weight
     return unflatten(params)
@@ -149,6 +163,7 @@ def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params
 
 def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:
     trees, record = {"params": jax.tree.map(jnp.asarray, params)}, {"config": to_record(config), "details": details}
+    record["dtype"] = dtype_of(params)
     if has_int8(params):
         record[checkpoint.QUANTIZE] = "int8"
     if (parted := lora.detach(trees["params"], config)) is not None:

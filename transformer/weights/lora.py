@@ -3,7 +3,10 @@
 A task's head has nothing to adapt, so it trains in full, and is kept with the adapters.
 """
 
-from jaxtyping import Array, PRNGKeyArray
+import functools
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.parts import Params, Spec, Weight
@@ -52,6 +55,37 @@ def attach(params: Params, adapters: Params, scale: float) -> Params:
 def merge(params: Params, adapters: Params, scale: float) -> Params:
     """Plain weights that compute what `attach` does."""
     return as_arrays(attach(params, adapters, scale))
+
+
+def merge_in_place(params: Params, adapters: Params, scale: float) -> Params:
+    """`merge` with no second copy of the model. It uses up the adapted kernels of `params`."""
+    weights = flatten(attach(params, adapters, scale))
+    for path, weight in weights.items():
+        if isinstance(weight, LowRank):
+            weights[path] = add_in_place(weight.base, weight.a, weight.b, 1.0).block_until_ready()
+    return unflatten(weights)
+
+
+def add_in_place(
+    kernel: Float[Array, "L I O"], a: Float[Array, "L I R"], b: Float[Array, "L R O"], scale: float
+) -> Float[Array, "L I O"]:
+    """kernel + scale * a @ b, in the kernel's own memory."""
+    return compiled_addition(kernel.sharding)(kernel, a, b, scale)
+
+
+@functools.cache
+def compiled_addition(sharding: jax.sharding.Sharding) -> jax.stages.Wrapped:
+    return jax.jit(_add_by_layer, donate_argnums=0, out_shardings=sharding)
+
+
+def _add_by_layer(kernel: Array, a: Array, b: Array, scale: Array) -> Array:
+    """The product of all layers at once would be as large as the kernel."""
+
+    def add(layer: Array, kernel: Array) -> Array:
+        merged = LowRank(kernel[layer], a[layer], b[layer] * scale).as_array()
+        return jax.lax.dynamic_update_index_in_dim(kernel, merged, layer, 0)
+
+    return jax.lax.fori_loop(0, len(kernel), add, kernel)
 
 
 def detach(params: Params, config: Config) -> tuple[Params, Params, int] | None:

@@ -14,7 +14,7 @@ from transformer.inference import batching
 from transformer.inference import completions as decoding
 from transformer.inference import programs as loop
 from transformer.inference.decoding import Request
-from transformer.inference.layout import decoding_params
+from transformer.inference.held_weights import HeldWeights
 from transformer.inference.sampling import _keep_top, checked_sampling
 from transformer.profiling import on_compile
 
@@ -71,7 +71,7 @@ def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_decoding_never_copies_the_cache(batch):
     config, rows = byte_model(d_model=128, num_heads=2).config, np.ones(batch, np.int32)
-    params, vocabulary = decoding_params(random_params(config), config, None), np.ones(257, bool)
+    params, vocabulary = HeldWeights(random_params(config)).for_decoding(config), np.ones(257, bool)
     prompt, keys = np.ones((batch, 128), np.int32), np.zeros((batch, 2), np.uint32)
     request = Request(prompt, rows, rows, keys, rows, vocabulary, vocabulary, checked_sampling(1, 1, 1), ())
     state = loop.initial_state(config, batch, 128, None)

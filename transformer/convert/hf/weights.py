@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import errno
+import math
 import re
 import shutil
 from collections import defaultdict
@@ -182,14 +183,21 @@ class Tensors:
             if dtype not in ("F32", "F16", "BF16"):
                 raise UserError(f"The tensor {name} is {dtype}. Only float32, float16 and bfloat16 are supported.")
 
-    def load(self, config: Config, dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
+    def load(self, config: Config, dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params:
         """One weight at a time, straight onto its devices."""
+        dtype = dtype or self._stored_dtype()
         rows = defaultdict(list)
         for row in tensor_rows(self.family, config):
             rows[row.path].append(row)
         spec = model_spec(config)
         wanted = int8_targets(spec, config, dtype, mesh) if int8 else targets(spec, dtype, mesh)
         return unflatten({path: place(self._gather(rows[path], x), x) for path, x in flatten(wanted).items()})
+
+    def _stored_dtype(self) -> str:
+        """That of most values, since a 16-bit checkpoint may keep its norms or routers in float32."""
+        sizes = [(math.prod(shape), dtype) for shape, dtype in self.headers.values()]
+        wide = sum(size for size, dtype in sizes if dtype == "F32")
+        return "float32" if 2 * wide >= sum(size for size, _ in sizes) else "bfloat16"
 
     def _gather(self, rows: list[Row], target: Any) -> Any:
         """One weight on the host. int8 matrices are rounded as they come, a layer at a time."""

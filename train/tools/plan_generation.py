@@ -1,0 +1,78 @@
+"""What generating with a recipe's model needs, by the target's real compiler."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.inference import memory
+from transformer.inference.decoding import Request, require_decoder
+from transformer.inference.layout import with_layouts
+from transformer.inference.programs import BATCH_SIZES, abstract_state, cache_size, compiled_advance
+from transformer.inference.rules import Rules, distances
+from transformer.inference.sampling import checked_sampling
+from transformer.parts import Params
+from transformer.profiling import program_bytes
+from transformer.storage.placing import int8_targets, targets
+from transformer.trees import flatten
+from transformer.weights.spec import model_spec
+
+
+def abstract_weights(config: Config, mesh: Mesh, int8: bool = False) -> Params:
+    """As a loaded Model holds them while it decodes on an accelerator."""
+
+    def layer(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return x.update(shape=x.shape[1:], sharding=NamedSharding(mesh, PartitionSpec(*x.sharding.spec[1:])))
+
+    spec = model_spec(config)
+    params = int8_targets(spec, config, config.dtype, mesh) if int8 else targets(spec, config.dtype, mesh)
+    blocks = flatten(params["blocks"], "blocks/")
+    return with_layouts(params, {path: [jax.tree.map(layer, x)] * config.num_layers for path, x in blocks.items()})
+
+
+def abstract_request(config: Config, rows: int, size: int, mesh: Mesh) -> Request:
+    """With every filter and every rule, which need the most."""
+    by_row, by_slot = np.zeros(rows, np.int32), np.zeros((rows, size), np.int32)
+    keys, by_token = np.zeros((rows, 2), np.uint32), np.zeros(config.vocab_size or 0, bool)
+    rules = Rules(np.float32(1), np.int32(3), distances(3), by_row, by_slot)
+    request = Request(
+        by_slot, by_row, by_row, keys, by_row, by_token, by_token, checked_sampling(1, 1, 1), (), None, rules
+    )  # type: ignore[arg-type]
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), request)
+
+
+def compile_decoding(params: Params, config: Config, rows: int, size: int, mesh: Mesh) -> jax.stages.Compiled:
+    state, request = abstract_state(config, rows, size, mesh), abstract_request(config, rows, size, mesh)
+    advance: Any = compiled_advance(config, mesh if mesh.size > 1 else None)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # it names the chips, even if there is one
+        return advance.lower(params, state, request, np.int32(size)).compile()
+
+
+def plan_generation(config: Config, length: int, mesh: Mesh, limit: int, int8: bool) -> dict[str, Any]:
+    """The batch that `generate` would choose for texts of `length` tokens, and what its program needs."""
+    require_decoder(config, "--generate")
+    if config.has_source:
+        raise UserError("--generate plans for a decoder alone, and this model reads a source.")
+    config, size = config.replace(attention="auto"), cache_size(length - 1)
+    params = abstract_weights(config, mesh, int8)
+    weights = memory.device_bytes(params)
+    room = memory.room_beside(weights, limit)
+    rows = max((rows for rows in BATCH_SIZES if memory.batch_bytes(config, rows, size, mesh) <= room), default=1)
+    cache = memory.device_bytes(abstract_state(config, rows, size, mesh))
+    needed = weights + cache  # a TPU's compiler would refuse what is hopeless
+    if needed <= limit:
+        needed = program_bytes(compile_decoding(params, config, rows, size, mesh))
+    return {
+        "rows": rows,
+        "tokens": length,
+        "dtype": config.dtype,
+        "weights": weights,
+        "cache": cache,
+        "bytes_per_device": needed,
+        "device_bytes": limit,
+        "fits": needed <= limit,
+    }

@@ -1,0 +1,57 @@
+"""What a batch of replies needs of an accelerator's memory, and how much is free."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from transformer.config import Config
+from transformer.inference.decoding import chunk_size
+from transformer.inference.programs import abstract_state
+from transformer.parts import Params
+
+USABLE = 0.9  # of the free memory, which is in pieces, and must also hold the program and cuBLAS's workspace
+
+
+def free_bytes(params: Params, mesh: Mesh | None) -> int | None:
+    """On each device of the weights. None if it does not say, as a CPU does not."""
+    stats = [device.memory_stats() for device in jax.tree.leaves(params["blocks"])[0].sharding.addressable_devices]
+    if not all(found and "bytes_limit" in found for found in stats):
+        return None
+    if mesh is not None and mesh.is_multi_process:  # all must choose the same batches, whatever else each one holds
+        return room_beside(device_bytes(params), stats[0]["bytes_limit"])
+    return min(room_beside(found["bytes_in_use"], found["bytes_limit"]) for found in stats)
+
+
+def room_beside(used: int, limit: int) -> int:
+    return int(USABLE * (limit - used))
+
+
+def device_bytes(tree: Any) -> int:
+    """Of arrays or their ShapeDtypeStructs, on one device."""
+
+    def size(x: Any) -> int:
+        return math.prod(x.shape if x.sharding is None else x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+
+    return sum(map(size, jax.tree.leaves(tree)))
+
+
+@functools.lru_cache(256)
+def batch_bytes(config: Config, rows: int, size: int, mesh: Mesh | None, beams: int = 1, source: int = 0) -> int:
+    """The KV cache of `size` slots, and an upper estimate of the scratch space, as if no mesh split that."""
+    scratch = _layer_bytes(config, max(chunk_size(size), beams), size) + 32 * beams * (config.vocab_size or 0)
+    if config.encoder_layers:
+        across = 2 * config.num_layers * config.kv_heads * config.head_size * source * jnp.dtype(config.dtype).itemsize
+        scratch += 2 * across + _layer_bytes(config, source, source)  # they are copied once, to pad them
+    return device_bytes(abstract_state(config, rows, size, mesh)) + rows * scratch
+
+
+def _layer_bytes(config: Config, queries: int, keys: int) -> int:
+    """One row in one layer: the attention scores and their softmax, the other activations, and a copy of its keys."""
+    units = (config.ff_size + config.d_model) * (config.experts_per_token if config.num_experts else 1)
+    return (
+        8 * queries * (config.num_heads * keys + units + config.d_model) + 8 * keys * config.kv_heads * config.head_size
+    )
