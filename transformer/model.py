@@ -42,7 +42,7 @@ from transformer.plan import encoder_of
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
 from transformer.storage.files import any_path
-from transformer.storage.placing import dtype_of
+from transformer.storage.placing import AS_STORED, dtype_of
 from transformer.text.joins import encode_joins
 from transformer.text.tokenizer import Tokenizer, checked_ids
 from transformer.weights.checks import check_model
@@ -52,26 +52,15 @@ from transformer.weights.spec import count_params, model_spec
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a conversation's messages
 
 
-class _StackedWeights:
-    """The field `Model.params`. A property would be taken for the field's default."""
-
-    def __get__(self, model: "Model | None", owner: type) -> Params:
-        if model is None:
-            raise AttributeError("params")
-        return model._weights.stacked()
-
-    def __set__(self, model: "Model", params: Params) -> None:
-        model._weights = HeldWeights(params)
-
-
 @dataclass(eq=False, repr=False)
 class Model:
     """Weights, their Config and a tokenizer. `details` holds an import's family and pooling."""
 
-    params: _StackedWeights = _StackedWeights()
+    params: Params  # a property, set below
     config: Config
     tokenizer: Tokenizer | None = None
     details: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    _weights: HeldWeights = field(init=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.params.get("blocks"), list | tuple):
@@ -339,6 +328,14 @@ class Model:
         )
 
 
+def _hold(model: Model, params: Params) -> None:
+    model._weights = HeldWeights(params)
+
+
+# Inside the class, dataclass would take a property for the field's default.
+Model.params = property(lambda model: model._weights.stacked(), _hold)  # type: ignore[assignment]
+
+
 def load(
     source: str | os.PathLike[str],
     *,
@@ -368,9 +365,9 @@ def load(
     for _ in range(3):
         try:
             config, tokenizer, details, read = open_model(source, step, parts, revision)
-            wanted = None if dtype is None else config.replace(dtype=dtype).dtype
+            wanted = AS_STORED if dtype is None else config.replace(dtype=dtype).dtype
             params = _read_onto(mesh, rules, functools.partial(read, wanted, int8=quantize is not None), config)
-            return Model(params, config.replace(dtype=wanted or dtype_of(params)), tokenizer, details=details)
+            return Model(params, config.replace(dtype=dtype_of(params)), tokenizer, details=details)
         except stored.VanishedError as error:  # a live trainer pruned it, so there is a newer one
             vanished = error
     raise vanished

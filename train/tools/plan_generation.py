@@ -35,14 +35,14 @@ def abstract_weights(config: Config, mesh: Mesh, int8: bool = False) -> Params:
 
 def abstract_request(config: Config, rows: int, size: int, mesh: Mesh) -> Request:
     """With every filter and every rule, which need the most."""
-    by_row, by_slot = np.zeros(rows, np.int32), np.zeros((rows, size), np.int32)
-    keys, by_token = np.zeros((rows, 2), np.uint32), np.zeros(config.vocab_size or 0, bool)
-    rules = Rules(np.float32(1), np.int32(3), distances(3), by_row, by_slot)
-    request = Request(
-        by_slot, by_row, by_row, keys, by_row, by_token, by_token, checked_sampling(1, 1, 1), (), None, rules
-    )  # type: ignore[arg-type]
-    whole = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), request)
+
+    def shape(dtype: str, *sizes: int) -> Any:
+        return jax.ShapeDtypeStruct(sizes, np.dtype(dtype), sharding=NamedSharding(mesh, PartitionSpec()))
+
+    by_row, by_slot = shape("int32", rows), shape("int32", rows, size)
+    keys, by_token = shape("uint32", rows, 2), shape("bool", config.vocab_size or 0)
+    sampling, rules = checked_sampling(1, 1, 1), Rules(np.float32(1), np.int32(3), distances(3), by_row, by_slot)
+    return Request(by_slot, by_row, by_row, keys, by_row, by_token, by_token, sampling, (), rules=rules)
 
 
 def compile_decoding(params: Params, config: Config, rows: int, size: int, mesh: Mesh) -> jax.stages.Compiled:

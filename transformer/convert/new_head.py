@@ -13,7 +13,7 @@ from transformer.convert.hf.tables import Task
 from transformer.convert.hf.tasks import ACTIVATION_KEYS, LABEL_KEYS, read_head_pooling, task_of
 from transformer.convert.hf.weights import unpack_spare
 from transformer.parts import Params
-from transformer.storage.placing import dtype_of, place, targets
+from transformer.storage.placing import place, targets
 from transformer.storage.stored import Opened
 from transformer.trees import flatten, unflatten
 from transformer.weights.init import init_from_spec
@@ -47,9 +47,8 @@ def put_head(opened: Opened, head: str, labels: Sequence[str], key: PRNGKeyArray
     if config == old:
         return opened
 
-    def read(dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params:
+    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
         params = dict(read_old(dtype, mesh, int8))
-        dtype = dtype or dtype_of(params)
         kept = _kept_layer(params.pop("head", {}), old, config) | _pooler(config, details)
         if not config.has_task_head:
             return params

@@ -84,7 +84,7 @@ def _adapt_export(folder: Path, record: dict[str, object], base: stored.Opened) 
     save_hf(Path(scratch.name), read_base("float32", None), config, tokenizer, details)
     config, tokenizer, details, read_merged = peft.open_adapter(folder, record, Path(scratch.name))
 
-    def read(dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params:
+    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
         return read_merged(dtype, mesh, int8)
 
     weakref.finalize(read, scratch.cleanup)

@@ -15,14 +15,16 @@ from transformer.trees import flatten, unflatten
 from transformer.weights.int8 import int8_spec, round_like
 from transformer.weights.typed import TypedWeight
 
+AS_STORED = "as stored"
+
 
 class Reader(Protocol):
     """Reads a model's weights. Those that were stored as int8 come as that, whether or not it is asked for.
 
-    A `dtype` of None is the one that they were stored in, with bfloat16 in place of float16.
+    A `dtype` of AS_STORED is the one that they were stored in, with bfloat16 in place of float16.
     """
 
-    def __call__(self, dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params: ...
+    def __call__(self, dtype: str, mesh: Mesh | None, int8: bool = False) -> Params: ...
 
 
 def dtype_of(params: Params) -> str:

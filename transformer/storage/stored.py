@@ -15,7 +15,7 @@ from transformer.errors import UserError
 from transformer.part_records import Parts
 from transformer.parts import Params, Spec, Weight
 from transformer.storage import checkpoint, frozen
-from transformer.storage.placing import Reader, dtype_of, int8_targets, place, targets
+from transformer.storage.placing import AS_STORED, Reader, dtype_of, int8_targets, place, targets
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
 from transformer.trees import flatten, unflatten
@@ -66,8 +66,8 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
 
     is_int8 = checkpoint.QUANTIZE in manifest
 
-    def read(dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params:
-        dtype = dtype or str(manifest.get("dtype", "float32"))
+    def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
+        dtype = manifest.get("dtype", "float32") if dtype == AS_STORED else dtype
         has_lora = bool(manifest.get("lora"))
         spec = lora.frozen_spec(config) if has_lora else model_spec(config)
         with _reading(folder):

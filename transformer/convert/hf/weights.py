@@ -21,7 +21,7 @@ from transformer.convert.hf.tables import Family, Layout
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import files
-from transformer.storage.placing import int8_targets, place, targets
+from transformer.storage.placing import AS_STORED, int8_targets, place, targets
 from transformer.trees import flatten, unflatten
 from transformer.weights.int8 import empty_like, round_into
 from transformer.weights.spec import is_by_expert, is_stacked, model_spec
@@ -183,9 +183,9 @@ class Tensors:
             if dtype not in ("F32", "F16", "BF16"):
                 raise UserError(f"The tensor {name} is {dtype}. Only float32, float16 and bfloat16 are supported.")
 
-    def load(self, config: Config, dtype: str | None, mesh: Mesh | None, int8: bool = False) -> Params:
+    def load(self, config: Config, dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
         """One weight at a time, straight onto its devices."""
-        dtype = dtype or self._stored_dtype()
+        dtype = self._stored_dtype() if dtype == AS_STORED else dtype
         rows = defaultdict(list)
         for row in tensor_rows(self.family, config):
             rows[row.path].append(row)
