@@ -14,6 +14,7 @@ from transformer.errors import UserError
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="CHIPS", help="compile the training step for, say, v5e-8 or h100-8")
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's text to this file")
+    parser.add_argument("--generate", action="store_true", help="compile decoding for the target, and not training")
     options.add_json(parser)
     options.add_recipe(parser)
 
@@ -57,10 +58,18 @@ def _show_step_time(plan: dict[str, Any]) -> None:
         show(f"It leaves out {plan['host_waits']} branches or loops at which the host waits for the device.")
 
 
+def _show_generation(plan: dict[str, Any]) -> None:
+    show(f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens")
+    show(f"On each device: weights {size(plan['weights'])} (dtype {plan['dtype']}), KV cache {size(plan['cache'])}")
+    show(
+        f"Memory: {size(plan['bytes_per_device'])} of {size(plan['device_bytes'])} per device: "
+        f"it {'fits' if plan['fits'] else 'does not fit'}"
+    )
+
+
 def run(args: argparse.Namespace) -> None:
     recipe, part_names = options.recipe(args)
-    from train.devices.cost import MEMORY_ADVICE
-    from train.tools.plan import make_plan
+    from train.tools.plan import make_generation_plan, make_plan
     from transformer.runtime import set_cpu_devices
     from transformer.storage.run_folder import RunFolder
 
@@ -68,10 +77,24 @@ def run(args: argparse.Namespace) -> None:
     recipe = options.with_parts(args, recipe, part_names)
     hlo = None if args.hlo is None else _hlo_file(args.hlo)
     folder = RunFolder(find_recipe(options.recipe_name(args)).parent)
-    plan = make_plan(recipe, args.target, hlo, folder if folder.exists else None)
+    run_folder = folder if folder.exists else None
+    if args.generate and (args.target is None or hlo is not None):
+        raise UserError("--generate needs a --target, such as h100-1, and takes no --hlo.")
+    if args.generate:
+        plan = make_generation_plan(recipe, args.target, run_folder)
+    else:
+        plan = make_plan(recipe, args.target, hlo, run_folder)
     if args.json:
         show(json.dumps(plan))
-        return
+    elif args.generate:
+        _show_generation(plan)
+    else:
+        _show_training(plan)
+
+
+def _show_training(plan: dict[str, Any]) -> None:
+    from train.devices.cost import MEMORY_ADVICE
+
     split = {
         path: [
             " x ".join(map(str, weight["shape"])),
@@ -97,6 +120,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if "estimated_step" in plan:
         _show_step_time(plan)
+    if plan["merge_bytes"]:
+        show(f"Merging the adapters at the end: {size(plan['merge_bytes'])} per device")
     limit = f" of {size(plan['device_bytes'])}" if plan["device_bytes"] else ""
     show(
         f"Memory: {size(plan['bytes_per_device'])}{limit} per device ({plan['method']}): "

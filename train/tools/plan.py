@@ -24,6 +24,7 @@ from train.start.feed import sized
 from train.start.model import open_initial_model
 from train.step import StepFunctions
 from train.tools.hlo import Compiled
+from train.tools.plan_generation import plan_generation
 from train.tools.step_time import estimate_step
 from train.tools.targets import Target, open_target
 from transformer.config import Config
@@ -35,6 +36,7 @@ from transformer.sharding import param_shardings
 from transformer.storage import files
 from transformer.storage.run_folder import RunFolder
 from transformer.trees import flatten
+from transformer.weights import lora
 from transformer.weights.spec import count_params, count_spec, model_spec
 
 PART_NAMES = {
@@ -111,6 +113,21 @@ def _compile(functions: StepFunctions, batch: Any, options: dict[str, Any]) -> t
         return (int(float(used[1]) * 2 ** {"G": 30, "T": 40}[used[2]]) if used else 0), None
 
 
+def _merge_bytes(functions: StepFunctions, compiles: bool) -> int:
+    """What a LoRA run holds while its adapters are merged at the end, which it does a kernel at a time."""
+    held = cost.bytes_per_device((functions.abstract, functions.abstract_frozen))
+    frozen, factors = flatten(functions.abstract_frozen), flatten(functions.abstract["weights"])
+    adapted = [path.removesuffix("lora/a") for path in factors if path.endswith("/lora/a")]
+    if functions.is_int8 or not adapted:  # those stay apart
+        return held
+    base = max(adapted, key=lambda base: frozen[base + "kernel"].size)
+    kernel, a, b = frozen[base + "kernel"], factors[base + "lora/a"], factors[base + "lora/b"]
+    if not compiles:
+        return held + 2 * cost.bytes_per_device(kernel) // kernel.shape[0]
+    program = lora.compiled_addition(kernel.sharding).lower(kernel, a, b, 1.0).compile()
+    return held + program_bytes(program) - cost.bytes_per_device((kernel, a, b))
+
+
 def _report(text: str, target: Target | None) -> dict[str, Any]:
     compiled = Compiled(text)
     report = {"collectives": compiled.collectives(), "kernels": compiled.kernels()}
@@ -122,6 +139,13 @@ def _report(text: str, target: Target | None) -> dict[str, Any]:
             "estimated_step": estimate_step(compiled, target.gpu),
         }
     return report
+
+
+def make_generation_plan(recipe: Recipe, target_name: str, folder: RunFolder | None = None) -> dict[str, Any]:
+    target = open_target(target_name)
+    config, length = planned_model(recipe, chip_of_device(target.devices[0]), folder)
+    mesh = make_layout(recipe.mesh, len(target.devices), 1, config, target.devices, False).mesh
+    return plan_generation(config, length, mesh, target.bytes, int8=recipe.quantize == "int8")
 
 
 def make_plan(
@@ -160,6 +184,9 @@ def make_plan(
             needed, method = compiled, "compiler"
         # Only the TPU compiler refuses what does not fit.
         fits = text is not None and (chip.platform == "tpu" or limit is None or needed <= limit)
+    merge = _merge_bytes(functions, compiles=text is not None) if functions.has_lora else None
+    if merge is not None and merge > needed:
+        needed, fits = merge, fits and (limit is None or merge <= limit)
     if hlo and text:
         files.write_text(hlo, text)
     elif hlo:
@@ -180,6 +207,7 @@ def make_plan(
         "attention_reason": reason,
         "estimated_bytes": memory,
         "bytes_per_device": needed,
+        "merge_bytes": merge,
         "method": method,
         "device_bytes": limit,
         "fits": fits,
