@@ -113,10 +113,12 @@ def _set(tree: Params, path: str, weight: Any) -> None:
 
 def _put(tree: Any, place: Any, apart: bool = True) -> Any:
     """A CPU's array may be a view of the host's, and would keep its origin alive, unless it is set `apart`."""
-    copy = (apart and jax.default_backend() == "cpu") or None
 
     def put(x: Any) -> jax.Array:
-        return jax.device_put(x if isinstance(x, jax.Array) else np.array(x, order="C", copy=copy), place)
+        if isinstance(x, jax.Array):
+            return jax.device_put(x, place)
+        copies = apart and x.base is not None and jax.default_backend() == "cpu"
+        return jax.device_put(np.array(x, order="C") if copies else np.asarray(x, order="C"), place)
 
     return jax.block_until_ready(jax.tree.map(put, tree))
 

@@ -85,7 +85,7 @@ def restack(layout: Layout, like: Any, mesh: Mesh | None) -> Any:
 
 def with_layouts(params: Params, layouts: dict[str, Layout], prefix: str = "") -> Params:
     """The tree with these weights in their layouts, and so with its "blocks" as a list of layers."""
-    tree = {}
+    tree: Params = {}
     for name, entry in params.items():
         path = f"{prefix}{name}"
         is_above = any(laid.startswith(f"{path}/") for laid in layouts)
