@@ -12,6 +12,8 @@ import time
 
 import psutil
 
+from transformer.storage import bucket
+
 GCS_SERVER = """
 import sys, threading
 from gcp_storage_emulator.server import create_server
@@ -98,7 +100,19 @@ def buckets():
             NO_GCE_CHECK="true",
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), gs.address),
         )
+        import gcsfs
         import s3fs
 
+        for file_system in (s3fs.S3FileSystem, gcsfs.GCSFileSystem):  # earlier servers had other ports
+            file_system.clear_instance_cache()
+        bucket._client.cache_clear()
         s3fs.S3FileSystem(skip_instance_cache=True).mkdir("bucket")
         yield {"s3": s3, "gs": gs}
+
+
+def default_gcs_client(**options):
+    """The class that users get. The settings above choose gcsfs's plain one, which never speaks gRPC."""
+    require_only_loopback()
+    from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
+
+    return ExtendedGcsFileSystem(use_listings_cache=False, **options)

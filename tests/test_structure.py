@@ -26,6 +26,7 @@ ORDER = [
     "transformer.kernels",
     "transformer.functional",
     "transformer.linen",
+    "transformer.storage.bucket_errors",
     "transformer.storage.bucket transformer.storage.transfer transformer.storage.lease",
     "transformer.storage.files transformer.text",
     "transformer.inference transformer.inspecting",

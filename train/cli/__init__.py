@@ -24,6 +24,7 @@ COMMANDS = (
     *("embed", "export", "compare", "trace", "plan", "bench"),
 )
 SHORTHANDS = {"lr": "learning-rate", "wd": "weight-decay", "layers": "num-layers", "heads": "num-heads"}
+NOISY_LOGGERS = ("absl", "asyncio", "gcsfs", "huggingface_hub", "concurrent.futures")  # their errors reach us anyway
 MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -91,7 +92,7 @@ def program() -> int:
 
 def main(words: Sequence[str] | None = None) -> int:
     """A user's mistake gives one message and status 2. A fault of the machine gives status 1."""
-    for noisy in ("absl", "asyncio", "huggingface_hub", "concurrent.futures"):  # their failures reach us as errors
+    for noisy in NOISY_LOGGERS:
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose a result

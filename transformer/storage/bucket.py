@@ -16,12 +16,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar, cast
 
 from transformer.errors import UserError
+from transformer.storage import bucket_errors
 
 T = TypeVar("T")
 SCHEMES = {"gs": "gcsfs", "s3": "'transformer-jax[s3]'"}  # and what to install for each
 PATIENCE = 900.0  # seconds for which a bucket that has answered before may be away
+FIRST_PATIENCE = 60.0  # for one that has so far answered only with errors that may pass
 BUFFER = 2**22
-REFUSAL = re.compile(r"Forbidden|credential|\b40[13]$", re.IGNORECASE)  # the clients have no common class for it
 _reached: set[tuple[str, str]] = set()
 
 
@@ -120,18 +121,16 @@ class BucketPath:
         while True:
             try:
                 return request(client)
-            except (FileNotFoundError, FileExistsError):
-                raise
             except Exception as error:
-                cause = str(error).strip()[:300] or type(error).__name__
-                if isinstance(error, PermissionError) or REFUSAL.search(cause.replace(self._full, "")):
-                    advice = "Check this machine's credentials, and their rights to list, read, write and delete there"
-                    raise PermissionError(errno.EACCES, f"Access to {self} was refused ({cause}). {advice}.") from None
-                if (self.scheme, self.bucket) not in _reached or time.monotonic() - began > PATIENCE:
-                    raise OSError(errno.EIO, f"{self} cannot be reached ({cause}).") from None
+                if (self.scheme, self.bucket) in _reached:
+                    patience = PATIENCE
+                else:  # silence at the start is most likely a wrong address
+                    patience = 0 if bucket_errors.status(error) is None else FIRST_PATIENCE
+                if not bucket_errors.may_pass(error) or time.monotonic() - began >= patience:
+                    raise bucket_errors.translate(error, str(self)) from None
             if pause == 4:
                 where = f"{self.scheme}://{self.bucket}"
-                warnings.warn(f"{where} does not answer. Trying for {PATIENCE / 60:.0f} minutes.", stacklevel=2)
+                warnings.warn(f"{where} does not answer. Trying for {patience / 60:.0f} min.", stacklevel=2)
             time.sleep(pause)
             pause = min(2 * pause, 16)
 

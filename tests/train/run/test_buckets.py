@@ -12,7 +12,7 @@ import uuid
 import numpy as np
 import pytest
 from helpers import FLAGS, SHAPE, byte_model, close, losses, prose, recipe, same_bits
-from servers import buckets, free_port
+from servers import buckets, default_gcs_client, free_port
 
 import transformer as tj
 from train import fit
@@ -40,11 +40,14 @@ def relays():
         yield found
 
 
-@pytest.fixture(params=["s3", "gs"])
+@pytest.fixture(params=["s3", "gs", "gs-default"])
 def root(request, relays, monkeypatch):
+    if request.param == "gs-default":  # in this process only
+        client = default_gcs_client()
+        monkeypatch.setattr(bucket, "_client", lambda scheme: client)
     monkeypatch.setattr(lease, "RENEW_SECONDS", RENEW)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", EXPIRY)
-    return files.any_path(f"{request.param}://bucket/{uuid.uuid4().hex[:8]}")
+    return files.any_path(f"{request.param[:2]}://bucket/{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture
