@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from train.devices import cost, hosts
+from train.devices import cost, failures, hosts
 from train.objectives.own import Loss, Own, Validate
 from train.process import split_cpu
 from train.recipe.schema import Recipe
@@ -49,9 +49,9 @@ def fit(
     `validate(params, config)` runs outside jit, and returns what a loss does; the lowest marks the best checkpoint.
 
     An interrupt saves, and returns the run so far. If JAX has not started, the CPU is split as by `use_all_cores`.
-    Nothing else about the process is left changed.
+    Nothing else about the process is left changed. With several processes, an error that only some of them meet is
+    raised there, and all processes exit 15 seconds later.
     """
-    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     own = Own(
         loss=loss,
         optimizer=optimizer,
@@ -60,7 +60,8 @@ def fit(
         val_batches=val_batches,
         validate=validate,
     )
-    return run_recipe(recipe, own, on_metrics)
+    with failures.ending_together():
+        return run_recipe(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), own, on_metrics)
 
 
 def run_recipe(
@@ -94,7 +95,7 @@ def _run(trainer: Trainer, writer: RunWriter | None, report: Report, on_ready: C
         report.say("Compiling the step.")
         trainer.prepare(make_state, batch)
         on_ready(trainer)
-        with hosts.stop_requests() as stop_request, report.progress(step), report.tracking():
+        with hosts.stop_requests() as stop_request, report.progress(step), report.tracking(), failures.announcing():
             step, interrupted = _train(trainer, writer, report, step, batch, stop_request)
             if writer is not None:
                 writer.wait()
@@ -132,6 +133,8 @@ def _train(
                     jax.block_until_ready(measured)
                     profiler.close()
 
+                if writer is not None:
+                    writer.check()
                 stop = None if last else stop_request(step)
                 logs = last or _is_due(step, recipe.log_every)
                 validates = last or _is_due(step, recipe.eval_every)
@@ -155,17 +158,20 @@ def _train(
                 is_best = writer is not None and standing.beats(writer.best)
                 if saves or is_best:
                     _save(trainer, writer, report, step, batch, standing)
-                if logs:
-                    report.call_back(row)  # after the save, since it may interrupt
+                if logs and hosts.on_any(report.call_back(row)):  # after the save, since it may interrupt
+                    break
                 if stop is not None:
                     return step, signal.Signals(stop)
                 report.meter.restart()
-        except KeyboardInterrupt:  # from a callback, or a second Ctrl-C
-            is_unsaved = step > (0 if writer is None else writer.saved_step)
-            if is_unsaved and not jax.tree.leaves(trainer.state)[0].is_deleted():
-                _save(trainer, writer, report, step, batch, Standing())
-            return step, signal.SIGINT
-    return step, None
+            else:
+                return step, None
+        except KeyboardInterrupt:  # a second Ctrl-C
+            if jax.process_count() > 1:  # the others may be at another step, so there can be no save
+                raise
+        is_unsaved = step > (0 if writer is None else writer.saved_step)
+        if is_unsaved and not jax.tree.leaves(trainer.state)[0].is_deleted():
+            _save(trainer, writer, report, step, batch, Standing())
+    return step, signal.SIGINT
 
 
 def _is_due(step: int, every: int) -> bool:
@@ -187,6 +193,8 @@ def _save(
 
 
 def _diverged(cause: str, step: int, writer: RunWriter | None) -> UserError:
+    if writer is not None:
+        writer.wait()  # the message names the last checkpoint, and a job that has failed may not wait for it
     kept = f" The checkpoint of step {writer.saved_step} is sound." if writer is not None and writer.saved_step else ""
     return UserError(
         f"{cause}, so training stopped at step {step}.{kept} Start a new run with a lower "

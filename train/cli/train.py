@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import os
+import errno
 import shlex
 import shutil
 import sys
@@ -40,8 +40,7 @@ def run(args: argparse.Namespace) -> int:
         recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
     import jax
 
-    from train.loop import run_recipe
-    from train.objectives.own import Own
+    from train.devices.failures import ending_together
     from train.process import set_up
     from transformer.runtime import join_processes
     from transformer.storage.files import any_path
@@ -50,17 +49,27 @@ def run(args: argparse.Namespace) -> int:
     set_up(recipe)
     if args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None):
         join_processes(args.coordinator, args.num_processes, args.process_id)
-    recipe = options.with_parts(args, recipe, part_names)
-    try:
-        result = run_recipe(recipe, Own(), on_ready=_rehearse_sample)
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
-            raise
-        say(f"error: Another process of this run has died. Start them all again to resume. ({str(error)[:200]})")
-        os._exit(1)  # an orderly exit would wait for the dead one
+    with ending_together():
+        recipe = options.with_parts(args, recipe, part_names)
+        result = _train(recipe)
     if jax.process_index() == 0:
         _conclude(recipe, result, args.parts, sample=jax.process_count() == 1)
     return 128 + result.interrupted if result.interrupted else 0
+
+
+def _train(recipe: Recipe) -> "Run":
+    import jax
+
+    from train.loop import run_recipe
+    from train.objectives.own import Own
+
+    try:
+        return run_recipe(recipe, Own(), on_ready=_rehearse_sample)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        is_connection = any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE"))
+        if not is_connection or not jax.distributed.is_initialized():
+            raise
+        raise OSError(errno.EIO, f"The connection to another process was lost ({str(error)[:200]}).") from error
 
 
 def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> None:

@@ -47,6 +47,11 @@ def from_leader(function: Callable[[], T]) -> T:
     return outcome["value"]
 
 
+def on_any(flag: bool) -> bool:
+    """Whether it is true on any process."""
+    return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(flag)).any())
+
+
 def require_joined() -> None:
     """A TPU pod's hosts find each other's chips unasked, but cannot save or stop together."""
     if jax.process_count() > 1 and not jax.distributed.is_initialized():

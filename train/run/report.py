@@ -115,9 +115,14 @@ class Report:
             self.tracker.log(row)
         self._update_bar(row["step"], self.meter.describe(row, self.steps))
 
-    def call_back(self, row: Row) -> None:
-        if self.on_metrics is not None:
-            self.on_metrics(dict(row))
+    def call_back(self, row: Row) -> bool:
+        """Whether the callback asked for a stop, which it does by raising KeyboardInterrupt."""
+        try:
+            if self.on_metrics is not None:
+                self.on_metrics(dict(row))
+        except KeyboardInterrupt:
+            return True
+        return False
 
     def conclude(self, step: int) -> None:
         count, seconds = step - self.first_step, time.perf_counter() - self.began

@@ -1,5 +1,6 @@
 """A run's folder while it trains: claiming it, resuming from it, and saving to it in the background."""
 
+import atexit
 import contextlib
 import errno
 import os
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 import jax
 
-from train.devices import hosts
+from train.devices import failures, hosts
 from train.recipe.file import to_toml
 from train.run.frozen import FrozenWeights
 from train.run.identity import extra_shapes, identity_of, require_same
@@ -57,8 +58,14 @@ class RunWriter:
             hosts.require_shared(self.folder.path)
             self.saved_step = hosts.from_leader(self._open)
             self.best = Standing.of(hosts.from_leader(lambda: self.folder.best()[1].record))
-            yield self
-            self.wait()
+            try:
+                with failures.announcing():
+                    yield self
+                    self.wait()
+            finally:
+                if self.saving is not None and not failures.wait_until(self.saving.done):
+                    # The error must reach the caller, but the save goes on. So the lock ends with the process.
+                    atexit.register(stack.pop_all().close)
 
     def _close(self) -> None:
         self.pool.shutdown()
@@ -164,8 +171,11 @@ class RunWriter:
     def log(self, row: Row) -> None:
         if self.logs is not None:
             self.logs.write(row)
+
+    def check(self) -> None:
+        """Report a failed save now, not at the next one."""
         if self.saving is not None and self.saving.done():
-            self.wait()  # report a failed save now, not at the next one
+            self.wait()
 
     def save(self, step: int, standing: Standing) -> None:
         trainer, rank = self.trainer, self.recipe.lora_rank
@@ -194,24 +204,24 @@ class RunWriter:
             self.best = standing
 
     def _finish(self, finish: Callable[[], None]) -> None:
-        if self.logs is not None:
-            self.logs.flush()
-        finish()
-        if hosts.leads():
-            self.folder.prune(self.recipe.keep_checkpoints)
+        with failures.announcing(), self._saving_errors():
+            if self.logs is not None:
+                self.logs.flush()
+            finish()
+            if hosts.leads():
+                self.folder.prune(self.recipe.keep_checkpoints)
 
     def wait(self) -> None:
         saving, self.saving = self.saving, None
         if saving is not None:
-            with self._saving_errors():
-                saving.result()
+            saving.result()
 
     @contextlib.contextmanager
     def _saving_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            if not in_bucket(self.folder.path):  # a bucket may be away, or another trainer's by now
+            if hosts.leads() and not in_bucket(self.folder.path):  # a bucket may be away, or another trainer's by now
                 self.folder.sweep()
             code = files.full_disk_code(error)
             said = getattr(error, "strerror", None) if in_bucket(self.folder.path) else None
