@@ -92,7 +92,9 @@ class Source:
     @functools.cached_property
     def groups(self) -> list[list[Path]]:
         """The files that each process reads at a time. There are no groups if this process reads them all."""
-        groups = workers.group_files(self.paths) if self.in_processes and not self.legacy else []
+        if not self.in_processes or self.legacy or workers.size_of(self.paths) < workers.LEAST_BYTES:
+            return []
+        groups = workers.group_files(self.paths)
         return groups if len(groups) > 1 else []
 
     def alphabet(self) -> vocabulary.Alphabet:

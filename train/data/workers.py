@@ -19,7 +19,8 @@ from typing import Any
 
 from transformer.runtime import usable_cores
 
-GROUP_BYTES = 2**23  # less is not worth a process's start
+LEAST_BYTES = 2**27  # a smaller corpus does not repay the second or two that each process takes to start
+GROUP_BYTES = 2**23
 
 
 def size_of(paths: Sequence[Path]) -> int:

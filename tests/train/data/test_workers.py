@@ -45,6 +45,7 @@ CORPORA = {
 
 @pytest.fixture(autouse=True)
 def _a_group_for_each_file(monkeypatch):
+    monkeypatch.setattr(workers, "LEAST_BYTES", 1)
     monkeypatch.setattr(workers, "GROUP_BYTES", 1)
     monkeypatch.setattr(shards, "SHARD_TOKENS", 17)
     monkeypatch.setattr(shards, "COPY_BYTES", 24)
@@ -119,7 +120,7 @@ def test_a_workers_error_is_the_commands(tmp_path, cli):
 def test_no_worker_outlives_the_command(tmp_path, victim, sent, message):
     (data := tmp_path / "data").mkdir()
     for number in range(4):
-        (data / f"{number}.jsonl").write_text(lines({"text": str(number)}) * 700_000)
+        (data / f"{number}.jsonl").write_text(lines({"text": str(number)}) * 2_500_000)
     words = command("prepare", "--data", data, "--tokenizer", "byte", "--out", tmp_path / "out")
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as parent:
         while not list(tmp_path.glob("**/tmp*/tokens-*")):
