@@ -110,8 +110,11 @@ def step_options(device_platform: str, devices: int) -> dict[str, Any]:
     if device_platform != "gpu":
         return batch_options(device_platform, ynnpack=devices == 1)
     # As NVIDIA sets them for its language models: cuBLAS for products, and collectives beside the arithmetic.
-    options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_latency_hiding_scheduler": devices > 1}
-    options["xla_gpu_dot_merger_threshold_mb"] = 0  # joining q, k and v would copy all three, forward and backward
+    options = {
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_enable_latency_hiding_scheduler": devices > 1,
+        "xla_gpu_dot_merger_threshold_mb": 0,  # joining q, k and v would copy all three, forward and backward
+    }
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 

@@ -20,8 +20,8 @@ NETWORK_BYTES_PER_SECOND = 50e9  # between hosts, for each GPU: one 400 Gb/s ada
 SHOWN = 15
 
 # These launch no kernel of their own.
-FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "partition-id")
-FREE += ("replica-id", "add-dependency", "while", "conditional", "call", "async-start", "async-update")
+FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "partition-id"}
+FREE |= {"replica-id", "add-dependency", "while", "conditional", "call", "async-start", "async-update"}
 PARTIAL_READS = ("slice", "dynamic-slice", "gather")  # of their first operand
 IN_PLACE = ("dynamic-update-slice", "scatter")  # they touch only a part of their first operand
 

@@ -89,6 +89,7 @@ def check_inputs(config: Config, given: Inputs) -> Inputs:
 
 def keeps_max_segments(inputs: Inputs) -> Bool[Array, ""]:
     """Whether every row has its documents in order, and no more of them than the caller said."""
+    assert inputs.max_segments is not None
     kept = jnp.array(True)
     for real, segments in ((inputs.mask, inputs.segment_ids), (inputs.source_mask, inputs.source_segment_ids)):
         if segments is not None:

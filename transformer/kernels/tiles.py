@@ -5,7 +5,8 @@ so one batched matmul serves every expert.
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ from transformer.weights.typed import Int8, as_arrays
 READ_ROWS, COPY_ROWS = 256, 512
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     size: int  # rows in a tile
     count: int
     one_each: bool = False  # each expert has one tile, so that no matrix is copied
