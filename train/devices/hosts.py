@@ -130,7 +130,9 @@ def agreed_compilation_cache() -> Iterator[None]:
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
     _enable_cache(False)  # the check itself compiles
     try:
-        _enable_cache(_all_share_cache(location, bool(location) and was_enabled))
+        is_shared = _all_share_cache(location, bool(location) and was_enabled)
+        # On jax 0.12, CPU processes that start with a filled cache hang in a collective before the first step.
+        _enable_cache(is_shared and jax.default_backend() != "cpu")
         yield
     finally:
         _enable_cache(was_enabled)
