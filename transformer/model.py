@@ -367,7 +367,8 @@ def load(
             config, tokenizer, details, read = open_model(source, step, parts, revision)
             wanted = AS_STORED if dtype is None else config.replace(dtype=dtype).dtype
             params = _read_onto(mesh, rules, functools.partial(read, wanted, int8=quantize is not None), config)
-            return Model(params, config.replace(dtype=dtype_of(params)), tokenizer, details=details)
+            config = config.replace(dtype=dtype_of(params) if dtype is None else dtype)
+            return Model(params, config, tokenizer, details=details)
         except stored.VanishedError as error:  # a live trainer pruned it, so there is a newer one
             vanished = error
     raise vanished

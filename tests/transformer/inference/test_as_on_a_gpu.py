@@ -33,15 +33,16 @@ def twice(monkeypatch):
     forget()
 
 
+@slow
 @pytest.mark.parametrize(
     ("changes", "options"),
     [
         ({}, dict(max_new_tokens=7, top_k=20, top_p=0.9, no_repeat_ngram_size=2)),
-        pytest.param({}, dict(max_new_tokens=1, temperature=0), marks=slow),
-        pytest.param({}, dict(max_new_tokens=90, slide=True, stop="q"), marks=slow),
-        pytest.param({}, dict(max_new_tokens=5, beams=3), marks=slow),  # 3 more steps overflow its cache of 32
-        pytest.param(dict(encoder_layers=1, start_token=0), dict(max_new_tokens=6, last_token=5), marks=slow),
-        pytest.param(dict(num_experts=4), dict(max_new_tokens=6), marks=slow),
+        ({}, dict(max_new_tokens=1, temperature=0)),
+        ({}, dict(max_new_tokens=90, slide=True, stop="q")),
+        ({}, dict(max_new_tokens=5, beams=3)),  # 3 more steps overflow its cache of 32
+        (dict(encoder_layers=1, start_token=0), dict(max_new_tokens=6, last_token=5)),
+        (dict(num_experts=4), dict(max_new_tokens=6)),
     ],
     ids=str,
 )

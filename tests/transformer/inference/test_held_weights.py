@@ -90,6 +90,7 @@ def test_weights_on_a_mesh_come_back_as_they_were_split():
     assert jax.tree.map(lambda x: x.sharding, weights.stacked()) == shardings
 
 
+@pytest.mark.slow
 def test_a_change_counts_however_the_tree_was_reached(layouts):
     model = byte_model()
     config, other = model.config, random_params(model.config, seed=1)
@@ -105,6 +106,7 @@ def test_a_change_counts_however_the_tree_was_reached(layouts):
     assert written(model) == greedy(other, config) and model.params is other
 
 
+@pytest.mark.slow
 def test_scoring_between_generations_sees_the_same_weights(layouts):
     model = byte_model()
     for seed in (0, 1):
@@ -122,12 +124,14 @@ def test_the_replicas_of_a_cpu_share_their_memory():
     assert len({table.unsafe_buffer_pointer() for table in tables}) == 1
 
 
+@pytest.mark.slow
 def test_copies_of_a_model_have_its_weights():
     model = byte_model()
     expected = written(model)
     assert written(copy.deepcopy(model)) == written(dataclasses.replace(model, details={})) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", ["for_decoding", "stacked"])
 def test_an_interrupt_loses_no_weight(monkeypatch, move):
     model = byte_model()
