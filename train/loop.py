@@ -100,7 +100,7 @@ def _run(trainer: Trainer, writer: RunWriter | None, report: Report, on_ready: C
             if writer is not None:
                 writer.wait()
         report.conclude(step)
-    params, extra = trainer.weights()
+    params, extra = trainer.weights(last=True)
     out = None if writer is None else writer.folder.path
     return Run(trainer.model(params), report.rows, step, out, interrupted, extra)
 

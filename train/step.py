@@ -179,12 +179,13 @@ class StepFunctions:
         reference = {"reference": frozen} if self.objective.needs_reference else {}
         return params | extra | reference
 
-    def merged(self, weights: Params, frozen: Params | None) -> tuple[Params, Params]:
-        """The model's weights with any adapters, and the extra weights."""
+    def merged(self, weights: Params, frozen: Params | None, in_place: bool = False) -> tuple[Params, Params]:
+        """The model's weights with any adapters, and the extra weights. `in_place` uses up `frozen`."""
         own, extra = self.split(weights)
         if frozen is None or not self.has_lora:
             return own, extra
-        join = lora.attach if self.is_int8 else lora.merge
+        merge = lora.merge_in_place if in_place else lora.merge
+        join = lora.attach if self.is_int8 else merge
         return join(frozen, own, self.lora_scale), extra
 
 

@@ -187,9 +187,9 @@ class Trainer:
         # One batch may be at fault itself, so the first batch gets a say too.
         return bool(self.step(batch, live=False)["finite"] or self.step(self.batch(0), live=False)["finite"])
 
-    def weights(self) -> tuple[Params, Params]:
-        """The model's weights, with any adapters merged in, and the extra weights."""
-        weights = self.functions.merged(self.state["weights"], self.frozen)
+    def weights(self, last: bool = False) -> tuple[Params, Params]:
+        """The model's weights, with any adapters merged in, and the extra weights. No step can follow the `last`."""
+        weights = self.functions.merged(self.state["weights"], self.frozen, in_place=last)
         small = jax.default_backend() == "cpu" or all(x.is_fully_replicated for x in jax.tree.leaves(weights))
         if jax.process_count() == 1 and small:
             # So that they mix with the caller's arrays. Put on a bare device, their type would still name the mesh.
