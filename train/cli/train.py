@@ -33,28 +33,45 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        file = find_recipe(options.recipe_name(args))
+    except UserError as error:
+        if not _is_one_of_several(args):
+            raise
+        # The other hosts may have the file, and would wait five minutes for this one.
+        say(f"{error} Joining the other processes, to end them too.")
+        with _joined(args):
+            raise
     recipe, part_names = options.recipe(args)
-    file = find_recipe(options.recipe_name(args))
     if recipe.out is None:
         in_run = file.name == "recipe.toml" and file.with_name("run.json").exists()
         recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
     import jax
 
-    from train.devices.failures import ending_together
     from train.process import set_up
-    from transformer.runtime import join_processes
     from transformer.storage.files import any_path
 
     any_path(recipe.out or "")  # a wrong bucket is refused before waiting for the other processes
     set_up(recipe)
-    if args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None):
-        join_processes(args.coordinator, args.num_processes, args.process_id)
-    with ending_together():
+    with _joined(args):
         recipe = options.with_parts(args, recipe, part_names)
         result = _train(recipe)
     if jax.process_index() == 0:
         _conclude(recipe, result, args.parts, sample=jax.process_count() == 1)
     return 128 + result.interrupted if result.interrupted else 0
+
+
+def _is_one_of_several(args: argparse.Namespace) -> bool:
+    return args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None, None, None)
+
+
+def _joined(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
+    from train.devices.failures import ending_together
+    from transformer.runtime import join_processes
+
+    if _is_one_of_several(args):
+        join_processes(args.coordinator, args.num_processes, args.process_id)
+    return ending_together()
 
 
 def _train(recipe: Recipe) -> "Run":

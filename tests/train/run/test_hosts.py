@@ -115,11 +115,11 @@ def assert_same_run(out, unbroken):
     ("process", "flag", "value", "cause", "prelude"),
     [
         (1, "--val-data", "absent.txt", "absent.txt", ""),
-        (0, "--parts", "absent.py", "absent.py", HURRY),
+        (1, "--", "absent.toml", "absent.toml", HURRY),
         (1, "--parts", "absent.py", "absent.py", HURRY),  # the other waits for this one's backend to start
         (0, "--mesh.fsdp", 3, "but there are 2", HURRY),
     ],
-    ids=["data", "leader's parts", "parts", "leader's flag"],
+    ids=["data", "recipe", "parts", "leader's flag"],
 )
 def test_the_command_ends_everywhere_before_the_first_step(corpus, tmp_path, process, flag, value, cause, prelude):
     def words(address, number):
