@@ -47,6 +47,7 @@ class StepFunctions:
         mesh: Mesh,
         objective: Objective,
         optimizer: optax.GradientTransformation | None = None,
+        cpu_library: str | None = None,
     ) -> None:
         self.config, self.mesh, self.objective = config, mesh, objective
         self.extra_spec = _extra_spec(objective, config)
@@ -69,7 +70,7 @@ class StepFunctions:
             self.abstract_frozen = int8_targets(lora.frozen_spec(config), config, "float32", mesh)
         self.chip = chip_of_mesh(mesh)
         platform = mesh.devices.flat[0].platform
-        options = step_options(platform, mesh.size) | quick_options(platform, count_params(config), 1)
+        options = step_options(platform, mesh.size, cpu_library) | quick_options(platform, count_params(config), 1)
         jit = functools.partial(jax.jit, compiler_options=options)
         once = options | quick_options(platform, count_params(config), 0)
         init = jax.jit(self._init, out_shardings=shardings, donate_argnums=1, compiler_options=once)

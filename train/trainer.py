@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from train.devices import cost
+from train.devices.cpu_tuning import CpuSettings, choose_cpu_settings
 from train.devices.layout import Layout, make_layout
 from train.devices.prefetch import DEPTH, Prefetch, SegmentBound
 from train.devices.probe import with_sound_kernel
@@ -53,14 +54,22 @@ class Trainer:
             self._count_steps()
         self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
         longest = max(self.length, self.initial.source_length or 0)
-        self.layout = self._make_layout(self.objective.takes_fillers(self.initial.config))
+        self.cpu: CpuSettings | None = None
+        if chip.platform == "cpu":
+            stored = folder.read()["execution"] if folder is not None and folder.exists else None
+            self.cpu = choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.length), stored)
+        self.layout = self._make_layout(
+            self.objective.takes_fillers(self.initial.config), self.cpu and self.cpu.one_device
+        )
         self.mesh = self.layout.mesh
 
         inputs = self.data.example.keys() if isinstance(self.data.example, Mapping) else ()
         self.config, fault = with_sound_kernel(self.initial.config, longest, inputs, self.mesh)
         if fault is not None:
             self.backend = (self.config.attention, fault)
-        self.functions = StepFunctions(self.recipe, self.config, self.mesh, self.objective, self.own.optimizer)
+        self.functions = StepFunctions(
+            self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu and self.cpu.library
+        )
         state_bytes = cost.bytes_per_device(self.functions.abstract)
         cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
         # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
@@ -92,9 +101,9 @@ class Trainer:
             self.recipe = with_steps(self.recipe, self.data.train_rows / self.batch_size)
         idle.report_steps(self.recipe)
 
-    def _make_layout(self, may_fill: bool) -> Layout:
+    def _make_layout(self, may_fill: bool, one_device: bool | None = None) -> Layout:
         parts, config = self.objective.micro_batches(), self.initial.config
-        return make_layout(self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill)
+        return make_layout(self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill, one_device)
 
     def batch(self, step: int) -> Any:
         """The batch of step number `step`, counted from 0, on its devices."""

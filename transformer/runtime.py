@@ -6,6 +6,7 @@ import importlib.util
 import math
 import os
 import platform
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,13 @@ import platformdirs
 
 from transformer.errors import UserError
 
-# XLA's default hands CPU products and sums to YNNPACK. That suits decoding, int8 and one device with
-# all the cores, but slows whole batches on a device for each core.
-CPU_BATCH_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# What multiplies matrices on a CPU, by the compiler options that ask for it. XLA's default is YNNPACK.
+NO_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
+CPU_LIBRARIES: dict[str, dict[str, Any]] = {
+    "YNNPACK": {},
+    "Eigen": NO_YNNPACK,
+    "oneDNN": NO_YNNPACK | {"xla_cpu_experimental_onednn_custom_call": True, "xla_cpu_use_onednn": True},
+}
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # jax 0.10 would drop them before it fuses
 TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
@@ -32,6 +37,15 @@ def usable_cores() -> int:
         return max(1, min(cores, math.ceil(int(quota) / int(period))))
     except (OSError, ValueError):  # no such file, or "max"
         return cores
+
+
+def processor_name() -> str:
+    """Its model's name. A virtual machine may hide the generation there, so Linux's numbers for it follow."""
+    try:
+        facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
+    except (OSError, KeyError):
+        return platform.processor() or platform.machine()
 
 
 def has_started() -> bool:
@@ -92,12 +106,17 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def usual_library(devices: int) -> str:
+    """YNNPACK suits one device with all the cores, and on AMD slows whole batches on a device for each core."""
+    return "YNNPACK" if devices == 1 else "Eigen"
+
+
 @functools.cache
-def batch_options(device_platform: str, ynnpack: bool = False) -> dict[str, Any]:
+def batch_options(device_platform: str, library: str = "Eigen") -> dict[str, Any]:
     """Compiler options for whole batches. They are experimental, so a version that lacks them gets none."""
     if device_platform != "cpu":
         return {}
-    options = KEEP_BARRIERS if ynnpack else KEEP_BARRIERS | CPU_BATCH_OPTIONS
+    options = KEEP_BARRIERS | CPU_LIBRARIES[library]
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -105,10 +124,10 @@ def batch_options(device_platform: str, ynnpack: bool = False) -> dict[str, Any]
     return options
 
 
-def step_options(device_platform: str, devices: int) -> dict[str, Any]:
+def step_options(device_platform: str, devices: int, cpu_library: str | None = None) -> dict[str, Any]:
     """Compiler options for a training step. A flag in XLA_FLAGS has the last word."""
     if device_platform != "gpu":
-        return batch_options(device_platform, ynnpack=devices == 1)
+        return batch_options(device_platform, cpu_library or usual_library(devices))
     # As NVIDIA sets them for its language models: cuBLAS for products, and collectives beside the arithmetic.
     options = {
         "xla_gpu_enable_triton_gemm": False,

@@ -75,11 +75,25 @@ def _default_fsdp(config: Config, devices: Sequence[Any]) -> int:
     return next((n for n in splits if n >= fast and parameters / n <= SMALL_SHARE), most)
 
 
-def _suits_one_device(config: Config, batch_size: int, cores: int) -> bool:
-    """On a CPU. Large products keep a few cores busy by themselves, and large weights are costly to pass around."""
-    parameters = count_params(config)
-    is_brief = parameters * batch_size * config.max_len < BRIEF_STEP
-    return is_brief or (parameters >= LARGE_ON_CPU and cores <= FEW_CORES)
+def is_large_on_cpu(config: Config, cores: int) -> bool:
+    """Large products keep a few cores busy by themselves, and large weights are costly to pass around."""
+    return count_params(config) >= LARGE_ON_CPU and cores <= FEW_CORES
+
+
+def suits_one_device(config: Config, batch_size: int, cores: int) -> bool:
+    """On a CPU, where nothing was measured."""
+    is_brief = count_params(config) * batch_size * config.max_len < BRIEF_STEP
+    return is_brief or is_large_on_cpu(config, cores)
+
+
+def cpu_mesh(
+    config: Config, rows: int, devices: Sequence[Any], one_device: bool, may_fill: bool = True, replicate: bool = False
+) -> Mesh:
+    usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
+    count = 1 if one_device else min(usable, key=lambda n: math.ceil(rows / n))
+    # Cores share one memory bus, so each should update only its own part of the weights.
+    fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL and not replicate else 1
+    return make_mesh(fsdp=fsdp, devices=devices[:count])
 
 
 def batch_ways(mesh: Mesh) -> int:
@@ -100,7 +114,13 @@ def _require_even_split(sizes: MeshSizes, config: Config) -> None:
 
 
 def make_layout(
-    sizes: MeshSizes, batch_size: int, micro_batches: int, config: Config, devices: Sequence[Any], may_fill: bool = True
+    sizes: MeshSizes,
+    batch_size: int,
+    micro_batches: int,
+    config: Config,
+    devices: Sequence[Any],
+    may_fill: bool = True,
+    one_device: bool | None = None,
 ) -> Layout:
     """A mesh that was asked for must fit the batch. The default one adapts to it."""
     rows, rest = divmod(batch_size, micro_batches)
@@ -112,13 +132,9 @@ def make_layout(
         _require_even_split(sizes, config)
         mesh = make_mesh(**dataclasses.asdict(sizes), devices=devices)
     elif devices[0].platform == "cpu" and jax.process_count() == 1:
-        usable = (n for n in range(1, len(devices) + 1) if may_fill or rows % n == 0)
-        count = (
-            1 if _suits_one_device(config, batch_size, len(devices)) else min(usable, key=lambda n: math.ceil(rows / n))
-        )
-        # Cores share one memory bus, so each should update only its own part of the weights.
-        fsdp = math.gcd(count, config.d_model) if count_params(config) >= TINY_MODEL and not replicate else 1
-        mesh = make_mesh(fsdp=fsdp, devices=devices[:count])
+        if one_device is None:
+            one_device = suits_one_device(config, batch_size, len(devices))
+        mesh = cpu_mesh(config, rows, devices, one_device, may_fill, replicate)
     else:
         mesh = make_mesh(fsdp=1 if replicate else _default_fsdp(config, devices), devices=devices)
     ways = batch_ways(mesh)

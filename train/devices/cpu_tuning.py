@@ -1,0 +1,122 @@
+"""Which matmul library a CPU run uses, and whether each core is a device. The best choice differs by processor.
+
+So a long run first times one layer each way. The result is cached for this machine and shape, and recorded in the
+run, because each choice rounds differently and a resumed run must give the same bits.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from train.devices.cost import flops_per_token
+from train.devices.layout import batch_ways, cpu_mesh, is_large_on_cpu, suits_one_device
+from train.recipe.schema import Recipe
+from train.recipe.sections import MeshSizes
+from train.terminal import say
+from transformer.config import CODE, Config
+from transformer.errors import UserError
+from transformer.functional.forward import apply_blocks
+from transformer.parts import Params
+from transformer.plan import plan_of
+from transformer.profiling import median_seconds
+from transformer.runtime import CPU_LIBRARIES, batch_options, cache_folder, processor_name, usable_cores, usual_library
+from transformer.sharding import batch_sharding, spec_shardings
+from transformer.storage import files
+from transformer.weights.spec import stack_spec
+
+LONG_RUN = 5e12  # FLOPs, or about a minute on 2 cores; a shorter run would not earn back the measurement
+TRIAL_FLOPS = 1e10  # in one timed call, at most
+ROUNDS, ROUND_SECONDS = 5, 0.04
+CLEAR_GAIN = 1.05  # a smaller one may be noise
+
+
+@dataclass(frozen=True)
+class CpuSettings:
+    one_device: bool  # on the default mesh: one device with all the cores, or else a device for each core
+    library: str | None = None  # None: the usual one for so many devices
+
+
+def choose_cpu_settings(
+    recipe: Recipe, config: Config, shape: tuple[int, int], stored: Mapping[str, Any] | None
+) -> CpuSettings:
+    """`shape` is a batch's rows and length. `stored` is what a run that resumes has recorded of its execution."""
+    usual = CpuSettings(suits_one_device(config, shape[0], jax.device_count()))
+    if stored is not None:
+        return CpuSettings(stored.get("cpu_one_device", usual.one_device), stored.get("cpu_library"))
+    is_long = recipe.steps * shape[0] * shape[1] * flops_per_token(config, shape[1]) >= LONG_RUN
+    if not is_long or recipe.mesh != MeshSizes() or jax.process_count() > 1:
+        return usual
+
+    plain = dict.fromkeys(CODE) | dict(encoder_layers=0, cross_attention=False, start_token=None, num_layers=1)
+    layer = plan_of(config).layers[0].replace(**plain)
+    per_token = flops_per_token(layer.replace(vocab_size=None), shape[1])
+    tokens = int(TRIAL_FLOPS / per_token)
+    rows = min(shape[0] // recipe.micro_batches, max(jax.device_count(), tokens // shape[1]))
+    length = min(shape[1], tokens // rows)
+    if length < min(shape[1], 16):  # even a few tokens of so wide a layer take too long
+        return usual
+    # One layer does not show what passing a large model's weights between devices costs.
+    may_switch = jax.device_count() > 1 and not is_large_on_cpu(config, jax.device_count())
+    layouts = (usual.one_device, not usual.one_device) if may_switch else (usual.one_device,)
+    meshes = {one: cpu_mesh(config, rows, jax.devices(), one) for one in layouts}
+    return _cached(layer, (rows, length), meshes)
+
+
+def _cached(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> CpuSettings:
+    facts = (
+        processor_name(),
+        usable_cores(),
+        jax.__version__,
+        layer,
+        shape,
+        [mesh.shape_tuple for mesh in meshes.values()],
+    )
+    path = cache_folder() / "cpu" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, UserError, TypeError):  # a missing or damaged cache costs only time
+        if (known := CpuSettings(**files.read_json(path))).library in CPU_LIBRARIES:
+            return known
+    say("Timing this processor's options, once for this shape of model.")
+    best = _fastest(layer, shape, meshes)
+    with contextlib.suppress(OSError, UserError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_json(path, dataclasses.asdict(best))
+    return best
+
+
+def _fastest(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> CpuSettings:
+    """The candidates take turns. The first mesh with its usual library wins, unless another is clearly faster."""
+    trials = {
+        CpuSettings(one_device, library): _trial(layer, shape, mesh, library)
+        for one_device, mesh in meshes.items()
+        for library in CPU_LIBRARIES
+    }
+    calls = max(1, round(ROUND_SECONDS / min(median_seconds(trial, 1) for trial in trials.values())))
+    rounds = [{choice: median_seconds(trial, calls) for choice, trial in trials.items()} for _ in range(ROUNDS)]
+    seconds = {choice: statistics.median(times[choice] for times in rounds) for choice in trials}
+    one_device, mesh = next(iter(meshes.items()))
+    seconds[CpuSettings(one_device, usual_library(mesh.size))] /= CLEAR_GAIN
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _trial(layer: Config, shape: tuple[int, int], mesh: Mesh, library: str) -> Callable[[], Params]:
+    """One layer's forward and backward pass, compiled."""
+    spec, rows = stack_spec(layer), -(-shape[0] // batch_ways(mesh)) * batch_ways(mesh)
+    shardings, normal = spec_shardings(spec, mesh), np.random.default_rng(0).standard_normal
+    weights = jax.device_put(jax.tree.map(lambda w: 0.02 * normal(w.shape, np.float32), spec), shardings)
+    x = jax.device_put(normal((rows, shape[1], layer.d_model), np.float32), batch_sharding(mesh))
+
+    def loss(weights: Params, x: jax.Array) -> jax.Array:
+        return (apply_blocks(weights, x, layer).astype("float32") ** 2).mean()
+
+    options = batch_options("cpu", library)
+    gradient = jax.jit(jax.grad(loss, (0, 1)), out_shardings=(shardings, x.sharding), compiler_options=options)
+    return functools.partial(gradient.lower(weights, x).compile(), weights, x)
