@@ -54,13 +54,8 @@ class Trainer:
             self._count_steps()
         self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
         longest = max(self.length, self.initial.source_length or 0)
-        self.cpu: CpuSettings | None = None
-        if chip.platform == "cpu":
-            stored = folder.read()["execution"] if folder is not None and folder.exists else None
-            self.cpu = choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.length), stored)
-        self.layout = self._make_layout(
-            self.objective.takes_fillers(self.initial.config), self.cpu and self.cpu.one_device
-        )
+        self.cpu = self._cpu_settings(folder) if chip.platform == "cpu" else CpuSettings()
+        self.layout = self._make_layout(self.objective.takes_fillers(self.initial.config), self.cpu.one_device)
         self.mesh = self.layout.mesh
 
         inputs = self.data.example.keys() if isinstance(self.data.example, Mapping) else ()
@@ -68,7 +63,7 @@ class Trainer:
         if fault is not None:
             self.backend = (self.config.attention, fault)
         self.functions = StepFunctions(
-            self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu and self.cpu.library
+            self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu.library
         )
         state_bytes = cost.bytes_per_device(self.functions.abstract)
         cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
@@ -84,6 +79,10 @@ class Trainer:
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
         self._validation_ready: Future[Any] | None = None
         self._read = self._reader(chip, is_packed="segment_ids" in inputs)
+
+    def _cpu_settings(self, folder: RunFolder | None) -> CpuSettings:
+        stored = folder.read()["execution"] if folder is not None and folder.exists else None
+        return choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.length), stored)
 
     def _reader(self, chip: Chip, is_packed: bool) -> Callable[[int], Any]:
         """The user's own `batches` stay on the caller's thread, and a CPU has no core to spare for a local disk."""

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from train.bench.worker import PROFILE
@@ -165,17 +164,13 @@ def summary(seconds: list[float]) -> dict[str, float]:
 
 
 def machine() -> dict[str, Any]:
-    from transformer.runtime import usable_cores
+    from transformer.runtime import processor_name, usable_cores
 
-    names = [platform.processor() or platform.machine()]
-    with contextlib.suppress(OSError):
-        names += [
-            line.split(":")[1].strip()
-            for line in Path("/proc/cpuinfo").read_text().splitlines()
-            if "model name" in line
-        ]
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"hardware": {"cpu": names[-1], "cores": usable_cores(), "system": platform.system()}, "versions": versions}
+    return {
+        "hardware": {"cpu": processor_name(), "cores": usable_cores(), "system": platform.system()},
+        "versions": versions,
+    }

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Array, Float
 
 from train.devices.cost import flops_per_token
 from train.devices.layout import batch_ways, cpu_mesh, is_large_on_cpu, suits_one_device
@@ -36,25 +38,32 @@ from transformer.weights.spec import stack_spec
 LONG_RUN = 5e12  # FLOPs, or about a minute on 2 cores; a shorter run would not earn back the measurement
 TRIAL_FLOPS = 1e10  # in one timed call, at most
 ROUNDS, ROUND_SECONDS = 5, 0.04
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 CLEAR_GAIN = 1.05  # a smaller one may be noise
 
 
 @dataclass(frozen=True)
 class CpuSettings:
-    one_device: bool  # on the default mesh: one device with all the cores, or else a device for each core
-    library: str | None = None  # None: the usual one for so many devices
+    """None stands for the usual choice, where nothing was measured."""
+
+    one_device: bool | None = None  # on the default mesh: one device with all the cores, or a device for each core
+    library: str | None = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Its entries in a run's record. Those that nothing measured follow from the recipe."""
+        return {} if self.library is None else {"cpu_one_device": self.one_device, "cpu_library": self.library}
 
 
 def choose_cpu_settings(
     recipe: Recipe, config: Config, shape: tuple[int, int], stored: Mapping[str, Any] | None
 ) -> CpuSettings:
     """`shape` is a batch's rows and length. `stored` is what a run that resumes has recorded of its execution."""
-    usual = CpuSettings(suits_one_device(config, shape[0], jax.device_count()))
     if stored is not None:
-        return CpuSettings(stored.get("cpu_one_device", usual.one_device), stored.get("cpu_library"))
+        return CpuSettings(stored.get("cpu_one_device"), stored.get("cpu_library"))
     is_long = recipe.steps * shape[0] * shape[1] * flops_per_token(config, shape[1]) >= LONG_RUN
     if not is_long or recipe.mesh != MeshSizes() or jax.process_count() > 1:
-        return usual
+        return CpuSettings()
 
     plain = dict.fromkeys(CODE) | dict(encoder_layers=0, cross_attention=False, start_token=None, num_layers=1)
     layer = plan_of(config).layers[0].replace(**plain)
@@ -63,12 +72,14 @@ def choose_cpu_settings(
     rows = min(shape[0] // recipe.micro_batches, max(jax.device_count(), tokens // shape[1]))
     length = min(shape[1], tokens // rows)
     if length < min(shape[1], 16):  # even a few tokens of so wide a layer take too long
-        return usual
+        return CpuSettings()
     # One layer does not show what passing a large model's weights between devices costs.
     may_switch = jax.device_count() > 1 and not is_large_on_cpu(config, jax.device_count())
-    layouts = (usual.one_device, not usual.one_device) if may_switch else (usual.one_device,)
+    usual = suits_one_device(config, shape[0], jax.device_count())
+    layouts = (usual, not usual) if may_switch else (usual,)
     meshes = {one: cpu_mesh(config, rows, jax.devices(), one) for one in layouts}
-    return _cached(layer, (rows, length), meshes)
+    ways = max(map(batch_ways, meshes.values()))
+    return _cached(layer, (ways * math.ceil(rows / ways), length), meshes)
 
 
 def _cached(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> CpuSettings:
@@ -99,23 +110,32 @@ def _fastest(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) ->
         for one_device, mesh in meshes.items()
         for library in CPU_LIBRARIES
     }
+    one_device, mesh = next(iter(meshes.items()))
+    usual = CpuSettings(one_device, usual_library(mesh.size))
+    expected = trials[usual]()
+    trials = {choice: trial for choice, trial in trials.items() if _agree(trial(), expected, layer.dtype)}
     calls = max(1, round(ROUND_SECONDS / min(median_seconds(trial, 1) for trial in trials.values())))
     rounds = [{choice: median_seconds(trial, calls) for choice, trial in trials.items()} for _ in range(ROUNDS)]
     seconds = {choice: statistics.median(times[choice] for times in rounds) for choice in trials}
-    one_device, mesh = next(iter(meshes.items()))
-    seconds[CpuSettings(one_device, usual_library(mesh.size))] /= CLEAR_GAIN
+    seconds[usual] /= CLEAR_GAIN
     return min(seconds, key=seconds.__getitem__)
 
 
-def _trial(layer: Config, shape: tuple[int, int], mesh: Mesh, library: str) -> Callable[[], Params]:
+def _agree(found: Any, expected: Any, dtype: str) -> bool:
+    """XLA calls these options experimental, so none is taken on trust."""
+    a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(jax.device_get(tree))]) for tree in (found, expected))
+    return bool(np.linalg.norm(a - b) <= TOLERANCES[dtype] * np.linalg.norm(b))
+
+
+def _trial(layer: Config, shape: tuple[int, int], mesh: Mesh, library: str) -> Callable[[], Any]:
     """One layer's forward and backward pass, compiled."""
-    spec, rows = stack_spec(layer), -(-shape[0] // batch_ways(mesh)) * batch_ways(mesh)
+    spec = stack_spec(layer)
     shardings, normal = spec_shardings(spec, mesh), np.random.default_rng(0).standard_normal
     weights = jax.device_put(jax.tree.map(lambda w: 0.02 * normal(w.shape, np.float32), spec), shardings)
-    x = jax.device_put(normal((rows, shape[1], layer.d_model), np.float32), batch_sharding(mesh))
+    x = jax.device_put(normal((*shape, layer.d_model), np.float32), batch_sharding(mesh))
 
-    def loss(weights: Params, x: jax.Array) -> jax.Array:
-        return (apply_blocks(weights, x, layer).astype("float32") ** 2).mean()
+    def loss(weights: Params, x: Float[Array, "B T D"]) -> Float[Array, ""]:
+        return (apply_blocks(weights, x, layer) * x[:, ::-1]).mean()
 
     options = batch_options("cpu", library)
     gradient = jax.jit(jax.grad(loss, (0, 1)), out_shardings=(shardings, x.sharding), compiler_options=options)

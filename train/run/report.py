@@ -64,7 +64,8 @@ class Report:
             for line in self.mixture.describe_sources(self.steps * trainer.batch_size):
                 self.say(f"  {line}")
         sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
-        self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes})")
+        library = f"; matmuls by {trainer.cpu.library}" if trainer.cpu.library else ""
+        self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes}){library}")
         self.say("Attention: {} ({})".format(*trainer.backend))
         if step:
             self.say(f"{'Already finished at' if step == self.steps else 'Resuming from'} step {step}.")

@@ -105,6 +105,7 @@ class RunWriter:
         config, tokenizer = trainer.initial.config, trainer.initial.tokenizer
         execution = {f"model.{name}": getattr(config, name) for name in EXECUTION}
         execution |= {"mesh": "x".join(map(str, trainer.mesh.shape.values())), "micro_batches": recipe.micro_batches}
+        execution |= trainer.cpu.record
         return {
             "identity": identity_of(trainer),
             "execution": execution,

@@ -48,10 +48,10 @@ def shapes_of(arguments: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(KEPT_PROGRAMS)
-def _jitted(function: Callable[..., Any], static: tuple[str, ...], int8: bool, key: Hashable) -> Callable[..., Any]:
+def _jitted(function: Callable[..., Any], static: tuple[str, ...], library: str, key: Hashable) -> Callable[..., Any]:
     """JAX keeps a function's programs while the function lives, so each `key` gets a copy that can be dropped."""
     copy = functools.wraps(function)(functools.partial(function))
-    return jax.jit(copy, static_argnames=static, compiler_options=batch_options(jax.default_backend(), int8))
+    return jax.jit(copy, static_argnames=static, compiler_options=batch_options(jax.default_backend(), library))
 
 
 def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
@@ -64,7 +64,8 @@ def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
         count = len(arguments) - len(static)
         one_weight = jax.tree.leaves(params)[0]  # each CPU device's replica needs a program of its own
         key = shapes_of((one_weight, arguments[:count])), arguments[count:]
-        return _jitted(function, static, has_int8(params), key)(params, *arguments)
+        library = "YNNPACK" if has_int8(params) else "Eigen"  # only the former has fast int8 matmuls
+        return _jitted(function, static, library, key)(params, *arguments)
 
     return call
 
