@@ -37,7 +37,7 @@ from transformer.weights.spec import stack_spec
 
 LONG_RUN = 5e12  # FLOPs, or about a minute on 2 cores; a shorter run would not earn back the measurement
 TRIAL_FLOPS = 1e10  # in one timed call, at most
-ROUNDS, ROUND_SECONDS = 5, 0.04
+ROUNDS = 7
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 CLEAR_GAIN = 1.05  # a smaller one may be noise
 
@@ -106,16 +106,15 @@ def _cached(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> 
 def _fastest(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> CpuSettings:
     """The candidates take turns. The first mesh with its usual library wins, unless another is clearly faster."""
     trials = {
-        CpuSettings(one_device, library): _trial(layer, shape, mesh, library)
+        CpuSettings(one_device, library): trial
         for one_device, mesh in meshes.items()
-        for library in CPU_LIBRARIES
+        for library, trial in _trials(layer, shape, mesh).items()
     }
     one_device, mesh = next(iter(meshes.items()))
     usual = CpuSettings(one_device, usual_library(mesh.size))
     expected = trials[usual]()
     trials = {choice: trial for choice, trial in trials.items() if _agree(trial(), expected, layer.dtype)}
-    calls = max(1, round(ROUND_SECONDS / min(median_seconds(trial, 1) for trial in trials.values())))
-    rounds = [{choice: median_seconds(trial, calls) for choice, trial in trials.items()} for _ in range(ROUNDS)]
+    rounds = [{choice: median_seconds(trial, 1) for choice, trial in trials.items()} for _ in range(ROUNDS)]
     seconds = {choice: statistics.median(times[choice] for times in rounds) for choice in trials}
     seconds[usual] /= CLEAR_GAIN
     return min(seconds, key=seconds.__getitem__)
@@ -127,8 +126,8 @@ def _agree(found: Any, expected: Any, dtype: str) -> bool:
     return bool(np.linalg.norm(a - b) <= TOLERANCES[dtype] * np.linalg.norm(b))
 
 
-def _trial(layer: Config, shape: tuple[int, int], mesh: Mesh, library: str) -> Callable[[], Any]:
-    """One layer's forward and backward pass, compiled."""
+def _trials(layer: Config, shape: tuple[int, int], mesh: Mesh) -> dict[str, Callable[[], Any]]:
+    """One layer's forward and backward pass, compiled with each library."""
     spec = stack_spec(layer)
     shardings, normal = spec_shardings(spec, mesh), np.random.default_rng(0).standard_normal
     weights = jax.device_put(jax.tree.map(lambda w: 0.02 * normal(w.shape, np.float32), spec), shardings)
@@ -137,6 +136,6 @@ def _trial(layer: Config, shape: tuple[int, int], mesh: Mesh, library: str) -> C
     def loss(weights: Params, x: Float[Array, "B T D"]) -> Float[Array, ""]:
         return (apply_blocks(weights, x, layer) * x[:, ::-1]).mean()
 
-    options = batch_options("cpu", library)
-    gradient = jax.jit(jax.grad(loss, (0, 1)), out_shardings=(shardings, x.sharding), compiler_options=options)
-    return functools.partial(gradient.lower(weights, x).compile(), weights, x)
+    lowered = jax.jit(jax.grad(loss, (0, 1)), out_shardings=(shardings, x.sharding)).lower(weights, x)
+    compiled = {library: lowered.compile(batch_options("cpu", library)) for library in CPU_LIBRARIES}
+    return {library: functools.partial(program, weights, x) for library, program in compiled.items()}

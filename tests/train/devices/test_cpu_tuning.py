@@ -11,6 +11,7 @@ from train import fit
 from train.devices import cpu_tuning
 from train.devices.cpu_tuning import CpuSettings
 from train.trainer import Trainer
+from transformer.runtime import CPU_LIBRARIES
 
 
 @pytest.fixture
@@ -18,13 +19,13 @@ def processor(monkeypatch, tmp_path):
     """Every run counts as long, and each choice takes the time, and gives the answer, that a test says."""
     seconds, wrong, tried = {}, set(), []
 
-    def trial(layer, shape, mesh, library):
+    def trial(mesh, library):
         tried.append(choice := (mesh.size == 1, library))
         return lambda: [2.0 if choice in wrong else 1.0, seconds.get(choice, 1.0) * 1e-9]
 
     monkeypatch.setenv("TRANSFORMER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cpu_tuning, "LONG_RUN", 0)
-    monkeypatch.setattr(cpu_tuning, "_trial", trial)
+    monkeypatch.setattr(cpu_tuning, "_trials", lambda _, __, mesh: {name: trial(mesh, name) for name in CPU_LIBRARIES})
     monkeypatch.setattr(cpu_tuning, "median_seconds", lambda trial, calls: trial()[1] * 1e9)
     return seconds, wrong, tried
 
@@ -69,6 +70,6 @@ def test_a_run_keeps_its_choice_where_another_would_now_win(corpus, processor, t
 def test_the_real_trials_compute_the_same_gradients(corpus):
     layer = Trainer(recipe(corpus)).config
     meshes = [cpu_tuning.cpu_mesh(layer, 2, jax.devices(), one_device) for one_device in (True, False)]
-    first, *others = (cpu_tuning._trial(layer, (2, 16), m, name)() for m in meshes for name in cpu_tuning.CPU_LIBRARIES)
+    first, *others = (trial() for mesh in meshes for trial in cpu_tuning._trials(layer, (2, 16), mesh).values())
     assert all(cpu_tuning._agree(found, first, "float32") for found in others)
     assert not cpu_tuning._agree(jax.tree.map(lambda x: 1.01 * x, first), first, "float32")
