@@ -27,7 +27,7 @@ from transformer.devices import Chip, chip_of_device
 from transformer.kernels.cudnn_packed import can_pack, usual_segments
 from transformer.model import Model
 from transformer.parts import Params
-from transformer.profiling import program_bytes
+from transformer.profiling import bytes_per_device, program_bytes
 from transformer.storage.bucket import is_url
 from transformer.storage.run_folder import RunFolder
 
@@ -65,7 +65,7 @@ class Trainer:
         self.functions = StepFunctions(
             self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu.library
         )
-        state_bytes = cost.bytes_per_device(self.functions.abstract)
+        state_bytes = bytes_per_device(self.functions.abstract)
         cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
         # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
         activations = cost.activation_bytes(

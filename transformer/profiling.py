@@ -86,6 +86,15 @@ def median_seconds(function: Callable[[], Any], repeats: int) -> float:
     return statistics.median([timed(function)[1] for _ in range(repeats + 1)][1:])
 
 
+def bytes_per_device(tree: Any) -> int:
+    """Of arrays or their ShapeDtypeStructs."""
+
+    def size(x: Any) -> int:
+        return math.prod(x.shape if x.sharding is None else x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+
+    return sum(map(size, jax.tree.leaves(tree)))
+
+
 def program_bytes(compiled: Any) -> int:
     """What a compiled program needs on each device. A donated argument counts once."""
     memory = compiled.memory_analysis()

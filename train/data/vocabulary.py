@@ -70,10 +70,6 @@ def alphabet_of(documents: Iterable[Document]) -> Alphabet:
     return Alphabet(found.characters, texts)
 
 
-def char_tokenizer(sets: Iterable[Iterable[Document]], masked: bool) -> Tokenizer:
-    return alphabet_tokenizer([alphabet_of(documents) for documents in sets], masked)
-
-
 def alphabet_tokenizer(alphabets: Sequence[Alphabet], masked: bool) -> Tokenizer:
     """One id per character of any alphabet. It has an end token only if there are documents to part."""
     characters = {character for alphabet in alphabets for character in alphabet.characters}

@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import psutil
@@ -75,10 +74,6 @@ def training_backend(config: Config, length: int, chip: Chip) -> tuple[str, str]
     needs = Needs(chip, length, dropout=rate > 0)
     reasons = dict(choose_backend(layer, needs) for layer in plan_of(config).kinds)  # layers may take different ones
     return " and ".join(reasons), "; ".join(reasons.values())
-
-
-def bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def activation_bytes(

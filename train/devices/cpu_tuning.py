@@ -89,7 +89,7 @@ def _cached(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> 
         jax.__version__,
         layer,
         shape,
-        [mesh.shape_tuple for mesh in meshes.values()],
+        {one_device: mesh.shape_tuple for one_device, mesh in meshes.items()},
     )
     path = cache_folder() / "cpu" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
     with contextlib.suppress(OSError, UserError, TypeError):  # a missing or damaged cache costs only time

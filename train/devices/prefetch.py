@@ -38,20 +38,18 @@ class SegmentBound:
     """Adds `max_segments` to each batch, so that the step needs no branch on its documents.
 
     The devices count them, because all hosts must agree and each has read only its own rows. They do so a step early,
-    so that they have a step to run while the host waits for the count. The bound only grows: each new one compiles.
+    so that they have a step to run while the host waits for the count. Each new bound compiles, so they double.
     """
 
     def __init__(self, read: Callable[[int], Any], steps: int, least: int) -> None:
-        self.read, self.steps, self.bound = read, steps, least
+        self.read, self.steps, self.least = read, steps, least
         self.counted: dict[int, tuple[Any, Array]] = {}
 
     def __call__(self, step: int) -> Any:
         batch, count = self.counted.get(step) or self._count(step)
         self.counted = {step + 1: self._count(step + 1)} if step + 1 < self.steps else {}
         most = int(count)
-        if most > self.bound:
-            self.bound = power_of_two(most + most // 4)  # a later batch will have a few more
-        return batch | {"max_segments": MaxSegments(self.bound)} if most else batch
+        return batch | {"max_segments": MaxSegments(max(self.least, power_of_two(most)))} if most else batch
 
     def _count(self, step: int) -> tuple[Any, Array]:
         batch = self.read(step)

@@ -1,6 +1,5 @@
 """The first-run check: a fused kernel must give plain attention's answer on these devices, gradients included."""
 
-import functools
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -60,15 +59,18 @@ def _disagreement(config: Config, length: int, inputs: Collection[str], mesh: Me
 
 def _layer_disagreement(config: Config, length: int, inputs: Collection[str], mesh: Mesh) -> str | None:
     rows = ROWS_PER_DEVICE * batch_ways(mesh)
-    compare = jax.jit(functools.partial(_errors, config), out_shardings=NamedSharding(mesh, PartitionSpec()))
-    for documents_per_row in (3, max(3, length // 8)):  # a crowded batch takes another way through cuDNN
+    compare = jax.jit(_errors, static_argnums=(0, 2), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    # Packed rows take three ways through cuDNN: in one call, in several, and with room made for a known number.
+    crowded = max(3, length // 8)
+    ways = [(3, None), (crowded, None), (3, crowded + 1)] if "segment_ids" in inputs else [(1, None)]
+    for documents_per_row, max_segments in ways:
         masks = _masks(rows, length, inputs, documents_per_row)
         placed = {
             name: jax.make_array_from_callback(x.shape, batch_sharding(mesh), x.__getitem__)
             for name, x in masks.items()
         }
         with jax.set_mesh(mesh):
-            errors = np.asarray(compare(placed))
+            errors = np.asarray(compare(config, placed, max_segments))
         for result, error in zip(RESULTS, errors, strict=True):
             if not error <= TOLERANCE:
                 return f"its {result} is " + (f"off by {error:.0%}" if np.isfinite(error) else "not finite")
@@ -91,9 +93,9 @@ def _masks(rows: int, length: int, inputs: Collection[str], documents_per_row: i
     return masks
 
 
-def _errors(config: Config, masks: dict[str, Any]) -> jax.Array:
+def _errors(config: Config, masks: dict[str, Any], max_segments: int | None) -> jax.Array:
     """For each of RESULTS, the largest error of any token's vector, as a share of its size."""
-    inputs = Inputs(**masks)
+    inputs = Inputs(**masks, max_segments=max_segments)
     shape = inputs.shape
     heads = (config.num_heads, config.kv_heads, config.kv_heads, config.num_heads)
     q, k, v, grad = (

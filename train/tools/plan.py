@@ -31,7 +31,7 @@ from transformer.config import Config
 from transformer.devices import Chip, chip_of_device
 from transformer.errors import UserError
 from transformer.kernels.cudnn_packed import usual_segments
-from transformer.profiling import program_bytes
+from transformer.profiling import bytes_per_device, program_bytes
 from transformer.sharding import param_shardings
 from transformer.storage import files
 from transformer.storage.run_folder import RunFolder
@@ -115,17 +115,16 @@ def _compile(functions: StepFunctions, batch: Any, options: dict[str, Any]) -> t
 
 def _merge_bytes(functions: StepFunctions, compiles: bool) -> int:
     """What a LoRA run holds while its adapters are merged at the end, which it does a kernel at a time."""
-    held = cost.bytes_per_device((functions.abstract, functions.abstract_frozen))
-    frozen, factors = flatten(functions.abstract_frozen), flatten(functions.abstract["weights"])
-    adapted = [path.removesuffix("lora/a") for path in factors if path.endswith("/lora/a")]
-    if functions.is_int8 or not adapted:  # those stay apart
+    held = bytes_per_device((functions.abstract, functions.abstract_frozen))
+    frozen, factors = flatten(functions.abstract_frozen), lora.factors_by_kernel(functions.abstract["weights"])
+    if functions.is_int8 or not factors:  # those stay apart
         return held
-    base = max(adapted, key=lambda base: frozen[base + "kernel"].size)
-    kernel, a, b = frozen[base + "kernel"], factors[base + "lora/a"], factors[base + "lora/b"]
+    largest = max(factors, key=lambda path: frozen[path].size)
+    kernel, (a, b) = frozen[largest], factors[largest]
     if not compiles:
-        return held + 2 * cost.bytes_per_device(kernel) // kernel.shape[0]
+        return held + 2 * bytes_per_device(kernel) // kernel.shape[0]
     program = lora.compiled_addition(kernel.sharding).lower(kernel, a, b, 1.0).compile()
-    return held + program_bytes(program) - cost.bytes_per_device((kernel, a, b))
+    return held + program_bytes(program) - bytes_per_device((kernel, a, b))
 
 
 def _report(text: str, target: Target | None) -> dict[str, Any]:
@@ -162,10 +161,10 @@ def make_plan(
     layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices, may_fill)
     functions = StepFunctions(recipe, config, layout.mesh, objective)
     limit = cost.device_memory(layout.mesh) if target is None else target.bytes
-    weights = cost.bytes_per_device(functions.abstract["weights"])
+    weights = bytes_per_device(functions.abstract["weights"])
     memory = {
-        "weights": weights + cost.bytes_per_device(functions.abstract_frozen),
-        "optimizer": cost.bytes_per_device(functions.abstract["optimizer"]),
+        "weights": weights + bytes_per_device(functions.abstract_frozen),
+        "optimizer": bytes_per_device(functions.abstract["optimizer"]),
         "gradients": weights,
         "activations": cost.activation_bytes(config, length, layout, backend),
     }

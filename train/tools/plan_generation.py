@@ -15,7 +15,7 @@ from transformer.inference.programs import BATCH_SIZES, abstract_state, cache_si
 from transformer.inference.rules import Rules, distances
 from transformer.inference.sampling import checked_sampling
 from transformer.parts import Params
-from transformer.profiling import program_bytes
+from transformer.profiling import bytes_per_device, program_bytes
 from transformer.storage.placing import int8_targets, targets
 from transformer.trees import flatten
 from transformer.weights.spec import model_spec
@@ -59,10 +59,10 @@ def plan_generation(config: Config, length: int, mesh: Mesh, limit: int, int8: b
         raise UserError("--generate plans for a decoder alone, and this model reads a source.")
     config, size = config.replace(attention="auto"), cache_size(length - 1)
     params = abstract_weights(config, mesh, int8)
-    weights = memory.device_bytes(params)
+    weights = bytes_per_device(params)
     room = memory.room_beside(weights, limit)
     rows = max((rows for rows in BATCH_SIZES if memory.batch_bytes(config, rows, size, mesh) <= room), default=1)
-    cache = memory.device_bytes(abstract_state(config, rows, size, mesh))
+    cache = bytes_per_device(abstract_state(config, rows, size, mesh))
     needed = weights + cache  # a TPU's compiler would refuse what is hopeless
     if needed <= limit:
         needed = program_bytes(compile_decoding(params, config, rows, size, mesh))

@@ -14,7 +14,7 @@ from transformer.functional.masks import clear_padding
 from transformer.functional.passes import Collected, LayerPass, Pass
 from transformer.functional.positions import bias_by_distance, sinusoids
 from transformer.functional.stack import run_layers
-from transformer.kernels.tables import look_up
+from transformer.kernels.tables import for_each_row, look_up
 from transformer.parts import Params
 from transformer.sharding import constrain
 
@@ -42,7 +42,7 @@ def run_embedding(tables: Params, inputs: Inputs, config: Config, call: LayerPas
         types = jnp.zeros((1, 1), int) if inputs.token_type_ids is None else inputs.token_type_ids
         x += look_up(tables["types"], types, config.dtype)
     if config.positions == "learned":
-        x += look_up(tables["positions"], call.positions, config.dtype)
+        x += look_up(tables["positions"], for_each_row(call.positions, x), config.dtype)
     if config.positions == "sinusoidal":
         x += sinusoids(call.positions, config.d_model)
 

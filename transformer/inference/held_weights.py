@@ -15,6 +15,7 @@ from transformer.config import Config
 from transformer.inference import layout
 from transformer.parts import Params
 from transformer.trees import flatten
+from transformer.weights.layers import unstack
 
 _MOVING = threading.RLock()  # not one for each model, which could then not be copied
 
@@ -72,7 +73,7 @@ class HeldWeights:
             if self.mesh is None and (lets_go or layout.is_on_cpu(None)):
                 self._layouts[path] = layout.layout_on_host(path, weight, config)
             else:
-                self._layouts[path] = layout.layers_on_device(weight)
+                self._layouts[path] = unstack(weight)
         if lets_go:
             _set(self.outline, path, like)
             self._sources.pop(path, None)

@@ -39,11 +39,6 @@ def paths_to_lay_out(params: Params, config: Config, mesh: Mesh | None) -> list[
     return paths
 
 
-def layers_on_device(stacked: Any) -> list[Any]:
-    leaves, structure = jax.tree.flatten(stacked)
-    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
-
-
 def layers_on_host(stacked: Any) -> list[Any]:
     """NumPy does this without compiling, and without copying a CPU's arrays."""
     host = jax.tree.map(np.asarray, stacked)

@@ -1,8 +1,6 @@
 """What a batch of replies needs of an accelerator's memory, and how much is free."""
 
 import functools
-import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ from transformer.config import Config
 from transformer.inference.decoding import chunk_size
 from transformer.inference.programs import abstract_state
 from transformer.parts import Params
+from transformer.profiling import bytes_per_device
 
 USABLE = 0.9  # of the free memory, which is in pieces, and must also hold the program and cuBLAS's workspace
 
@@ -22,21 +21,12 @@ def free_bytes(params: Params, mesh: Mesh | None) -> int | None:
     if not all(found and "bytes_limit" in found for found in stats):
         return None
     if mesh is not None and mesh.is_multi_process:  # all must choose the same batches, whatever else each one holds
-        return room_beside(device_bytes(params), stats[0]["bytes_limit"])
+        return room_beside(bytes_per_device(params), stats[0]["bytes_limit"])
     return min(room_beside(found["bytes_in_use"], found["bytes_limit"]) for found in stats)
 
 
 def room_beside(used: int, limit: int) -> int:
     return int(USABLE * (limit - used))
-
-
-def device_bytes(tree: Any) -> int:
-    """Of arrays or their ShapeDtypeStructs, on one device."""
-
-    def size(x: Any) -> int:
-        return math.prod(x.shape if x.sharding is None else x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-
-    return sum(map(size, jax.tree.leaves(tree)))
 
 
 @functools.lru_cache(256)
@@ -46,7 +36,7 @@ def batch_bytes(config: Config, rows: int, size: int, mesh: Mesh | None, beams: 
     if config.encoder_layers:
         across = 2 * config.num_layers * config.kv_heads * config.head_size * source * jnp.dtype(config.dtype).itemsize
         scratch += 2 * across + _layer_bytes(config, source, source)  # they are copied once, to pad them
-    return device_bytes(abstract_state(config, rows, size, mesh)) + rows * scratch
+    return bytes_per_device(abstract_state(config, rows, size, mesh)) + rows * scratch
 
 
 def _layer_bytes(config: Config, queries: int, keys: int) -> int:

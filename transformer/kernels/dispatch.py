@@ -28,7 +28,7 @@ def dispatch(
     chosen: Int[Array, "B T k"],
     gates: Float[Array, "B T k"],
 ) -> Float[Array, "B T D"]:
-    """The sum over each token's chosen experts of gate * network(x). An expert of -1 is none.
+    """The sum over each token's chosen experts of gate * network(x). An expert of -1 is none, and no other repeats.
 
     `weights["down"]` is [E,F,D], and the others are [E,D,F].
     """

@@ -35,6 +35,11 @@ def look_up(
     return jnp.where(valid[..., None], found.astype(jnp.float32), jnp.nan)
 
 
+def for_each_row(ids: Int[Array, "#B T"], x: Float[Array, "B T D"]) -> Int[Array, "#B T"]:
+    """Ids that all rows share. Looked up once, they can make XLA lay a GPU's whole residual stream out batch-last."""
+    return jnp.broadcast_to(ids, x.shape[:2]) if chip_of(x).platform == "gpu" else ids
+
+
 def table_logits(
     table: Float[Array, "V D"] | PaddedTable | Int8Table, x: Float[Array, "*batch D"]
 ) -> Float[Array, "*batch V"]:

@@ -90,12 +90,11 @@ def _each_merged(
     base: Path, spec: Spec, adapters: Params, scale: float, mesh: Mesh | None
 ) -> Iterator[tuple[str, Array]]:
     """The model's weights with their paths, in float32. Each is read only when it is asked for."""
-    trained = flatten(adapters)
-    yield from ((path, weight) for path, weight in trained.items() if "/lora/" not in path)
+    factors = lora.factors_by_kernel(adapters)
+    yield from ((path, weight) for path, weight in flatten(adapters).items() if "/lora/" not in path)
     for path, weight in checkpoint.restore_each(base, "params", targets(spec, "float32", mesh)):
-        factors = path.removesuffix("kernel") + "lora/"
-        if factors + "a" in trained:
-            weight = lora.add_in_place(weight, trained[factors + "a"], trained[factors + "b"], scale)
+        if path in factors:
+            weight = lora.add_in_place(weight, *factors[path], scale)
         yield path, weight
         del weight
 

@@ -42,13 +42,19 @@ def lora_spec(config: Config, rank: int) -> Spec:
     return unflatten(spec) | {name: entry for name, entry in model_spec(config).items() if name not in frozen}
 
 
+def factors_by_kernel(adapters: Params) -> dict[str, tuple[Array, Array]]:
+    """The path of each adapted kernel, with its two factors."""
+    factors = flatten(adapters)
+    bases = [path.removesuffix("lora/a") for path in factors if path.endswith("/lora/a")]
+    return {base + "kernel": (factors[base + "lora/a"], factors[base + "lora/b"]) for base in bases}
+
+
 def attach(params: Params, adapters: Params, scale: float) -> Params:
     """The weights with each adapted kernel as a `LowRank`, for training."""
-    weights, factors = flatten(params), flatten(adapters)
-    for base in [path.removesuffix("lora/a") for path in factors if path.endswith("/lora/a")]:
-        a, b = factors[base + "lora/a"], factors[base + "lora/b"]
-        weights[base + "kernel"] = LowRank(weights[base + "kernel"], a, b * scale)
-    whole = {path: weight for path, weight in factors.items() if not path.endswith(("/lora/a", "/lora/b"))}
+    weights = flatten(params)
+    for path, (a, b) in factors_by_kernel(adapters).items():
+        weights[path] = LowRank(weights[path], a, b * scale)
+    whole = {path: weight for path, weight in flatten(adapters).items() if not path.endswith(("/lora/a", "/lora/b"))}
     return unflatten(weights | whole)
 
 

@@ -40,7 +40,7 @@ def _sentencepiece_like():
 
 
 TOKENIZERS = [
-    vocabulary.char_tokenizer([document("".join(WORDS)) * 2], False),
+    vocabulary.alphabet_tokenizer([vocabulary.alphabet_of(document("".join(WORDS)) * 2)], False),
     vocabulary.byte_tokenizer(False),
     vocabulary.bpe_tokenizer(document("".join(WORDS) * 9), 300, False),
     _sentencepiece_like(),

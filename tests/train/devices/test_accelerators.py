@@ -79,7 +79,7 @@ def test_each_batch_is_read_ahead_and_told_its_documents():
     assert asked == [0, 1, 2, 3, 4, 5]
     batches += map(bounded, range(1, len(per_row)))
     assert [batch["step"] for batch in batches] == asked == list(range(7))
-    assert [batch.get("max_segments") for batch in batches] == [4, 4, 4, 8, 8, None, 8]
+    assert [batch.get("max_segments") for batch in batches] == [4, 4, 4, 8, 4, None, 4]
 
 
 def leaks(q, k, v, mask, plain):

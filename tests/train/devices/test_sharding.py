@@ -8,10 +8,11 @@ from helpers import FLAGS, MODERN, SMALL, close, random_params, random_tokens, r
 
 import transformer as tj
 from train import Recipe, fit
-from train.devices.cost import bytes_per_device, flops_per_token
+from train.devices.cost import flops_per_token
 from train.objectives.language import NextToken
 from train.step import StepFunctions
 from train.trainer import Trainer
+from transformer.profiling import bytes_per_device
 from transformer.runtime import batch_options
 
 MESHES = {"data": dict(data=8), "fsdp": dict(fsdp=8), "tensor": dict(tensor=8), "2x2x2": dict(data=2, fsdp=2, tensor=2)}

@@ -9,7 +9,7 @@ from test_parity_hf import GPT2, GROUPED, MINILM, SIZES, assert_same_outputs, th
 
 import transformer as tj
 from train.data.records import Document
-from train.data.vocabulary import byte_tokenizer, char_tokenizer, fetch_tokenizer
+from train.data.vocabulary import alphabet_of, alphabet_tokenizer, byte_tokenizer, fetch_tokenizer
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:The tokenizer does not know")]
 
@@ -53,7 +53,7 @@ def assert_round_trip(folder, out):
 def test_a_run_of_any_shape_exports_with_any_tokenizer(family, tmp_path):
     model = byte_model(**FITS[family] | {"vocab_size": 340})
     tokenizers = {"byte": byte_tokenizer(masked=True)}
-    tokenizers["char"] = char_tokenizer([[Document(tmp_path, [text]) for text in TEXTS]], masked=False)
+    tokenizers["char"] = alphabet_tokenizer([alphabet_of(Document(tmp_path, [text]) for text in TEXTS)], masked=False)
     for kind, name in CLASS_OF.items():  # as --tokenizer reads a bare file, and another model's folder
         source = make_folder(tmp_path / kind, "llama", kind, tokenizer_class=f"{name}Tokenizer")
         tokenizers[f"{kind}-file"] = fetch_tokenizer(str(source / "tokenizer.json"))
