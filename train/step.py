@@ -106,6 +106,12 @@ class StepFunctions:
         """One update. If it is not finite, only the counters change. If it is not `live`, nothing does."""
         key = jax.random.fold_in(_key_of(seed), state["step"])
         (loss, metrics), grads = self.gradient(state["weights"], frozen, batch, key)
+        with jax.named_scope("optimizer"):
+            return self._update(state, loss, metrics, grads, live)
+
+    def _update(
+        self, state: State, loss: Array, metrics: dict[str, Any], grads: Params, live: Array
+    ) -> tuple[State, dict[str, Any]]:
         with jax.default_matmul_precision("highest" if self.config.dtype == "float32" else "default"):
             updates, moments = self.optimizer.update(grads, state["optimizer"], state["weights"])
         norm = optax.tree.norm(grads)

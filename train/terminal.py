@@ -12,7 +12,7 @@ from transformer.inspecting.text import printable
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)  # one write, so that threads do not mix
 
 
 def show(text: str, end: str = "\n") -> None:

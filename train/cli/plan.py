@@ -41,17 +41,21 @@ def _show_collectives(plan: dict[str, Any]) -> None:
 
 
 def _show_costliest(step: dict[str, Any]) -> None:
-    rows = [
-        [row["operation"], row["kind"], row["loop"] or "-", row["count"], f"{row['ms']:,.2f}"]
-        for row in step["costliest"]
-    ]
-    show_table(["costliest operations", "kind", "inside the loop", "times a step", "estimated ms"], rows)
+    def cost(ms: float) -> list[str]:
+        return [f"{ms:,.2f}", f"{ms / step['ms']:.0%}"]
+
+    top = step["costliest"]
+    rows = [[row["operation"], row["part"], row["kind"], row["count"], *cost(row["ms"])] for row in top]
+    rows.append(["all the others", "", "", "", *cost(step["ms"] - sum(row["ms"] for row in top))])
+    show_table(["costliest operations", "part", "kind", "times a step", "estimated ms a step", "share"], rows)
+    show_table(["part", "estimated ms a step", "share"], [[part, *cost(ms)] for part, ms in step["ms_by_part"].items()])
 
 
 def _show_step_time(plan: dict[str, Any]) -> None:
     step = plan["estimated_step"]
-    kinds = ", ".join(f"{kind} {ms:,.1f}" for kind, ms in step["ms_by_kind"].items())
-    speed = 1e3 * plan["tokens_per_step"] / step["ms"]
+    names = {"memory": "memory traffic"}
+    kinds = ", ".join(f"{names.get(kind, kind)} {ms:,.1f} ms" for kind, ms in step["ms_by_kind"].items())
+    speed = float(f"{1e3 * plan['tokens_per_step'] / step['ms']:.3g}")
     show(f"Time: about {step['ms']:,.1f} ms a step ({kinds}), or {speed:,.0f} tokens/s on all devices together")
     show("That is an estimate from the compiled program's FLOPs and bytes, and not a measurement.")
     if plan["host_waits"]:
@@ -59,8 +63,9 @@ def _show_step_time(plan: dict[str, Any]) -> None:
 
 
 def _show_generation(plan: dict[str, Any]) -> None:
-    show(f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens")
+    show(f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens. generate chooses that itself, up to 256 rows.")
     show(f"On each device: weights {size(plan['weights'])} (dtype {plan['dtype']}), KV cache {size(plan['cache'])}")
+    show("The rest of the memory is scratch space, most of it for reading a chunk of the prompts.")
     show(
         f"Memory: {size(plan['bytes_per_device'])} of {size(plan['device_bytes'])} per device: "
         f"it {'fits' if plan['fits'] else 'does not fit'}"

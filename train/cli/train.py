@@ -34,15 +34,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        file = find_recipe(options.recipe_name(args))
+        recipe, part_names = options.recipe(args)
     except UserError as error:
         if not _is_one_of_several(args):
             raise
-        # The other hosts may have the file, and would wait five minutes for this one.
+        # The other hosts may have a sound recipe, and would wait five minutes for this one.
         say(f"{error} Joining the other processes, to end them too.")
         with _joined(args):
             raise
-    recipe, part_names = options.recipe(args)
+    file = find_recipe(options.recipe_name(args))
     if recipe.out is None:
         in_run = file.name == "recipe.toml" and file.with_name("run.json").exists()
         recipe = recipe.replace(out=file.parent if in_run else Path("runs", file.stem))
@@ -70,6 +70,7 @@ def _joined(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]
     from transformer.runtime import join_processes
 
     if _is_one_of_several(args):
+        say("Waiting for all processes to join.")
         join_processes(args.coordinator, args.num_processes, args.process_id)
     return ending_together()
 
@@ -86,7 +87,8 @@ def _train(recipe: Recipe) -> "Run":
         is_connection = any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE"))
         if not is_connection or not jax.distributed.is_initialized():
             raise
-        raise OSError(errno.EIO, f"The connection to another process was lost ({str(error)[:200]}).") from error
+        lost = f"The connection to another process was lost ({str(error)[:200]}). If that failed, its error is above."
+        raise OSError(errno.EIO, lost) from error
 
 
 def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> None:

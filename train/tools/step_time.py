@@ -18,6 +18,8 @@ MATMUL_SHARE, ATTENTION_SHARE, MEMORY_SHARE, LINK_SHARE = 0.7, 0.35, 0.9, 0.8
 LAUNCH_SECONDS = 2e-6  # between one kernel and the next
 NETWORK_BYTES_PER_SECOND = 50e9  # between hosts, for each GPU: one 400 Gb/s adapter
 SHOWN = 15
+PARTS = {"attn": "attention", "cross": "cross-attention", "mlp": "feed-forward", "norm": "norms"}  # by named scope
+PARTS |= {"loss": "head and loss", "optimizer": "optimiser"}
 
 # These launch no kernel of their own.
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "partition-id"}
@@ -35,25 +37,40 @@ class Work:
 
 def estimate_step(compiled: Compiled, gpu: Gpu) -> dict[str, Any]:
     """Milliseconds in all and by kind of work, and the costliest operations, with like ones added together."""
-    by_kind, by_operation, counts = Counter[str](), Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    by_kind, by_part = Counter[str](), Counter[str]()
+    by_operation, counts = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
     for instruction, place in compiled.walk(into_fusions=False):
         if instruction.opcode in FREE or instruction.opcode.endswith("-done"):
             continue
         work = _work(compiled, instruction, place.computation, gpu)
         ms = 1e3 * (work.seconds + LAUNCH_SECONDS) * place.runs
-        operation = (work.kind, work.name, " > ".join(place.loops))
+        operation = (_part(compiled, instruction), work.kind, work.name)
         by_kind[work.kind] += ms  # type: ignore[assignment]
+        by_part[operation[0]] += ms  # type: ignore[assignment]
         by_operation[operation] += ms  # type: ignore[assignment]
         counts[operation] += place.runs
     costliest = [
-        {"kind": kind, "operation": name, "loop": loop or None, "count": counts[kind, name, loop], "ms": ms}
-        for (kind, name, loop), ms in by_operation.most_common(SHOWN)
+        {"part": part, "kind": kind, "operation": name, "count": counts[part, kind, name], "ms": ms}
+        for (part, kind, name), ms in by_operation.most_common(SHOWN)
     ]
-    return {"ms": by_kind.total(), "ms_by_kind": dict(by_kind.most_common()), "costliest": costliest}
+    totals = {"ms_by_kind": dict(by_kind.most_common()), "ms_by_part": dict(by_part.most_common())}
+    return {"ms": by_kind.total(), **totals, "costliest": costliest}
+
+
+def _origin(compiled: Compiled, kernel: Instruction) -> str:
+    """The path of the JAX operation that it came from. Some fusions leave that to the steps inside them."""
+    inner = compiled.computations.get(kernel.find(r"calls=%([\w.\-]+)") or "", {}).values()
+    paths = (step.find(r'op_name="([^"]*)"') for step in (kernel, *reversed(list(inner))))
+    return next(filter(None, paths), kernel.opcode)
+
+
+def _part(compiled: Compiled, kernel: Instruction) -> str:
+    scopes = re.findall(r"\w+", _origin(compiled, kernel))
+    return next((PARTS[scope] for scope in scopes if scope in PARTS), "other")
 
 
 def _work(compiled: Compiled, kernel: Instruction, computation: str, gpu: Gpu) -> Work:
-    neighbours, name = compiled.computations[computation], _name(kernel)
+    neighbours, name = compiled.computations[computation], _name(kernel, _origin(compiled, kernel))
     if (collective := kernel.opcode.removesuffix("-start")) in COLLECTIVES:
         sent = compiled.moved_bytes(kernel, computation)
         return Work("collective", collective, _collective_seconds(collective, sent, group_of(kernel), gpu))
@@ -74,9 +91,8 @@ def _work(compiled: Compiled, kernel: Instruction, computation: str, gpu: Gpu) -
     return Work("memory", name, memory_seconds)
 
 
-def _name(kernel: Instruction) -> str:
+def _name(kernel: Instruction, path: str) -> str:
     """The JAX operation that it came from, and its largest result."""
-    path = kernel.find(r'op_name="([^"]*)"') or kernel.opcode
     largest = max(re.findall(r"\w+\[[\d,]*\]", _without_workspace(kernel)), key=array_bytes, default="")
     return f"{path.rpartition('/')[2]}{' (backward)' * ('transpose(' in path)} {largest}"
 

@@ -33,7 +33,7 @@ def run_part(name: str, part: Part, params: Params, x: Hidden, call: Call) -> Hi
     if part in (config.attention_part, config.feed_forward_part):
         params = as_arrays(params)  # a user's maths knows nothing of typed weights
     exact = jax.default_matmul_precision("highest") if x.dtype == jnp.float32 else contextlib.nullcontext()
-    with exact:  # so that a user's plain `@` is true float32 too
+    with exact, jax.named_scope(name):  # so that a user's plain `@` is true float32 too
         update = part.apply(params, x, config, call)
 
     if getattr(update, "shape", None) != x.shape:

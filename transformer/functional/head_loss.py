@@ -80,6 +80,7 @@ def in_chunks(hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], size: i
 
 
 @any_mesh
+@jax.named_scope("loss")
 def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array, "B T"], config: Config) -> Array:
     """The sum of the tokens' losses."""
     head = {"head": params.get("head", {})}
@@ -108,8 +109,7 @@ def head_loss(params: Params, hidden: Float[Array, "B T D"], targets: Int[Array,
     chunks = in_chunks(shares.split(hidden), shares.split(targets), size)
     loop = functools.partial(_chunked_loss, config, padded)
     mesh_axes, _ = splitting(hidden, shares.axis)
-    with jax.named_scope("loss"):
-        return jax.vmap(loop, (0, 1, 1), spmd_axis_name=mesh_axes or None)(heads, *chunks).sum()
+    return jax.vmap(loop, (0, 1, 1), spmd_axis_name=mesh_axes or None)(heads, *chunks).sum()
 
 
 def _alignment(chip: Chip) -> int:

@@ -30,6 +30,7 @@ def linear(params: Params, x: Float[Array, "*batch I"]) -> Float[Array, "*batch 
     return y.reshape(*x.shape[:-1], -1)
 
 
+@jax.named_scope("norm")
 def normalize(params: Params, x: Float[Array, "*batch D"], eps: float, centre: bool) -> Float[Array, "*batch D"]:
     """LayerNorm if `centre`, else RMSNorm, in float32."""
     y = as_rows(x).astype(jnp.float32)

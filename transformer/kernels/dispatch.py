@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from transformer.devices import chip_of
@@ -13,7 +13,7 @@ from transformer.kernels.grouped import grouped_matmul
 from transformer.kernels.shares import shares_of
 from transformer.kernels.tiles import choose_tiling, lay_out, tiled_matmul
 from transformer.parts import Params
-from transformer.sharding import mesh_of, splitting
+from transformer.sharding import RULES, mesh_of, splitting
 from transformer.weights.typed import as_arrays
 
 MANY_ROWS = 1024  # for fewer, as in decoding, moving the experts' weights would cost more than it saves
@@ -44,7 +44,8 @@ def dispatch(
     expert_axes, _ = splitting(x, "experts", count)
     unit_axes, _ = splitting(x, "mlp", units)
     traded = tuple(name for name in expert_axes if name in token_axes)
-    if chip_of(x).platform == "gpu" and chosen.size > MANY_ROWS:
+    by_units = chip_of(x).platform == "gpu" and chosen.size > MANY_ROWS and bool(expert_axes)
+    if by_units:
         # A GPU pays for the worst routing, in which all tokens choose its experts. So it takes a share of the units
         # of every expert instead, or, if they do not divide, whole experts and only its own tokens.
         split_axes, _ = splitting(x, ("mlp", "experts"), units)
@@ -73,7 +74,21 @@ def dispatch(
     )
     if shares.count > 1 and x.dtype != jnp.float32:  # they travel in the narrower type
         weights = jax.tree.map(lambda weight: weight.astype(x.dtype), weights)
+    if by_units:
+        weights = _regrouped(weights, mesh, unit_axes)
     return shares.join(split(weights, jnp.arange(count), *map(shares.split, (x, chosen, gates))))
+
+
+def _regrouped(weights: Params, mesh: AbstractMesh, unit_axes: tuple[str, ...]) -> Params:
+    """Exchange the weights while FSDP still splits them. Left to itself, the partitioner would gather them first."""
+    axes, _ = splitting(weights["down"], "embed", weights["down"].shape[2])
+    width, units = tuple(name for name in axes if name not in RULES["experts"]) or None, unit_axes or None
+
+    def regroup(name: str, weight: Array) -> Array:
+        spec = PartitionSpec(None, units, width) if name == "down" else PartitionSpec(None, width, units)
+        return jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, spec))
+
+    return {name: regroup(name, weight) for name, weight in weights.items()}
 
 
 def _on_one_device(
