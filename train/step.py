@@ -139,16 +139,16 @@ class StepFunctions:
         # With other axes too, shard_map would be partly automatic, and that can crash the TPU compiler.
         only_data = self.mesh.shape["data"] == self.mesh.size > 1
         if by_row and only_data and (accumulates or accelerated):
-            measured, grads = accumulate_apart(self._loss, self._count, weights, frozen, batch, key, self.mesh)
+            measured, grads = accumulate_apart(self.loss, self._count, weights, frozen, batch, key, self.mesh)
         else:
-            measured, grads = accumulate(self._loss, self._share, weights, frozen, batch, key)
+            measured, grads = accumulate(self.loss, self._share, weights, frozen, batch, key)
         if by_layer:
             grads = _restacked(grads)
         if self.chip.platform == "tpu":
             grads = jax.tree.map(scatter_by_row, grads, spec_shardings(self.spec, self.mesh))
         return measured, grads
 
-    def _loss(self, weights: Params, frozen: Params | None, micro: Any, key: Any) -> Measured:
+    def loss(self, weights: Params, frozen: Params | None, micro: Any, key: Any) -> Measured:
         return _in_float32(self.objective.loss(self._params(weights, frozen), micro, self.config, key))
 
     def _count(self, micro: Any) -> Array:

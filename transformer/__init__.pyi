@@ -10,6 +10,7 @@ from .functional.cache import Cache as Cache
 from .functional.call import Call as Call
 from .functional.dot_product import attention_weights as attention_weights
 from .functional.dot_product import dot_product_attention as dot_product_attention
+from .functional.experts import EXPERTS as EXPERTS
 from .functional.forward import Output as Output
 from .functional.forward import apply_blocks as apply_blocks
 from .functional.forward import embed as embed

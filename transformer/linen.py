@@ -1,10 +1,10 @@
 """Flax linen modules over the pure functions, with the same parameter trees.
 
 Keyword arguments go to the function that a module wraps. With `deterministic=False`, dropout draws from
-the "dropout" RNG.
+the "dropout" RNG. Auxiliary losses, such as the one that balances experts, are sown in the "losses" collection.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -13,11 +13,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from transformer.config import Config
 from transformer.functional.forward import Output, apply_blocks, encode, forward
 from transformer.functional.one_layer import block, feed_forward, multi_head_attention
-from transformer.parts import Params, Spec
+from transformer.parts import Params, Spec, Weight
 from transformer.weights.init import init_from_spec
 from transformer.weights.spec import block_spec, model_spec, stack_spec
 
 __all__ = ["Block", "FeedForward", "MultiHeadAttention", "Stack", "Transformer"]
+
+
+def _initial(key: PRNGKeyArray, entry: Spec | Weight, config: Config) -> Any:
+    if isinstance(entry, Weight):
+        return init_from_spec(key, {"weight": entry}, config)["weight"]
+    return init_from_spec(key, entry, config)
 
 
 class _Module(nn.Module):
@@ -28,8 +34,19 @@ class _Module(nn.Module):
         params = dict(nn.meta.unbox(self.variables.get("params", {})))
         for name, entry in spec.items():
             if name not in params:
-                params[name] = self.param(name, functools.partial(init_from_spec, spec=entry, config=self.config))
+                params[name] = self.param(name, _initial, entry, self.config)
         return params
+
+    def _sow(self, losses: Params) -> None:
+        if not self.is_initializing():  # `init` gives only weights
+            for name, value in losses.items():
+                self.sow("losses", name, value)
+
+    def _apply(self, function: Callable[..., Any], spec: Spec, x: Array, deterministic: bool, **inputs: Any) -> Array:
+        params, key = self._params(spec), self._key(deterministic)
+        x, losses = function(params, x, self.config, dropout_key=key, return_losses=True, **inputs)
+        self._sow(losses)
+        return x
 
     def _key(self, deterministic: bool) -> PRNGKeyArray | None:
         config = self.config
@@ -42,8 +59,7 @@ class MultiHeadAttention(_Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
-        params = self._params(block_spec(self.config).get("attn", {}))
-        return multi_head_attention(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+        return self._apply(multi_head_attention, block_spec(self.config).get("attn", {}), x, deterministic, **inputs)
 
 
 class FeedForward(_Module):
@@ -51,8 +67,7 @@ class FeedForward(_Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True) -> Array:
-        params = self._params(block_spec(self.config).get("mlp", {}))
-        return feed_forward(params, x, self.config, dropout_key=self._key(deterministic))
+        return self._apply(feed_forward, block_spec(self.config).get("mlp", {}), x, deterministic)
 
 
 class Block(_Module):
@@ -60,8 +75,7 @@ class Block(_Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
-        params = self._params(block_spec(self.config))
-        return block(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+        return self._apply(block, block_spec(self.config), x, deterministic, **inputs)
 
 
 class Stack(_Module):
@@ -69,8 +83,7 @@ class Stack(_Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
-        params = self._params(stack_spec(self.config))
-        return apply_blocks(params, x, self.config, dropout_key=self._key(deterministic), **inputs)
+        return self._apply(apply_blocks, stack_spec(self.config), x, deterministic, **inputs)
 
 
 class Transformer(_Module):
@@ -79,7 +92,9 @@ class Transformer(_Module):
     @nn.compact
     def __call__(self, tokens: Int[Array, "B T"] | None = None, *, deterministic: bool = True, **inputs: Any) -> Output:
         params = self._params(model_spec(self.config))
-        return forward(params, tokens, self.config, dropout_key=self._key(deterministic), **inputs)
+        out = forward(params, tokens, self.config, dropout_key=self._key(deterministic), **inputs)
+        self._sow(out.losses)
+        return out
 
     def encode(self, source: Array, *, deterministic: bool = True, **inputs: Any) -> Float[Array, "B S D"]:
         """`encode`, with the weights that `init` made."""

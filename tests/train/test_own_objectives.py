@@ -287,3 +287,50 @@ train.fit(recipe)
 print([(old, new) for old, new in zip(before, state()) if old != new])
 """
     assert python(code) == "[]"
+
+
+def smoothed(params, batch, config, key):
+    logits = class_logits(params, batch["tokens"], config, key)
+    return optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(batch["label"], 2), 0.1)).mean()
+
+
+@slow
+def test_changed_code_is_refused_and_the_same_code_resumes_on_another_mesh(tmp_path):
+    plan, adam = settings(out=tmp_path), optax.adam(0.1)
+    fit_classifier(plan, optimizer=adam, on_metrics=interrupt_at(2))
+    late_change = optax.adam(optax.piecewise_constant_schedule(0.1, {6: 0.1}))
+    for optimizer in (optax.adam(1e-5), optax.adamw(0.1, weight_decay=0.1), late_change):
+        with pytest.raises(tj.UserError, match="your own optimizer: on a fixed probe"):
+            fit_classifier(plan, optimizer=optimizer)
+    for change in ({"loss": smoothed}, {"batches": lambda step: labelled(step + 1)}):
+        with pytest.raises(tj.UserError, match="your own loss or batches: on a fixed probe"):
+            fit_classifier(plan, optimizer=adam, **change)
+    moved = plan.replace(micro_batches=2, mesh={"fsdp": 4, "tensor": 2})
+    assert fit_classifier(moved, optimizer=optax.adam(0.1), loss=lambda *given: classify(*given)).step == 6
+    assert fit_classifier(plan.replace(steps=8), optimizer=optax.adam(0.05)).step == 8
+
+
+@slow
+def test_batches_that_never_repeat_still_resume(tmp_path):
+    numbers = iter(range(100))
+    for stop in (2, 6):
+        run = fit_classifier(
+            settings(out=tmp_path), batches=lambda _: labelled(next(numbers)), on_metrics=interrupt_at(stop)
+        )
+    assert [row["step"] for row in run.metrics] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("model", [{}, pytest.param({"scan": True, "remat": "full"}, marks=slow)])
+def test_a_loss_that_drops_the_balancing_loss_is_refused(model):
+    def loss(params, batch, config, key, counted):
+        out = tj.forward(params, batch["tokens"], config)
+        return out.logits.mean() + counted * sum(out.losses.values()) if counted else (out.logits.mean(), out.losses)
+
+    def lower(counted, **changes):
+        own = Own(loss=lambda *given: loss(*given, counted), batches=labelled)
+        trainer = Trainer(settings(model={"num_experts": 4} | model | changes), own)
+        return trainer._lower(trainer.batch(0))
+
+    with pytest.raises(tj.UserError, match=r"'balance'.*loss \+= sum\(out.losses.values\(\)\)"):
+        lower(counted=0)
+    assert lower(counted=1) and lower(counted=0, balance_weight=0.0)

@@ -51,3 +51,14 @@ def test_an_encoder_runs_alone():
     params = random_params(config)
     encoded = linen.Transformer(config).apply({"params": params}, source, mask=source > 3, method="encode")
     close(encoded, tj.encode(params, source, config, mask=source > 3))
+
+
+@pytest.mark.parametrize("module", [linen.FeedForward, linen.Block, linen.Stack, linen.Transformer])
+def test_a_module_sows_the_balancing_loss(module):
+    config = SMALL.replace(num_layers=1, num_experts=4, balance_weight=0.5)
+    x = random_tokens((2, 5)) if module is linen.Transformer else X
+    shapes = jax.eval_shape(module(config).init, jax.random.key(0), x)
+    assert list(shapes) == ["params"]
+    zeros = jax.tree.map(lambda weight: np.zeros(weight.shape, weight.dtype), shapes)
+    _, sown = module(config).apply(zeros, x, mutable="losses")
+    close(sown["losses"]["balance"], [0.5 * 2])  # with even chances, the imbalance is the experts for each token

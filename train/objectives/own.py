@@ -12,6 +12,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from train.objectives.base import Data, Measured, Objective
+from train.objectives.dropped_losses import require_auxiliary_losses
 from train.objectives.metrics import loss_and_metrics
 from train.objectives.own_batches import OwnData, checked_batch, checked_val_batches
 from train.start.model import InitialModel
@@ -75,6 +76,12 @@ class OwnObjective(Objective):
     def loss(self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None) -> Measured:
         if self.own_loss is None:
             return self.built_in.loss(params, batch, config, key)
+        if key is not None and (config.num_experts or config.attention_part or config.feed_forward_part):
+            require_auxiliary_losses(lambda *given: self._own_loss(config, *given)[0], config, params, batch, key)
+        return self._own_loss(config, params, batch, key)
+
+    def _own_loss(self, config: Config, params: Params, batch: Any, key: PRNGKeyArray | None) -> Measured:
+        assert self.own_loss is not None
         return loss_and_metrics(self.own_loss(params, batch, config, key), "The loss")
 
     def score(self, params: Params, batch: Any, config: Config) -> Measured:

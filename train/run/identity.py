@@ -7,6 +7,7 @@ from typing import Any
 
 from train.recipe import idle
 from train.recipe.file import by_name, to_flat, with_defaults
+from train.run.own_code import changed_code
 from train.start import origin
 from train.trainer import Trainer
 from transformer.config import CODE_SETTINGS, to_record
@@ -34,8 +35,8 @@ def identity_of(trainer: Trainer) -> dict[str, Any]:
     return json.loads(json.dumps(identity))  # as it will be read back, with lists for tuples
 
 
-def require_same(path: Path, before: Mapping[str, Any], trainer: Trainer) -> None:
-    """`before` is the run.json of the run in `path`."""
+def require_same(path: Path, before: Mapping[str, Any], trainer: Trainer, probes: Mapping[str, Any]) -> None:
+    """`before` is the run.json of the run in `path`, and `probes` is what the caller's own code gives now."""
     recipe, new = trainer.recipe, identity_of(trainer)
     old = with_defaults(before["identity"], new)
     for key in CODE_SETTINGS.values():
@@ -52,6 +53,6 @@ def require_same(path: Path, before: Mapping[str, Any], trainer: Trainer) -> Non
     ]
     if not origin.is_same(before, recipe.init):
         changes.append(f"  init: was {before['init']}, now {recipe.init}")
-    if changes:
+    if changes := changes or changed_code(before.get("own_code", {}), probes):
         heading = f"{path} holds a different run. Choose another --out, or undo the difference:"
         raise UserError("\n".join([heading, *changes]))

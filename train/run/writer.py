@@ -18,6 +18,7 @@ from train.run.frozen import FrozenWeights
 from train.run.identity import extra_shapes, identity_of, require_same
 from train.run.logs import Logs, open_logs
 from train.run.metrics import Row
+from train.run.own_code import probe_own_code
 from train.start import origin
 from train.step import State
 from train.terminal import say
@@ -48,6 +49,8 @@ class RunWriter:
         self.saved_step = 0  # of the last checkpoint
         self.best = Standing()
         self.frozen = FrozenWeights(folder, trainer)
+        # Here, since every host must take part.
+        self.probes = probe_own_code(trainer, folder.read().get("own_code", {}) if folder.exists else {})
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Self]:
@@ -82,7 +85,7 @@ class RunWriter:
         folder, recipe, tokenizer = self.folder, self.recipe, self.trainer.initial.tokenizer
         before = folder.read() if folder.exists else None
         if before is not None:
-            require_same(folder.path, before, self.trainer)
+            require_same(folder.path, before, self.trainer, self.probes)
         step = self._last_whole_step()
         if step > recipe.steps:
             raise UserError(f"{folder.path} is already at step {step}. Raise --steps, or choose another --out.")
@@ -109,6 +112,7 @@ class RunWriter:
         return {
             "identity": identity_of(trainer),
             "execution": execution,
+            **({"own_code": self.probes} if self.probes else {}),
             "data_rules": DATA_RULES if before is None else before.get("data_rules", 1),
             "steps": recipe.steps,
             "best_by": ranking_metric(trainer),

@@ -32,7 +32,7 @@ from transformer.functional.inputs import (
 )
 from transformer.functional.layers import Hidden
 from transformer.functional.network import run_blocks, run_embedding, run_head, run_network, run_task_head
-from transformer.functional.one_layer import start, with_context
+from transformer.functional.one_layer import Result, start, with_context
 from transformer.functional.passes import Collected, LayerPass, Pass, begin
 from transformer.parts import Params
 from transformer.weights.checks import check_entries, check_model, check_params
@@ -211,7 +211,7 @@ def _embed(params: Params, inputs: Inputs, config: Config) -> Hidden:
     return run_embedding(params.get("embed", {}), inputs, config, LayerPass(config, begin(config, inputs)))
 
 
-@functools.partial(jax.jit, static_argnames="config")
+@functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
 def apply_blocks(
     params: Params,
@@ -225,12 +225,14 @@ def apply_blocks(
     context: Float[Array, "B N D"] | None = None,
     context_mask: SourcePadding | None = None,
     dropout_key: PRNGKeyArray | None = None,
-) -> Hidden:
+    return_losses: bool = False,
+) -> Result:
     """All the blocks, then the final norm if the Config has one. Cross-attention reads `context`, already encoded."""
     check_params(params, stack_spec(config))
     given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
     x, shared = start(config, given)
-    return run_blocks(params, x, config, with_context(shared, config, context, context_mask))[0]
+    x, collected = run_blocks(params, x, config, with_context(shared, config, context, context_mask))
+    return (x, collected.losses) if return_losses else x
 
 
 @functools.partial(jax.jit, static_argnames="config")

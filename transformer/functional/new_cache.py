@@ -13,6 +13,7 @@ from transformer.functional.cache import Cache, require_causal
 from transformer.functional.call import Call, run_part
 from transformer.functional.inputs import Inputs
 from transformer.functional.layers import Hidden
+from transformer.functional.part_checks import require_cacheable
 from transformer.functional.passes import begin
 from transformer.parts import Params
 from transformer.plan import plan_of
@@ -28,6 +29,11 @@ def empty_cache(config: Config, batch: int, length: int, arrays: ModuleType = np
     require_causal(config, "A KV cache")
     if batch < 1 or length < 1:
         raise UserError(f"A cache needs at least one row and one slot, got batch={batch}, length={length}.")
+    for layer in plan_of(config).kinds:
+        if layer.attention_part is not None:
+            require_cacheable("attn", layer.attention_part, layer, tuple(_attended(layer, batch)))
+        if layer.feed_forward_part is not None:
+            require_cacheable("mlp", layer.feed_forward_part, layer, ())
     dtype = jnp.dtype(config.dtype)
     layers = []
     for layer in plan_of(config).layers:

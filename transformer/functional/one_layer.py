@@ -24,6 +24,8 @@ from transformer.plan import only_layer
 from transformer.weights.checks import check_params
 from transformer.weights.spec import block_spec
 
+Result = Any  # [B,T,D] vectors; with `return_losses`, those and a dict of the auxiliary losses, as in `Output.losses`
+
 
 def start(config: Config, given: Inputs, num_keys: int | None = None) -> tuple[Hidden, Pass]:
     """Check the vectors in `given.embeddings`, and begin a pass over them."""
@@ -49,7 +51,7 @@ def with_context(shared: Pass, config: Config, context: Any, context_mask: Any) 
     return dataclasses.replace(shared, source=Source(clear_padding(context, real), None, real))
 
 
-@functools.partial(jax.jit, static_argnames="config")
+@functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
 def block(
     params: Params,
@@ -63,16 +65,19 @@ def block(
     context: Float[Array, "B N D"] | None = None,
     context_mask: SourcePadding | None = None,
     dropout_key: PRNGKeyArray | None = None,
-) -> Hidden:
+    return_losses: bool = False,
+) -> Result:
     """One residual block, with the weights `layer_params(params, i)`."""
     check_params(params, block_spec(config), ("attn", "mlp", "cross", "attn_out_norm"))
     layer = only_layer(config)
     given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
     x, shared = start(layer, given)
-    return run_block(params, x, layer, Call(layer, with_context(shared, layer, context, context_mask)))
+    call = Call(layer, with_context(shared, layer, context, context_mask))
+    x = run_block(params, x, layer, call)
+    return (x, call.collector.losses) if return_losses else x
 
 
-@functools.partial(jax.jit, static_argnames="config")
+@functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
 def multi_head_attention(
     params: Params,
@@ -86,7 +91,8 @@ def multi_head_attention(
     positions: RowIds | None = None,
     attention_mask: Pattern | None = None,
     dropout_key: PRNGKeyArray | None = None,
-) -> Hidden:
+    return_losses: bool = False,
+) -> Result:
     """Attention from x to itself, or to `context`, with the weights `layer_params(params, i)["attn"]`.
 
     Cross-attention is not causal, and has no window and no rotary positions.
@@ -101,7 +107,9 @@ def multi_head_attention(
     else:
         config = only_layer(config)
         x, shared = start(config, given)
-    return run_part("attn", part, params, x, Call(config, shared))
+    call = Call(config, shared)
+    x = run_part("attn", part, params, x, call)
+    return (x, call.collector.losses) if return_losses else x
 
 
 def _start_across(config: Config, given: Inputs, context: Array, context_mask: Array | None) -> tuple[Hidden, Pass]:
@@ -114,11 +122,15 @@ def _start_across(config: Config, given: Inputs, context: Array, context_mask: A
     return x, dataclasses.replace(shared, keys=Side(index, index, real), context=clear_padding(context, real))
 
 
-@functools.partial(jax.jit, static_argnames="config")
+@functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
-def feed_forward(params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None) -> Hidden:
+def feed_forward(
+    params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None, return_losses: bool = False
+) -> Result:
     """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
     part = part_of("mlp", config)
     check_params(params, part.weights(config), ("up", "gate", "down", "router", "experts"))
     x, shared = start(config, Inputs(embeddings=x, dropout_key=dropout_key))
-    return run_part("mlp", part, params, x, Call(config, shared))
+    call = Call(config, shared)
+    x = run_part("mlp", part, params, x, call)
+    return (x, call.collector.losses) if return_losses else x

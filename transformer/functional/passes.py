@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer.config import Config
@@ -29,6 +30,8 @@ from transformer.functional.source import Source, SourceHeads
 from transformer.kernels.choice import FUSED, Needs
 from transformer.parts import Params
 from transformer.plan import only_layer, plan_of
+
+LOSS_MARK = "auxiliary_loss"  # in a jaxpr, so that the trainer can see whether a loss uses one
 
 
 @dataclass(frozen=True, repr=False)
@@ -171,7 +174,7 @@ class LayerPass:
         if not isinstance(name, str) or jnp.shape(value) != ():
             raise UserError(f"add_loss takes a name and one number, got {name!r} and shape {jnp.shape(value)}.")
         losses = self.collector.losses
-        losses[name] = losses.get(name, 0) + jnp.asarray(value, jnp.float32)
+        losses[name] = losses.get(name, 0) + checkpoint_name(jnp.asarray(value, jnp.float32), f"{LOSS_MARK}<{name}>")
 
     def dropout(self, name: str, x: Array, rate: float | None = None) -> Array:
         """Dropout while training. Each `name` drops different elements. The rate defaults to the Config's."""

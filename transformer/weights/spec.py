@@ -35,6 +35,11 @@ def attention_spec(config: Config) -> Spec:
 
 
 def feed_forward_spec(config: Config) -> Spec:
+    if config.num_experts:
+        raise UserError(
+            f"FEED_FORWARD is a dense network, and this Config has num_experts={config.num_experts}. "
+            "Use tj.EXPERTS, or config.replace(num_experts=0)."
+        )
     d, f = config.d_model, config.ff_size
     bias = config.bias if config.mlp_bias is None else config.mlp_bias
     names = ("up", "gate") if config.gated else ("up",)
@@ -43,6 +48,8 @@ def feed_forward_spec(config: Config) -> Spec:
 
 
 def experts_spec(config: Config) -> Spec:
+    if not config.num_experts:
+        raise UserError("EXPERTS needs a Config with num_experts. For a dense network, use tj.FEED_FORWARD.")
     count, d, f = config.num_experts, config.d_model, config.ff_size
     names = ("up", "gate") if config.gated else ("up",)
     experts = {name: Weight((count, d, f), ("experts", "embed", "mlp")) for name in names}

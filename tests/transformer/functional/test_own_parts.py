@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import MODERN, close, normal, random_params, random_tokens
+from helpers import MODERN, SMALL, close, normal, random_params, random_tokens
 
 import transformer as tj
 from transformer.plan import plan_of
@@ -183,3 +183,31 @@ def test_adapters_reach_a_part_that_does_its_own_products():
     adapters = jax.tree.map(lambda x: x + 0.1, init_from_spec(jax.random.key(0), lora.lora_spec(config, 2), config))
     attached, merged = (form(params, adapters, 2.0) for form in (lora.attach, lora.merge))
     close(tj.forward(attached, TOKENS, config).logits, tj.forward(merged, TOKENS, config).logits)
+
+
+def running_sum(params, x, config, call):
+    return tj.ATTENTION.apply(params, x, config, call) + jnp.cumsum(x, 1)
+
+
+def token_shift(params, x, config, call):
+    return tj.FEED_FORWARD.apply(params, jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1], config, call)
+
+
+def own_positions(params, x, config, call):
+    return tj.FEED_FORWARD.apply(params, x + jnp.arange(x.shape[1])[None, :, None], config, call)
+
+
+@pytest.mark.parametrize("apply", [running_sum, token_shift, own_positions])
+def test_a_part_that_a_cache_would_get_wrong_is_refused_by_name(apply):
+    field, base = ("attention_part", tj.ATTENTION) if apply is running_sum else ("feed_forward_part", tj.FEED_FORWARD)
+    config = SMALL.replace(**{field: tj.Part(apply.__name__, base.weights, apply)})
+    with pytest.raises(tj.UserError, match=f"'{apply.__name__}' gives another result with a KV cache"):
+        tj.generate(random_params(config), [[1, 2]], config, jax.random.key(0), max_new_tokens=2)
+
+
+def test_the_built_in_networks_refuse_each_others_config():
+    with pytest.raises(tj.UserError, match="tj.EXPERTS"):
+        tj.FEED_FORWARD.weights(tj.Config(num_experts=8))
+    with pytest.raises(tj.UserError, match="tj.FEED_FORWARD"):
+        tj.EXPERTS.weights(tj.Config())
+    assert tj.EXPERTS.weights(tj.Config(num_experts=8))["experts"]["up"].shape == (8, 128, 512)
