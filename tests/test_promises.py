@@ -1,6 +1,7 @@
 """What a release promised: its names, arguments and flags, and the files that it stored.
 
-`frozen/` only grows. Add a line to surface.txt for a new name, and a new folder for a new format version.
+Add a line to surface.txt for a new name, and a sample to `frozen/` for a new format version. A line goes only with an
+entry in CHANGELOG.md, and a sample never does.
 """
 
 import dataclasses

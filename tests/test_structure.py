@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 # From the bottom up. A module belongs to the longest name that fits it, and imports only its own line and those before.
 ORDER = [
     "transformer.errors transformer.trees transformer.settings transformer.parts transformer.devices",
+    "transformer.caches",
     "transformer.arguments transformer.part_records transformer.config transformer.plan",
     "transformer.weights",
     "transformer.sharding transformer.explicit transformer.runtime transformer.profiling",

@@ -29,7 +29,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column, name in enumerate(header):
         numeric = all(re.fullmatch(r"(-?\d.*)?", row[column]) for row in rows)
-        table.add_column(name, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
+        table.add_column(printable(name), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)
     for row in rows:
         table.add_row(*row)
     if title:

@@ -20,7 +20,7 @@ ROUTING = ("experts_per_token", "normalize_gates", "balance_weight")
 SEQUENCE_HEADS = ("classifier", "multilabel", "regression")  # one row of logits for a whole text
 TASK_HEADS = (*SEQUENCE_HEADS, "tagger", "span")  # their logits are over labels, and not over the vocabulary
 TASK_METHODS = dict.fromkeys(SEQUENCE_HEADS, "classify") | {"tagger": "tag", "span": "answer"}  # of Model
-TASK_FIELDS = ("labels", "head_pooling", "head_layer", "head_dropout")
+TASK_FIELDS = ("labels", "head_pooling", "head_layer", "head_dropout", "target_mean", "target_std")
 SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
 
 
@@ -88,6 +88,8 @@ class Config(Settings):
     head_layer: Literal["none", "tanh", "relu", "norm"] = setting(
         "none", "a dense layer inside a task head, by what follows it; norm: the activation, then a norm"
     )
+    target_mean: float = setting(0.0, "a regression head's output is multiplied by target_std, plus this", -1e30, 1e30)
+    target_std: float = setting(1.0, "see target_mean; a run sets both from its labels", 1e-30, 1e30)
     tie_embeddings: bool = setting(True, "the head reuses the token table")
     embed_scale: float = setting(1.0, "factor on the token table's rows, as inputs", 1e-6, 1e6)
     logit_scale: float = setting(1.0, "factor on the head's input", 1e-6, 1e6)
@@ -192,6 +194,8 @@ def _label_names(labels: Any) -> tuple[str, ...]:
 
 
 def _check_task_head(config: Config) -> None:
+    if config.head == "regression" and config.target_mean and pooling_of(config) == "last":
+        raise UserError("A head that reads the last token has no bias, so its target_mean must be 0.")
     if config.encoder_layers:
         raise UserError(f"An encoder-decoder model cannot have a {config.head} head. Use an encoder or a decoder.")
     if config.head == "span":
@@ -246,6 +250,8 @@ def idle_fields(config: Config) -> dict[str, str]:
         idle |= dict.fromkeys(("tie_embeddings", "logit_scale", "logit_cap"), "the model has no head")
     if config.has_task_head:
         idle |= dict.fromkeys(("tie_embeddings", "logit_scale", "logit_cap"), f"the model has a {config.head} head")
+        if config.head != "regression":
+            idle |= dict.fromkeys(("target_mean", "target_std"), f"the model has a {config.head} head")
         if config.head not in SEQUENCE_HEADS:
             idle["head_pooling"] = f"a {config.head} head reads each token"
     else:

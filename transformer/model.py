@@ -17,7 +17,7 @@ from jaxtyping import Float
 from transformer.arguments import as_list, as_texts, whole_number
 from transformer.config import Config, require_vocabulary_head
 from transformer.convert.hf.folder import save_hf
-from transformer.convert.hf.generation import notice_unapplied, with_folder_settings
+from transformer.convert.hf.generation import follows_folder, notice_unapplied, with_folder_settings
 from transformer.convert.sources import open_model
 from transformer.devices import chip_of_device
 from transformer.errors import UserError, suggest
@@ -30,7 +30,7 @@ from transformer.inference.held_weights import HeldWeights
 from transformer.inference.labels import Label
 from transformer.inference.layout import decoding_config
 from transformer.inference.options import TEMPERATURE, Options, checked_options
-from transformer.inference.pooling import embed_texts
+from transformer.inference.pooling import embed_texts, with_prompt
 from transformer.inference.predictions import Predictor, as_texts_or_pairs, require_head
 from transformer.inference.replies import Reply, plan_replies
 from transformer.inference.scoring import Score, score_targets, score_tokens
@@ -84,21 +84,22 @@ class Model:
         min_new_tokens: int | None = None,
         first_tokens: Sequence[int] | None = None,
         last_token: int | None = None,
-        folder_settings: bool = False,
+        folder_settings: bool | None = None,
         seed: int | None = 0,
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
-        chat: bool = False,
+        chat: bool | None = None,
         slide: bool = False,
         edits: Iterable[Edit] = (),
     ) -> list[Completion]:
         """Continue each prompt: a text, a list of ids, or a list of chat messages.
 
+        An imported model takes what is not given here from its generation_config.json, and is greedy unless that or
+        you ask for sampling. Our own language models sample at temperature 1, as any does with `folder_settings=False`.
         Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
-        fits. `chat` wraps a text as a user's message. With `slide`, a full context drops its older half.
-        With an encoder, the prompt is the source, and the reply is its target.
-        `beams` searches for the likeliest reply. `folder_settings` takes what is not given here from the model's
-        generation_config.json. docs/generating.md describes the rest.
+        fits. `chat` wraps a text as a user's message, by default if the model is from a run on chats. With `slide`,
+        a full context drops its older half. With an encoder, the prompt is the source, and the reply is its target.
+        `beams` searches for the likeliest reply. docs/generating.md describes the rest.
         """
         decoder = self._decoder(
             seed,
@@ -127,7 +128,7 @@ class Model:
         prompt: Prompt,
         *,
         max_new_tokens: int | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
         slide: bool = False,
         **options: Any,
     ) -> Iterator[str]:
@@ -164,16 +165,18 @@ class Model:
         pairs = [(self._checked(self._context(first)), self._checked(rest)) for first, rest in joins]
         return score_tokens(pairs, copies, self.config, self._mesh)
 
-    def embed(self, texts: str | Sequence[str]) -> Float[np.ndarray, "N D"]:
+    def embed(self, texts: str | Sequence[str], *, prompt_name: str | None = None) -> Float[np.ndarray, "N D"]:
         """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean.
 
-        An encoder-decoder model pools its encoder's states.
+        An encoder-decoder model pools its encoder's states. `prompt_name` chooses one of the folder's prompts,
+        such as "query", in place of its default one.
         """
+        details = self.details if prompt_name is None else with_prompt(self.details, prompt_name)
         require_own_encoder(self.config)
         config, copies = self.config, self._weights.for_batches(self.config)
         if config.encoder_layers:
             config, copies = encoder_of(config), [encoder_params(copy, config) for copy in copies]
-        return embed_texts(as_texts("texts", texts), self._text, config, self.details, copies, self._mesh)
+        return embed_texts(as_texts("texts", texts), self._text, config, details, copies, self._mesh)
 
     def classify(
         self, texts_or_pairs: str | Sequence[str | Sequence[str]], *, max_length: int | None = None
@@ -218,20 +221,29 @@ class Model:
             return make_trace(self.params, self.config, self._text, text, compare)
         if target is None:
             longest = min(TRACED_REPLY, self.config.max_len - 1)
-            ids = self.generate([text], temperature=0, max_new_tokens=longest)[0].tokens
+            ids = self.generate([text], temperature=0, beams=1, max_new_tokens=longest)[0].tokens
         else:
             ids = self._text.wrapping[0] + self._text.encode(target)
         return make_pair_trace(self.params, self.config, self._text, text, compare, ids)
 
-    def save(self, path: str | os.PathLike[str], *, format: Literal["orbax", "hf"] = "orbax") -> None:
-        """Write a new folder that `load` reads. transformers reads the "hf" format too."""
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["orbax", "hf"] = "orbax",
+        extra_weights: Params | None = None,
+    ) -> None:
+        """Write a new folder that `load` reads. transformers reads the "hf" format too.
+
+        `extra_weights`, such as those of a `Run`, are kept for `train.load_extra_weights`.
+        """
         if format not in ("orbax", "hf"):
             raise UserError(f"format must be 'orbax' or 'hf', got {format!r}.")
         write = save_hf if format == "hf" else stored.save_stored
         params = {name: self.params[name] for name in model_spec(self.config)}
         if extra := self.params.keys() - params.keys():
             raise UserError(f"params holds {sorted(extra)}, which the Config does not describe and load would lose.")
-        write(any_path(path), params, self.config, self.tokenizer, self.details)
+        write(any_path(path), params, self.config, self.tokenizer, self.details, extra_weights)
 
     def __repr__(self) -> str:
         config = self.config
@@ -292,8 +304,11 @@ class Model:
             raise UserError("The model's chat template wrote nothing for these messages. Check their roles.")
         return ids
 
-    def _replies(self, prompts: list[Any], options: Options, chat: bool, slide: bool) -> list[Reply]:
-        rows = [self._checked(self._prompt_ids(prompt, chat)) for prompt in prompts]
+    def _replies(self, prompts: list[Any], options: Options, chat: bool | None, slide: bool) -> list[Reply]:
+        def is_wrapped(prompt: Any) -> bool:
+            return isinstance(prompt, str) and bool(self.details.get("chats")) if chat is None else chat
+
+        rows = [self._checked(self._prompt_ids(prompt, is_wrapped(prompt))) for prompt in prompts]
         return plan_replies(rows, options, self.config, slide)
 
     def _decoder(
@@ -302,13 +317,15 @@ class Model:
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
         edits: Iterable[Edit] = (),
-        folder_settings: bool = False,
+        folder_settings: bool | None = None,
         **settings: Any,
     ) -> Decoder:
         require_vocabulary_head(self.config, "Generation")
         require_decoder(self.config, "Generation")
         require_own_encoder(self.config)
         given = Options(**settings)
+        if folder_settings is None:
+            folder_settings = follows_folder(self.details, self.config)
         options = with_folder_settings(given, self.details, self.config) if folder_settings else given
         options = checked_options(options, self.config.vocab_size or 0)
         notice_unapplied(self.details, self.config, given, folder_settings)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import platformdirs
 
+from transformer.caches import cache_folder, trim_cache
 from transformer.errors import UserError
 
 # What multiplies matrices on a CPU, by the compiler options that ask for it. XLA's default is YNNPACK.
@@ -86,11 +86,6 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def cache_folder() -> Path:
-    """Where token files and compiled programs are kept. Deleting it costs only time."""
-    return Path(os.environ.get("TRANSFORMER_CACHE_DIR") or platformdirs.user_cache_dir("transformer-jax"))
-
-
 def use_compilation_cache() -> None:
     """Keep compiled programs on disk, unless JAX's own settings say otherwise."""
     from jax._src import compilation_cache
@@ -102,6 +97,7 @@ def use_compilation_cache() -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        trim_cache("compiled")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

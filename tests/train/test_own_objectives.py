@@ -334,3 +334,12 @@ def test_a_loss_that_drops_the_balancing_loss_is_refused(model):
     with pytest.raises(tj.UserError, match=r"'balance'.*loss \+= sum\(out.losses.values\(\)\)"):
         lower(counted=0)
     assert lower(counted=1) and lower(counted=0, balance_weight=0.0)
+
+
+@slow
+@pytest.mark.parametrize("format", ["orbax", "hf"])
+def test_an_export_keeps_the_extra_weights(format, tmp_path, cli):
+    run = fit_classifier(settings(out=tmp_path / "run", steps=2))
+    cli("export", run.out, "--format", format, "--out", tmp_path / "out")
+    assert same_bits(train.load_extra_weights(tmp_path / "out"), run.extra_weights)
+    assert same_bits(tj.load(tmp_path / "out").params, run.model.params)

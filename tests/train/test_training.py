@@ -293,6 +293,7 @@ def test_compare_groups_seeds(cli, corpus, tmp_path):
     ]
     folders, finals = [run.out for run in runs], [run.val_loss for run in runs]
     first, second = json.loads(cli("compare", *folders, "--json", "--plot", tmp_path / "curves.png").out)
+    assert "already exists" in cli("compare", *folders, "--plot", tmp_path / "curves.png", status=2).err
     assert (first["seeds"], first["settings"], second["settings"]) == ([0, 1], {"steps": 6}, {"steps": 2})
     assert (first["val_loss"], first["val_loss_std"]) == pytest.approx(
         (np.mean(finals[:2]), np.std(finals[:2], ddof=1))

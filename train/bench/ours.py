@@ -159,7 +159,12 @@ def decode(name: str, batch: int, folder: str, parts: list[str], beams: int = 1,
 
     def generate() -> list[list[int]]:
         replies = model.generate(
-            prompts, max_new_tokens=shapes.NEW_TOKENS, temperature=0, beams=beams, stop_at_eos=False
+            prompts,
+            max_new_tokens=shapes.NEW_TOKENS,
+            temperature=0,
+            beams=beams,
+            stop_at_eos=False,
+            folder_settings=False,
         )
         return [reply.tokens for reply in replies]
 

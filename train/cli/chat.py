@@ -32,9 +32,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="in each reply; default: 512, or what fits")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
     parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, seen tokens are less likely")
-    parser.add_argument(
-        "--folder-settings", action="store_true", help="take what no flag sets from generation_config.json"
-    )
     generate.add_sampling(parser)
 
 

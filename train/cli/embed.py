@@ -11,6 +11,7 @@ from train.terminal import show
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_settings(parser, ("data", *options.READING), required=["data"])
+    parser.add_argument("--prompt-name", metavar="NAME", help="one of a sentence model's prompts, such as query")
     parser.add_argument(
         "--out", required=True, metavar="FILE.npy", help="a new file, for a float32 array [texts, width]"
     )
@@ -31,6 +32,6 @@ def run(args: argparse.Namespace) -> None:
     reading = reading_for(args.model, chosen.data, reading, {*options.typed_settings(args), "parse_special"})
     with new_file(out) as file:
         texts = read_texts(chosen.data, reading, keep_blank=True)
-        vectors = options.load_model(args).embed(texts)
+        vectors = options.load_model(args).embed(texts, prompt_name=args.prompt_name)
         np.save(file, vectors)
     show(f"{out}: {len(vectors):,} vectors of width {vectors.shape[1]}")

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from train.cli import options
 from train.recipe.schema import Recipe
-from train.terminal import show
+from train.terminal import show, show_table
 from transformer.errors import UserError
 from transformer.settings import warn_idle
 
 if TYPE_CHECKING:
     from transformer.model import Model
+
+MOST_CONFUSED = 12  # classes whose confusion matrix fits a terminal
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,9 +105,20 @@ def _loss(args: argparse.Namespace, chosen: Recipe) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> None:
     measure = _last_words if args.last_word else _loss
     result = measure(args, options.settings(args))
-    lines = (
-        f"{name:<14}{value:{',' if isinstance(value, int) else '.4f'}}"
-        for name, value in result.items()
-        if value is not None
-    )
-    show(json.dumps(result) if args.json else "\n".join(lines))
+    if args.json:
+        show(json.dumps(result))
+        return
+    classes, confusion = result.pop("classes", {}), result.pop("confusion", None)
+    for name, value in result.items():
+        if value is not None:
+            show(f"{name:<14}{value:{',' if isinstance(value, int) else '.4f'}}")
+    if classes:
+        shares = ("precision", "recall", "f1")
+        rows = [[name, *(f"{own[key]:.4f}" for key in shares), f"{own['count']:,}"] for name, own in classes.items()]
+        show("")
+        show_table(["class", *shares, "count"], rows)
+    if confusion and len(classes) <= MOST_CONFUSED:
+        rows = [[name, *row] for name, row in zip(classes, confusion, strict=True)]
+        show_table(["label", *classes], rows, "Confusion matrix, with a column for each prediction:")
+    elif confusion:
+        show("The confusion matrix is too large to show. --json has it.")

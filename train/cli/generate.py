@@ -8,7 +8,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from train.cli import options
-from train.terminal import show
+from train.terminal import say, show
 from transformer.errors import UserError
 from transformer.settings import warn_idle
 
@@ -44,11 +44,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print text, tokens and stop_reason, a line per prompt")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits the context")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
+    text = "wrap the prompt in the model's chat template; default: if it is from a run on chats"
+    parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help=text)
     parser.add_argument("--slide", action="store_true", help="when the context is full, forget its older half")
-    parser.add_argument(
-        "--folder-settings", action="store_true", help="take what no flag sets from generation_config.json"
-    )
 
     add_sampling(parser)
 
@@ -68,8 +66,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
+    text = "take what no flag sets from generation_config.json; default: yes, but our own language models sample"
+    parser.add_argument("--folder-settings", action=argparse.BooleanOptionalAction, help=text)
     group = parser.add_argument_group("sampling")
-    group.add_argument("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
+    group.add_argument("--temperature", type=float, metavar="X", help="0 is greedy; default: the model's own, or 1")
     group.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
     group.add_argument("--top-p", type=float, metavar="X", help="sample among the likeliest that sum to X")
     group.add_argument("--min-p", type=float, metavar="X", help="sample among those with X of the likeliest's chance")
@@ -130,6 +130,10 @@ def _load(args: argparse.Namespace, prompts: list[str]) -> "Model":
     from train.data.special import note_typed_token
 
     model = options.load_model(args)
+    if args.chat is None:
+        args.chat = bool(model.details.get("chats"))
+        if not args.chat and model.tokenizer is not None and model.tokenizer.settings.get("chat_template"):
+            say("note: This model has a chat template, and the prompt is read as raw text. For an answer, add --chat.")
     if model.tokenizer is not None and not args.chat:
         for prompt in prompts:
             model.tokenizer.check_characters(prompt)

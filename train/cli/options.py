@@ -105,6 +105,7 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
         "model", metavar="MODEL", help="a run folder, a saved model, a Hugging Face folder or a Hub name"
     )
     parser.add_argument("--step", default="latest", help="of a run folder: latest, best or a number")
+    parser.add_argument("--revision", metavar="REF", help="of a Hub model: a branch, a tag or a commit")
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16"),
@@ -128,7 +129,13 @@ def load_model(args: argparse.Namespace) -> "Model":
         warn_idle({"--cpu-devices": f"the model runs on a {jax.default_backend().upper()}"})
     mesh = None if chosen.mesh == MeshSizes() else make_mesh(**dataclasses.asdict(chosen.mesh))
     model = load(
-        args.model, dtype=args.dtype, step=args.step, mesh=mesh, parts=read_parts(args.parts), quantize=args.quantize
+        args.model,
+        dtype=args.dtype,
+        step=args.step,
+        mesh=mesh,
+        parts=read_parts(args.parts),
+        quantize=args.quantize,
+        revision=args.revision,
     )
     if args.parts and not code_of(model.config):
         warn_idle({"--parts": f"{args.model} was built with no part"})

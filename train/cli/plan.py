@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from train.cli import options
@@ -13,24 +12,10 @@ from transformer.errors import UserError
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="CHIPS", help="compile the training step for, say, v5e-8 or h100-8")
-    parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's text to this file")
+    parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's text to this new file")
     parser.add_argument("--generate", action="store_true", help="compile decoding for the target, and not training")
     options.add_json(parser)
     options.add_recipe(parser)
-
-
-def _hlo_file(name: str) -> Path:
-    """Checked first, since compiling takes a while. Only an earlier program is overwritten."""
-    from transformer.storage.files import local_path
-
-    path = local_path(name)
-    if not path.parent.is_dir():
-        raise UserError(f"{path} cannot be written: the folder {path.parent} does not exist.")
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(9) not in (b"", b"HloModule"):
-                raise UserError(f"{path} exists, and is not a compiled program. Choose another name.")
-    return path
 
 
 def _show_collectives(plan: dict[str, Any]) -> None:
@@ -76,11 +61,14 @@ def run(args: argparse.Namespace) -> None:
     recipe, part_names = options.recipe(args)
     from train.tools.plan import make_generation_plan, make_plan
     from transformer.runtime import set_cpu_devices
+    from transformer.storage.files import local_path, require_new
     from transformer.storage.run_folder import RunFolder
 
     set_cpu_devices(recipe.cpu_devices)
     recipe = options.with_parts(args, recipe, part_names)
-    hlo = None if args.hlo is None else _hlo_file(args.hlo)
+    hlo = None if args.hlo is None else local_path(args.hlo)
+    if hlo is not None:
+        require_new(hlo)  # before compiling, which takes a while
     folder = RunFolder(find_recipe(options.recipe_name(args)).parent)
     run_folder = folder if folder.exists else None
     if args.generate and (args.target is None or hlo is not None):

@@ -54,13 +54,13 @@ def _folder_name(changes: dict[str, str]) -> str:
 
 def _train(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     """In a process of its own, since some settings hold for a whole process. A stop lets it save."""
-    words = [sys.executable, "-P", "-m", "train.cli", "train", *filter(None, [args.recipe])]
+    words = [sys.executable, "-P", "-m", "train.cli.tethered", "train", *filter(None, [args.recipe])]
     words += [f"--parts={path}" for path in args.parts]
     for key, value in settings.items():
         words += [f"--{key.replace('_', '-')}={item}" for item in (value if isinstance(value, list) else [value])]
     stops: list[int] = []
     # In a group of its own, it hears a Ctrl-C only once: from here.
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, process_group=0) as process:
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0) as process:
 
         def pass_on(number: int, frame: Any) -> None:
             stops.append(number)
@@ -106,6 +106,8 @@ def run(args: argparse.Namespace) -> int:
             plot = None
             say("note: For a plot too, pip install matplotlib.")
     if finished:
+        if plot is not None and not args.plot:
+            plot.unlink(missing_ok=True)  # it belongs to the sweep's folder, as its runs do
         compare.report(finished, plot, args.json)
         if plot is not None:
             say(f"Drew {plot}")

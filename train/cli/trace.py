@@ -20,14 +20,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", metavar="TEXT", help="a second text that shares a word with the first")
     parser.add_argument("--target", metavar="TEXT", help="with an encoder: the decoder's text; default: its own reply")
     parser.add_argument("--encoder", action="store_true", help="with an encoder: follow that, and not the decoder")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page that needs no network")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a new page that needs no network")
 
 
 def run(args: argparse.Namespace) -> None:
     from train.data.special import note_typed_token
+    from transformer.storage.files import require_new
 
-    if args.html and args.html.exists() and args.html.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{args.html} already exists and is not a page. Give --html a name that ends in .html.")
+    if args.html:
+        require_new(args.html)
     model = options.load_model(args)
     if model.tokenizer is not None:
         note_typed_token([args.text, args.compare or "", args.target or ""], model.tokenizer)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from train.cli import options
+from train.cli import chat, options
 from train.recipe.reading import find_recipe
 from train.recipe.schema import Recipe
 from train.terminal import say, show
@@ -121,14 +121,19 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
     from train.data.texts import first_prompt
 
     out = shlex.quote(str(recipe.out))
+    model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
     asked = first_source(recipe) if model.config.encoder_layers else first_prompt(recipe)
     prompt = _readable(tokenizer, *asked, "The", "the", "a")
     if model.config.encoder_layers:
         if sample:
             _show_pair(model, prompt)
-        return f"generate {out} --prompt {shlex.quote(prompt)} --temperature 0"
+        return f"generate {out} --prompt {shlex.quote(prompt)}"
     if not model.config.causal:
         return f"trace {out} {shlex.quote(prompt)}"
+    if model.details.get("chats"):
+        if sample:
+            chat.show_sample(model, chat.first_question(recipe) or chat.GREETING)
+        return f"chat {out}"
     if sample:
         opening = _readable(tokenizer, *asked, "The" if recipe.init else "\n", " ")
         text = _sample(model, opening, 64 if recipe.init else 400, recipe.seed)
@@ -139,7 +144,6 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
 
 
 def _sample(model: "Model", opening: str | list[int], count: int, seed: int) -> str:
-    model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
     return model.generate([opening], max_new_tokens=count, temperature=0.8, top_k=40, seed=seed, slide=True)[0].text
 
 

@@ -25,8 +25,8 @@ from train.data.overlap import keep_apart, note_repeats
 from train.data.records import Document, Reading, note_idle_choices, read_documents, read_group
 from train.data.shards import Tokens
 from train.terminal import progress
+from transformer.caches import cache_folder, trim_cache
 from transformer.errors import UserError
-from transformer.runtime import cache_folder
 from transformer.storage import files
 from transformer.storage.transfer import at_once
 from transformer.text.tokenizer import END, Tokenizer, read_tokenizer
@@ -192,6 +192,7 @@ def _cached(kind: str, *key: Any) -> Iterator[Path]:
         folder = _scratch()
         lock = contextlib.nullcontext()  # type: ignore[assignment]
     with lock:
+        trim_cache(kind, folder / name)
         yield folder / name
 
 

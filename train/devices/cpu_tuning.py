@@ -24,13 +24,14 @@ from train.devices.layout import batch_ways, cpu_mesh, is_large_on_cpu, suits_on
 from train.recipe.schema import Recipe
 from train.recipe.sections import MeshSizes
 from train.terminal import say
+from transformer.caches import cache_folder
 from transformer.config import CODE, Config
 from transformer.errors import UserError
 from transformer.functional.forward import apply_blocks
 from transformer.parts import Params
 from transformer.plan import plan_of
 from transformer.profiling import median_seconds
-from transformer.runtime import CPU_LIBRARIES, batch_options, cache_folder, processor_name, usable_cores, usual_library
+from transformer.runtime import CPU_LIBRARIES, batch_options, processor_name, usable_cores, usual_library
 from transformer.sharding import batch_sharding, spec_shardings
 from transformer.storage import files
 from transformer.weights.spec import stack_spec

@@ -1,11 +1,14 @@
 """A text's or a pair's class, its several labels, or its number."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from train.data.tasks.judging import KINDS, judge_labels
@@ -14,27 +17,44 @@ from train.data.tasks.labels import Labels, encode_labels, find_labels, fits
 from train.data.tasks.names import folded, listing
 from train.objectives.task import HeadTask
 from train.objectives.task_rows import LabelledRows, TokenRows, encode_sides, notice_cut
+from train.recipe.sections import is_chosen
 from train.start.examples import ExampleData, split_records
 from train.start.model import InitialModel
-from transformer.config import Config
+from transformer.config import Config, pooling_of
 from transformer.errors import UserError
+from transformer.parts import Params
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tasks import Row, TaskEncoder
+from transformer.weights.target_scale import with_target_scale
 
 HEADS = {kind: head for head, kind in KINDS.items()}
-BEST_BY = {"classes": "accuracy", "several": "f1", "number": "spearman"}
+SCALE = ("target_mean", "target_std")
+METRICS = {
+    "classes": ("f1", "accuracy"),
+    "several": ("f1", "accuracy"),
+    "number": ("spearman", "pearson"),
+}  # default first
 
 
 class Classify(HeadTask):
+    class_weights: Float[np.ndarray, " C"] | None = None
+
     def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[ExampleData, InitialModel]:
         records, given = self.read(initial, functools.partial(read_labelled, label_field=self.recipe.label_field))
         labels = self._choose_labels(records[:given], initial)
+        had_number = initial.config.head == "regression" and len(initial.config.labels) == 1
         initial = self.with_head(initial, HEADS[labels.kind], labels.names or ("score",))
-        self.kind, self.best_by = labels.kind, BEST_BY[labels.kind]
+        stored = folder.read() if folder is not None and folder.exists else None
+        self.kind = labels.kind
+        self.best_by = self._choose_metric(stored)
         self.gold = _in_order(encode_labels(records, labels), labels, initial.config.labels)
 
         texts = [record.text if isinstance(record.text, str) else " \0 ".join(record.text) for record in records]
         split = split_records(self.recipe, texts, given, self.gold.tolist() if self.kind == "classes" else None)
+        if self.kind == "number":
+            initial = self._standardized(initial, self.gold[split.train], had_number, stored)
+        if self.recipe.class_weights == "balanced":
+            self.class_weights = self._balanced(self.gold[split.train], initial.config)
 
         def encode(encoder: TaskEncoder, numbers: list[int]) -> list[Row]:
             rows, cut = encoder.texts([records[number].text for number in numbers])
@@ -46,8 +66,57 @@ class Classify(HeadTask):
 
         examples = LabelledRows(TokenRows(encode_sides(initial, split, encode), initial.config), self.gold)
         identity = self.identity(list(zip(texts, self.gold.tolist(), strict=True)), given)
+        identity |= {} if self.class_weights is None else {"class_weights": self.recipe.class_weights}
         remark = "labels are numbers" if self.kind == "number" else f"labels {listing(initial.config.labels)}"
         return ExampleData(self.name, examples, split, self.recipe.batch_size, identity, remark=remark), initial
+
+    def _choose_metric(self, stored: Mapping[str, Any] | None) -> str | None:
+        """None is the loss. A run's checkpoints must all be ranked alike."""
+        asked, known = self.recipe.best_metric, METRICS[self.kind]
+        if asked not in ("auto", "loss", *known):
+            raise UserError(f"These labels have no {asked}. For best_metric, choose from: {', '.join(known)}, loss.")
+        chosen = {"auto": known[0], "loss": None}.get(asked, asked)
+        if stored is None or stored["identity"].get("own validate"):
+            return chosen
+        if asked != "auto" and chosen != stored.get("best_by"):
+            began = stored.get("best_by") or "loss"
+            raise UserError(
+                f"This run ranks its checkpoints by {began}. Leave out best_metric, or choose another --out."
+            )
+        return stored.get("best_by")
+
+    def _standardized(
+        self,
+        initial: InitialModel,
+        targets: Float[np.ndarray, " N"],
+        is_trained: bool,
+        stored: Mapping[str, Any] | None,
+    ) -> InitialModel:
+        """The head learns numbers of about 1, whatever their unit. One that `is_trained` keeps its predictions."""
+        old, read, asked = initial.config, initial.read, self.recipe.model
+        assert read is not None
+        exact = targets.astype(np.float64)
+        mean = asked.target_mean
+        if not is_chosen(asked, "target_mean") and pooling_of(old) != "last":  # such a head exports with no bias
+            mean = float(f"{exact.mean():.6g}")
+        std = asked.target_std
+        if not is_chosen(asked, "target_std"):
+            std = float(f"{np.sqrt(np.mean((exact - mean) ** 2)):.6g}") or 1.0
+        if stored is not None:  # a run keeps the scale that it began with
+            mean, std = (stored["identity"].get(f"model.{name}", getattr(Config, name)) for name in SCALE)
+
+        def rescaled(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
+            return with_target_scale(read(dtype, mesh, int8), old, mean, std)[0]
+
+        config = old.replace(target_mean=mean, target_std=std)
+        return dataclasses.replace(initial, config=config, read=rescaled if is_trained else read)
+
+    def _balanced(self, gold: np.ndarray, config: Config) -> Float[np.ndarray, " C"]:
+        """As in scikit-learn: rows / (classes x the class's rows), so that the mean weight is 1."""
+        if self.kind != "classes":
+            raise UserError("class_weights needs one class for each text, and these labels are lists or numbers.")
+        counts = np.bincount(gold, minlength=len(config.labels))
+        return (len(gold) / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
 
     def _choose_labels(self, records: Sequence[Labelled], initial: InitialModel) -> Labels:
         """Those that the user named, or else the model's if they suit the data, or else the data's."""
@@ -71,10 +140,11 @@ class Classify(HeadTask):
 
     def losses(self, logits: Float[Array, "B C"], batch: Any, config: Config) -> Float[Array, " B"]:
         if config.head == "classifier":
-            return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
+            return losses if self.class_weights is None else losses * jnp.asarray(self.class_weights)[batch["labels"]]
         if config.head == "multilabel":
             return optax.sigmoid_binary_cross_entropy(logits, batch["labels"]).mean(-1)
-        return (logits[:, 0] - batch["labels"]) ** 2
+        return ((logits[:, 0] - batch["labels"]) / config.target_std) ** 2
 
     def judge(self, predictions: dict[int, Any]) -> dict[str, float]:
         return judge_labels(self.kind, np.stack(list(predictions.values())), self.gold[list(predictions)])

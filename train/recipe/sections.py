@@ -40,7 +40,8 @@ SECTIONS: dict[str, type] = {"model": Config, "optimizer": Optimizer, "mesh": Me
 # A fine-tune takes these fields of its Config from the recipe. Its window is the recipe's max_len.
 TUNABLE = ("dropout", "attention_dropout", "mlp_dropout", "head_dropout", *EXECUTION)
 NEW_WEIGHTS = ("init_std", "residual_init")
-SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, "max_len", "balance_weight"))
+FREE = ("max_len", "balance_weight", "target_mean", "target_std")  # a fine-tune may differ from its model in these
+SHAPE = tuple(name for name in settings_of(Config) if name not in (*TUNABLE, *NEW_WEIGHTS, *FREE))
 
 
 def is_chosen(model: Config, name: str) -> bool:

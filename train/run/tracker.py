@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from train.run.metrics import Row
+from transformer.caches import cache_folder
 from transformer.errors import UserError
-from transformer.runtime import cache_folder
 
 LAST_WAIT = 60.0  # seconds that a finished run waits for its tracker
 

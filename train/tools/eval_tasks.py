@@ -16,6 +16,7 @@ from train.data.tasks.columns import NoFieldError
 from train.data.tasks.judging import KINDS, judge_answers, judge_labels, judge_tags
 from train.data.tasks.labelled import Labelled, read_labelled
 from train.data.tasks.labels import Labels, encode_labels
+from train.data.tasks.measures import by_class
 from train.data.tasks.questions import Question, read_questions
 from train.data.tasks.tagged import encode_tags, read_tagged
 from train.recipe.of_run import recipe_of_run
@@ -126,9 +127,15 @@ def _texts(predictor: Predictor, files: TaskFiles) -> dict[str, Any]:
     gold = encode_labels(examples, Labels(kind, config.labels))
     rows, cut = text_rows(predictor, examples)
     logits = np.stack(predictor.logits(rows))
-    counts = {"texts": len(rows), "cut": cut}
+    counts: dict[str, Any] = {"texts": len(rows), "cut": cut}
+    if kind == "several":
+        counts["classes"] = by_class(config.labels, logits > 0, gold > 0)
     if kind == "classes":
-        counts = {"correct": int(np.sum(logits.argmax(-1) == gold)), **counts}
+        predicted, numbers = logits.argmax(-1), np.arange(len(config.labels))
+        confusion = np.zeros((len(numbers),) * 2, int)
+        np.add.at(confusion, (gold, predicted), 1)
+        counts = {"correct": int(confusion.trace()), **counts, "confusion": confusion.tolist()}
+        counts["classes"] = by_class(config.labels, predicted[:, None] == numbers, gold[:, None] == numbers)
     return judge_labels(kind, logits, gold) | counts
 
 

@@ -187,7 +187,7 @@ def make_plan(
     if merge is not None and merge > needed:
         needed, fits = merge, fits and (limit is None or merge <= limit)
     if hlo and text:
-        files.write_text(hlo, text)
+        files.write_new_text(hlo, text)
     elif hlo:
         warnings.warn(f"The step does not fit, so there is no program to write to {hlo}.", stacklevel=2)
     spec, parts = flatten(model_spec(config)), Counter[str]()

@@ -16,6 +16,7 @@ def check_plot(path: Path) -> None:
         raise UserError("--plot needs the plot extra: pip install matplotlib.")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise UserError(f"--plot takes a .png, .svg or .pdf file in a folder that exists, got {path}.")
+    files.require_new(path)
 
 
 @contextlib.contextmanager
@@ -28,5 +29,5 @@ def figure(path: Path, columns: int, size: tuple[float, float], rows: int = 1, f
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
         canvas = Figure(figsize=size, layout="constrained")
         yield canvas.subplots(rows, columns, squeeze=False).ravel()
-        with files.claim(path), files.replacing(path) as file:
+        with files.new_file(path) as file:
             canvas.savefig(file, format=path.suffix[1:].lower(), dpi=130)

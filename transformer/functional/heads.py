@@ -61,7 +61,8 @@ def task_head(
         x = jax.nn.relu(linear(head["transform"], x))
     elif config.head_layer == "norm":
         x = norm(head["norm"], ACTIVATIONS[config.activation](linear(head["transform"], x)), config)
-    return linear(head["out"], drop(x).astype(jnp.float32))
+    logits = linear(head["out"], drop(x).astype(jnp.float32))
+    return logits * config.target_std + config.target_mean if config.head == "regression" else logits
 
 
 HEADS: dict[str, Head] = {"linear": token_head, "biased": biased_head, "mlm": masked_token_head}

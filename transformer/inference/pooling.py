@@ -54,6 +54,15 @@ def pool_hidden(
     return vectors
 
 
+def with_prompt(details: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """As in sentence-transformers, "query" and "document" always exist, and are empty unless the model defines them."""
+    pooling = details.get("pooling", PLAIN_MEAN)
+    known = dict.fromkeys([*pooling.get("prompts", {}), "query", "document"])
+    if name not in known:
+        raise UserError(f"This model has no prompt named {name!r}. It has: {', '.join(known)}.")
+    return {**details, "pooling": pooling | {"default_prompt_name": name}}
+
+
 def embed_texts(
     texts: Sequence[str],
     tokenizer: Tokenizer,

@@ -32,7 +32,7 @@ from transformer.inspecting.recording import Recording
 from transformer.kernels.tables import look_up
 from transformer.parts import Params
 from transformer.plan import encoder_of
-from transformer.storage.files import write_text
+from transformer.storage.files import write_new_text
 from transformer.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 256
@@ -53,7 +53,7 @@ class Trace(Recording):
         return page.render(self, *self._view(layer, head, token))
 
     def save_html(self, path: str | os.PathLike[str], **view: Any) -> None:
-        write_text(Path(path), self.html(**view))
+        write_new_text(Path(path), self.html(**view))
 
     def _view(self, layer: int, head: int, token: int | None) -> tuple[int, int, int]:
         depth, length, heads, _ = self.activations["q"].shape

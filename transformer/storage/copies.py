@@ -8,7 +8,7 @@ from typing import Any
 
 import filelock
 
-from transformer.runtime import cache_folder
+from transformer.caches import cache_folder, trim_cache
 from transformer.storage import files, transfer
 from transformer.storage.bucket import in_bucket
 
@@ -32,6 +32,7 @@ def local_copy(folder: Any, is_wanted: Callable[[str], bool]) -> Path:
             shutil.rmtree(home, ignore_errors=True)
             with files.new_folder(copy) as scratch:
                 transfer.download(folder, scratch, objects)
+        trim_cache("buckets", home)
     return copy
 
 

@@ -252,19 +252,27 @@ def _tidy(action: Callable[..., Any], *args: Any) -> None:
         action(*args)
 
 
+def require_new(path: Path) -> None:
+    """No output ever replaces a file. A command checks this before its work too."""
+    if path.exists():
+        raise UserError(f"{path} already exists. Choose a new name; nothing was overwritten.")
+
+
+def write_new_text(path: Path, text: str) -> None:
+    with new_file(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """Claim `path`, which must not exist. It appears once the block has written it."""
-    refusal = UserError(f"{path} already exists. Choose a new name; nothing was overwritten.")
     if path.is_dir():
-        raise refusal
+        require_new(path)
     with claim(path):
-        if path.exists():
-            raise refusal
+        require_new(path)
         with replacing(path.resolve()) as file:
             yield file
-            if path.exists():  # made meanwhile by another program
-                raise refusal
+            require_new(path)  # another program may have made it meanwhile
 
 
 @contextlib.contextmanager

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+import numpy as np
+import safetensors.numpy
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from transformer.config import Config, from_record, to_record
@@ -26,6 +28,8 @@ from transformer.weights.spec import model_spec
 # A model's Config, tokenizer and details, and what reads its weights.
 Opened = tuple[Config, Tokenizer | None, dict[str, Any], Reader]
 EXTRA = "extra_weights"  # a checkpoint's tree of what trained beside the model, and the manifest's key for its shapes
+TRAINED = "trained"  # in the details of a model that comes from one of our runs
+EXTRA_FILE = f"{EXTRA}.safetensors"
 
 
 class VanishedError(UserError):
@@ -83,7 +87,7 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
                 return _read_merged(base, spec, adapters, scale, dtype, mesh)
             return checkpoint.restore(base, {"params": targets(spec, dtype, mesh)})["params"]
 
-    return config, tokenizer, manifest["details"], read
+    return config, tokenizer, manifest["details"] | ({TRAINED: True} if "step" in manifest else {}), read
 
 
 def _each_merged(
@@ -150,17 +154,30 @@ def read_adapters(path: Path, step: int | str, parts: Parts) -> Adapters:
 
 
 def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params:
+    """Those of a run, a checkpoint or an export. Empty if it has none."""
     if not is_stored(path):
-        raise UserError(f"{path} is neither a run folder nor a checkpoint.")
+        if not (path / EXTRA_FILE).is_file():
+            return {}
+        extra = unflatten(safetensors.numpy.load((path / EXTRA_FILE).read_bytes()))
+        return jax.device_put(extra, None if mesh is None else NamedSharding(mesh, PartitionSpec()))
     with _reading(_find(path, step)) as folder:
         shapes = checkpoint.verify(folder, skip="state").get(EXTRA)
         if shapes is None:
-            raise UserError(f"{path} holds no extra weights. Only a run of fit(..., extra_weights=) has them.")
+            return {}
         spec = unflatten({name: Weight(tuple(shape)) for name, shape in shapes.items()})
         return checkpoint.restore(folder, {EXTRA: targets(spec, "float32", mesh)})[EXTRA]
 
 
-def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any) -> None:
+def write_extra_file(folder: Path, extra: Params | None) -> None:
+    """Beside a format that has no place for them."""
+    if extra:
+        arrays = {name: np.asarray(weight, order="C") for name, weight in flatten(extra).items()}
+        (folder / EXTRA_FILE).write_bytes(safetensors.numpy.save(arrays))
+
+
+def save_stored(
+    path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: Any, extra: Params | None = None
+) -> None:
     trees, record = {"params": jax.tree.map(jnp.asarray, params)}, {"config": to_record(config), "details": details}
     record["dtype"] = dtype_of(params)
     if has_int8(params):
@@ -168,4 +185,6 @@ def save_stored(path: Path, params: Params, config: Config, tokenizer: Tokenizer
     if (parted := lora.detach(trees["params"], config)) is not None:
         trees["params"], trees["lora"], rank = parted
         record["lora"] = {"rank": rank, "scale": 1.0}
+    if extra:
+        trees[EXTRA], record[EXTRA] = extra, {name: list(weight.shape) for name, weight in flatten(extra).items()}
     checkpoint.save(path, trees, record, tokenizer)

@@ -1,6 +1,8 @@
 """What a task model reads: texts, pairs, words and questions as rows of tokens. Training and prediction share it."""
 
+import functools
 import itertools
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -169,7 +171,7 @@ class TaskEncoder:
 
     def _with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         check_texts(self.tokenizer, texts)
-        return _encode(self.tokenizer.backend, texts)
+        return _encode(_with_true_offsets(self.tokenizer), texts)
 
     def _room(self, template: Template, least: int) -> int:
         if self.limit - template.added < least:
@@ -198,6 +200,19 @@ def notice_cut(cut: Sequence[int], total: int, limit: int, noun: str = "text") -
     if cut:
         message = f"{len(cut)} of {total} {noun}s were cut to fit {limit} tokens; the first is {noun} {cut[0] + 1}."
         warnings.warn(message, stacklevel=4)
+
+
+@functools.lru_cache(2)
+def _with_true_offsets(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    """A post-processor trims a token's leading space from its offsets, even one that was added and is not in the text."""
+    definition = json.loads(tokenizer.definition)
+    if '"add_prefix_space": true' not in json.dumps(definition["pre_tokenizer"]):
+        return tokenizer.backend
+    backend = tokenizers.Tokenizer.from_str(json.dumps(definition | {"post_processor": None}))
+    backend.encode_special_tokens = tokenizer.backend.encode_special_tokens
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[tokenizers.Encoding]:

@@ -224,7 +224,9 @@ class Tokenizer:
         is_known = bool(ids) if self._unknown_id is None else self._unknown_id not in ids
         if is_known:
             return False
-        normalizer = self.backend.normalizer
+        normalizer, splitter = self.backend.normalizer, self.backend.pre_tokenizer
+        if character.isspace() and splitter is not None and not splitter.pre_tokenize_str(character):
+            return False  # it only separates words
         return normalizer is None or bool(normalizer.normalize_str(character).strip())
 
     @functools.cached_property

@@ -120,8 +120,8 @@ def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     assert (
         "Layer 1, head 2" in cli("trace", saved, "a cat", "--layer", -1, "--head", 2, "--html", tmp_path / "t.html").out
     )
-    assert "not a page" in cli("trace", saved, "a", "--html", data, status=2).err and data.read_text()[:4] == "text"
-    assert "no/t.html cannot be written" in cli("trace", saved, "a", "--html", tmp_path / "no/t.html", status=2).err
+    assert "already exists" in cli("trace", saved, "a", "--html", data, status=2).err and data.read_text()[:4] == "text"
+    assert "already exists" in cli("trace", saved, "a", "--html", tmp_path / "t.html", status=2).err
     assert "no head 9" in cli("trace", saved, "a cat", "--head", 9, status=2).err
 
 
@@ -198,6 +198,7 @@ def test_bench_runs_the_real_code_paths(cli, saved, tmp_path, monkeypatch):
         (["train", "--rounds", 2], "share_of_limit"),
         (["decode", tmp_path / "model", "--batch-size", 2, "--rounds", 2], "share_of_limit"),
     ]:
+        (tmp_path / "plot.svg").unlink(missing_ok=True)
         report = json.loads(cli("bench", *words, "--json", "--plot", tmp_path / "plot.svg").out)
         assert report["versions"]["jax"] == jax.__version__ and all(field in row for row in report["results"])
 

@@ -108,7 +108,7 @@ def test_mistakes_are_named(models, cli, tmp_path, command, model, flags, messag
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("objective", "metric", "then"), [("classify", "accuracy", "predict"), ("contrastive", "mrr", "embed")]
+    ("objective", "metric", "then"), [("classify", "f1", "predict"), ("contrastive", "mrr", "embed")]
 )
 def test_training_ends_with_its_metric_and_the_next_command(cli, tmp_path, objective, metric, then):
     base = make_folder(tmp_path / "base", "gpt2", "gpt2")

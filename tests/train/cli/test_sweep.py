@@ -3,7 +3,9 @@
 import json
 import signal
 import subprocess
+import threading
 
+import psutil
 import pytest
 from helpers import FLAGS, command, metrics
 
@@ -58,3 +60,17 @@ def test_the_legend_stands_outside_and_tells_groups_apart(tmp_path, monkeypatch)
     assert not any(legend.get_window_extent().overlaps(panel.get_tightbbox()) for panel in figure.axes)
     assert len({text.get_text() for text in legend.texts}) == 12
     assert len({(line.get_color(), line.get_linestyle()) for line in legend.legend_handles}) == 12
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_ends_its_trainer(corpus, tmp_path):
+    words = command("sweep", "--data", corpus, *FLAGS, "--steps", 10**6, "--vary", "seed", 0, "--out", tmp_path)
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as sweep:
+        next(line for line in sweep.stderr if "Compiling" in line)
+        (trainer,) = psutil.Process(sweep.pid).children()
+        sweep.kill()
+        watchdog = threading.Timer(120, trainer.kill)
+        watchdog.start()
+        sweep.stderr.read()  # it ends with the last process that can write to it
+        assert not watchdog.finished.is_set() and watchdog.is_alive()
+        watchdog.cancel()

@@ -17,7 +17,7 @@ from train.objectives.tag import later_tags
 from train.start.model import open_initial_model
 from train.trainer import Trainer
 
-BEST_BY = {"classify": "accuracy", "tag": "f1", "span": "f1", "contrastive": "mrr"}
+BEST_BY = {"classify": "f1", "tag": "f1", "span": "f1", "contrastive": "mrr"}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def relabelled(label, count=30):
 @pytest.mark.parametrize(
     ("label", "head", "names", "best_by"),
     [
-        (lambda n: n % 2, "classifier", ("0", "1"), "accuracy"),
+        (lambda n: n % 2, "classifier", ("0", "1"), "f1"),
         (lambda n: ["b", "a"][: n % 3], "multilabel", ("a", "b"), "f1"),
         (lambda n: n / 7, "regression", ("score",), "spearman"),
     ],
@@ -148,6 +148,61 @@ def test_vectors_are_judged_by_the_rank_of_the_match():
     loss = np.mean(np.logaddexp.reduce(20 * cosines, axis=1) - 20 * cosines.diagonal())
     found = judge_vectors(vectors, np.arange(36).reshape(12, 3), np.ones(12, bool), None, 12)
     assert found == pytest.approx({"loss": loss, "accuracy": np.mean(ranks == 1), "mrr": np.mean(1 / ranks)})
+
+
+def predictions(initial, texts=("the cat", "a dog")):
+    model = tj.Model(initial.read("float32", None), initial.config, initial.tokenizer, details=initial.details)
+    return model, [label.score for label in model.classify(list(texts))]
+
+
+def test_prices_are_standardised_and_stay_prices_in_an_export_and_a_second_run(recipe_for, tmp_path):
+    _, _, initial = opened(recipe_for("classify", relabelled(lambda n: 50_000.5 + n % 2 * 350_000), val_fraction=0))
+    assert (initial.config.target_mean, initial.config.target_std) == pytest.approx((225_000, 175_000), abs=1)
+    model, prices = predictions(initial)
+    assert all(50_000 < price < 400_000 for price in prices)
+    model.save(tmp_path / "hf", format="hf")
+    _, _, again = opened(recipe_for("classify", relabelled(lambda n: n / 7), init=tmp_path / "hf"))
+    assert again.config.target_std < 2
+    close(predictions(again)[1], prices)
+
+
+@pytest.mark.slow
+def test_a_regression_on_prices_predicts_prices(recipe_for, tmp_path, cli):
+    names = sorted({record["label"] for record in labelled(96)})
+    records = [each | {"label": 50_000.5 + 175_000 * names.index(each["label"])} for each in labelled(96)]
+    settings = dict(steps=80, batch_size=16, optimizer={"learning_rate": 1e-2}, out=tmp_path / "run")
+    run = fit(recipe_for("classify", records[::2], records[1::2], **settings))
+    found = [label.score for label in run.model.classify([each["text"] for each in records[1::2]])]
+    errors = np.subtract(found, [each["label"] for each in records[1::2]])
+    scores = json.loads(cli("eval", run.out, "--data", tmp_path / "b.jsonl", "--json").out)
+    close([scores["mae"], scores["rmse"]], [abs(errors).mean(), np.sqrt((errors**2).mean())], 1e-3)
+    assert scores["mae"] < 30_000
+
+
+def test_balanced_weights_give_each_class_the_same_share_of_the_loss(recipe_for):
+    records = relabelled(lambda n: "abc"[(n >= 90) + (n >= 98)], 100)
+    objective, _, initial = opened(recipe_for("classify", records, val_fraction=0, class_weights="balanced"))
+    batch = {"labels": objective.gold}
+    by_row = objective.losses(np.zeros((100, 3), np.float32), batch, initial.config)
+    close(np.bincount(objective.gold, by_row), [100 / 3 * np.log(3)] * 3)
+
+
+def test_the_best_metric_may_be_chosen_among_those_that_the_labels_have(recipe_for):
+    assert opened(recipe_for("classify", labelled(30), best_metric="accuracy"))[0].best_by == "accuracy"
+    with pytest.raises(tj.UserError, match="no pearson.*f1, accuracy, loss"):
+        opened(recipe_for("classify", labelled(30), best_metric="pearson"))
+
+
+def test_eval_shows_each_class_and_the_confusion_matrix(recipe_for, tmp_path, cli):
+    records = relabelled(lambda n: "abc"[(n >= 90) + (n >= 98)], 100)
+    model, _ = predictions(opened(recipe_for("classify", records))[2])
+    model.params["head"]["out"]["bias"] = np.float32([9, 0, 0])
+    model.save(tmp_path / "lazy")
+    scores = json.loads(cli("eval", tmp_path / "lazy", "--data", tmp_path / "a.jsonl", "--json").out)
+    assert scores["confusion"] == [[90, 0, 0], [8, 0, 0], [2, 0, 0]]
+    assert scores["classes"]["a"] == pytest.approx({"precision": 0.9, "recall": 1, "f1": 18 / 19, "count": 90})
+    assert scores["classes"]["c"] == {"precision": 0, "recall": 0, "f1": 0, "count": 2}
+    assert "Confusion matrix" in cli("eval", tmp_path / "lazy", "--data", tmp_path / "a.jsonl").out
 
 
 def stop(row):

@@ -56,3 +56,10 @@ def test_an_encoder_decoder_with_our_defaults_comes_back_from_an_export(tmp_path
     model.save(tmp_path, format="hf")
     back = tj.load(tmp_path)
     assert same_bits(back.params, model.params) and (back.config.encoder_layers, back.config.start_token) == (3, 256)
+
+
+@pytest.mark.parametrize(("declared", "context"), [(32, 128), (200, 200)])
+def test_yarn_stretches_the_context_that_a_model_card_leaves_as_it_was(declared, context):
+    yarn = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
+    _, config = read_config(dict(model_type="qwen3", max_position_embeddings=declared, rope_scaling=yarn))
+    assert config.max_len == context

@@ -8,7 +8,7 @@ import warnings
 import huggingface_hub
 import pytest
 from folders import FITS, edit_json, make_folder, read_json
-from helpers import byte_model, same_bits
+from helpers import byte_model, close, same_bits
 
 import transformer as tj
 from transformer.convert.hf import weights
@@ -197,3 +197,15 @@ def test_the_next_export_clears_what_a_killed_one_left(folder, cli, tmp_path):
     assert list(tmp_path.glob(".*partial/config.json"))
     cli("export", folder, "--out", tmp_path / "out")
     assert sorted(os.listdir(tmp_path)) == ["hf", "out"]
+
+
+def test_a_sentence_model_needs_no_lm_head_and_takes_a_prompt_by_name(tmp_path):
+    shape = dict(norm="rms", positions="rotary", gated=True, activation="silu", bias=False, qk_norm=True)
+    model = byte_model(**shape, head="none", tie_embeddings=False)
+    model.details["pooling"] = {"mode": "last", "normalize": True, "prompts": {"query": "Find: "}}
+    model.save(tmp_path / "model", format="hf")
+    edit_json(tmp_path / "model/config.json", architectures=["Qwen3ForCausalLM"], tie_word_embeddings=False)
+    loaded = tj.load(tmp_path / "model")
+    close(loaded.embed("cats", prompt_name="query"), model.embed("Find: cats"))
+    with pytest.raises(tj.UserError, match="no prompt named 'passage'. It has: query, document"):
+        loaded.embed("cats", prompt_name="passage")

@@ -99,6 +99,7 @@ OURS = dict(max_length=142, min_length=56, first_tokens=[0])
         ({}, {}, dict(temperature=0)),
         (BART, {}, dict(OURS, beams=4, length_penalty=2.0, temperature=0)),
         (BART, dict(beams=1, top_p=0.5), OURS),
+        (BART, dict(top_p=0.5), OURS),
         (dict(max_length=9, min_length=5), dict(max_new_tokens=3, min_new_tokens=0), dict(temperature=0)),
         (dict(do_sample=True, temperature=0.7), {}, dict(temperature=0.7, top_k=50)),
         (dict(do_sample=True, temperature=0.7), dict(temperature=1.0), dict(top_k=50)),
@@ -109,13 +110,24 @@ def test_a_callers_settings_replace_a_folders(declared, given, expected):
     assert with_folder_settings(Options(**given), {"generation": declared}, PAIRS.config).given() == expected | given
 
 
+@pytest.mark.parametrize(
+    ("base", "details", "temperature"),
+    [(MODEL, {"family": "gpt2"}, 0), (MODEL, {"family": "gpt2", "trained": True}, 1), (MODEL, {}, 1), (PAIRS, {}, 0)],
+    ids=["imported", "fine-tuned here", "ours", "an encoder-decoder"],
+)
+def test_only_our_own_language_models_sample_unasked(base, details, temperature):
+    model = tj.Model(base.params, base.config, base.tokenizer, details=details)
+    assert model._decoder().options.temperature == temperature
+    assert model._decoder(folder_settings=False).options.temperature == 1
+
+
 def test_notices_name_only_what_is_left_out():
     model = tj.Model(PAIRS.params, PAIRS.config, PAIRS.tokenizer, details={"generation": dict(num_beams=4)})
     with pytest.warns(UserWarning, match="num_beams=4, which is not applied here. Pass folder_settings=True"):
-        model.stream("a")
+        model.stream("a", folder_settings=False)
     with warnings.catch_warnings(action="error"):
         model.stream("a", beams=2)
-        model.stream("a", folder_settings=True)
+        model.stream("a")
     model.details["generation"]["bad_words_ids"] = [[1]]
     with pytest.warns(UserWarning, match="sets bad_words_ids"):
         model.stream("a", folder_settings=True)

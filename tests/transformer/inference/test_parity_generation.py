@@ -49,7 +49,7 @@ def test_a_folders_settings_give_transformers_tokens(changes, tmp_path):
         for prompt in PROMPTS:
             ids = theirs.generate(torch.tensor([[*prompt.encode()]]), **settings)[0].tolist()
             expected.append(ids[1 if changes else len(prompt) :])
-        assert [reply.tokens for reply in model.generate(PROMPTS, folder_settings=True)] == expected, settings
+        assert [reply.tokens for reply in model.generate(PROMPTS)] == expected, settings
         found.append(str(expected))
     assert len(set(found)) > len(SETTINGS) // 2  # the settings matter to this model
 

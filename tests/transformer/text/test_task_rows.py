@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_tokenizers import BYTE_LEVEL, SORTS, WORDPIECE, WORDS, library
 
 import transformer as tj
+from transformer.inference.spans import best_answer
 from transformer.text.tasks import TaskEncoder
 
 CONFIG = tj.Config(causal=False, num_token_types=2, head="classifier", labels=("a", "b"))
@@ -58,3 +60,18 @@ def test_windows_overlap_and_locate_only_whole_answers():
     assert [window.locate(10, 18) for window in windows] == [(5, 6), None]  # "is green"
     assert [window.locate(13, 18) for window in windows] == [(6, 6), (3, 3)]
     assert [window.locate(21, 30) for window in windows] == [None, (5, 6)]
+
+
+def test_a_space_that_the_tokenizer_adds_takes_no_letter_from_an_answer():
+    """RobBERT's pre-tokenizer drops the text's spaces, and adds one before every word."""
+    split = tokenizers.pre_tokenizers
+    vocabulary = {token: number for number, token in enumerate(["<s>", "</s>", "ĠP", *split.ByteLevel.alphabet()])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("Ġ", "P")]))
+    backend.pre_tokenizer = split.Sequence([split.Whitespace(), split.ByteLevel(), split.Punctuation()])
+    backend.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 1), ("<s>", 0), add_prefix_space=False)
+    encoder = TaskEncoder(tj.Tokenizer(backend.to_str()), tj.Config(vocab_size=300, causal=False, head="span"), {})
+    for context in ("Paris", "in Paris"):
+        ((window,),), _ = encoder.questions(["a b"], [context])
+        logits = np.zeros((len(window.row.tokens), 2))
+        logits[window.row.tokens.tolist().index(2), 0] = logits[-2, 1] = 1
+        assert best_answer(context, [window], [logits]).text == "Paris"

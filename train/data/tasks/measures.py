@@ -1,4 +1,4 @@
-"""How good predictions are. Each measure is a fraction, or a correlation, and higher is better."""
+"""How good predictions are. Each measure is a fraction, a correlation, or an error in the labels' unit."""
 
 import re
 import string
@@ -53,12 +53,27 @@ def spearman(first: ArrayLike, second: ArrayLike) -> float:
 def label_scores(kind: str, logits: np.ndarray, gold: np.ndarray) -> dict[str, float]:
     """The measures of a classifier's logits [N, labels], against what `encode_labels` gives."""
     if kind == "number":
-        return {"pearson": pearson(logits[:, 0], gold), "spearman": spearman(logits[:, 0], gold)}
+        errors = logits[:, 0].astype(np.float64) - gold
+        scores = {"mae": float(abs(errors).mean()), "rmse": float(np.sqrt(np.mean(errors**2)))}
+        return scores | {"pearson": pearson(logits[:, 0], gold), "spearman": spearman(logits[:, 0], gold)}
     if kind == "several":
         all_right = np.all((logits > 0) == (gold > 0), axis=-1)
         return {"accuracy": float(all_right.mean()), "f1": multi_label_f1(logits > 0, gold > 0)}
     predicted = logits.argmax(-1)
     return {"accuracy": accuracy(predicted, gold), "f1": macro_f1(predicted, gold)}
+
+
+def by_class(names: Sequence[str], predicted: np.ndarray, gold: np.ndarray) -> dict[str, dict[str, float]]:
+    """Each class's measures, from flags [N, classes]."""
+    scores = {}
+    for name, ours, theirs in zip(names, predicted.T, gold.T, strict=True):
+        right, guessed, count = int(np.sum(ours & theirs)), int(ours.sum()), int(theirs.sum())
+        scores[name] = _precision_recall_f1(right, guessed, count) | {"count": count}
+    return scores
+
+
+def _precision_recall_f1(right: int, guessed: int, wanted: int) -> dict[str, float]:
+    return {"precision": right / max(1, guessed), "recall": right / max(1, wanted), "f1": _f1(right, guessed, wanted)}
 
 
 def _split_tag(tag: str) -> tuple[str, str]:
@@ -97,7 +112,7 @@ def entity_scores(predicted: Sequence[Sequence[str]], gold: Sequence[Sequence[st
     right = guessed = wanted = 0
     for ours, theirs in zip(map(entities, predicted), map(entities, gold), strict=True):
         right, guessed, wanted = right + len(ours & theirs), guessed + len(ours), wanted + len(theirs)
-    return {"precision": right / max(1, guessed), "recall": right / max(1, wanted), "f1": _f1(right, guessed, wanted)}
+    return _precision_recall_f1(right, guessed, wanted)
 
 
 def _answer_words(text: str) -> list[str]:

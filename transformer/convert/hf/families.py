@@ -8,7 +8,7 @@ from transformer.config import CODE, Config, idle_fields, pooling_of, to_record
 from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma, mixtures
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
-from transformer.convert.hf.rotary import BY_LAYER
+from transformer.convert.hf.rotary import BY_LAYER, with_yarn_context
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import for_task, read_head_pooling, task_of, write_head_pooling
 from transformer.convert.hf.windows import layer_windows, shortest_pattern, simplest_window
@@ -80,7 +80,7 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
     fields["activation"] = read_activation(fields["activation"])
     if "head_pooling" in fields:
         fields["head_pooling"] = read_head_pooling(fields["head_pooling"])
-    return family, Config(**fields)
+    return family, with_yarn_context(Config(**fields))
 
 
 def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,6 +93,7 @@ def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any
 
 def _explicit(config: Config) -> dict[str, Any]:
     """A Config's fields, with each "same as that one" spelled out."""
+    config = with_yarn_context(config)
     record = to_record(config) | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "d_ff": config.ff_size}
     deepest = config.replace(num_layers=max(config.num_layers, config.encoder_layers))
     record["window"] = simplest_window(layer_windows(deepest), config.max_len)
@@ -110,7 +111,11 @@ def _explicit(config: Config) -> dict[str, Any]:
 def _write(family: Family, config: Config) -> dict[str, Any]:
     if config.has_task_head:
         family = for_task(family, task_of(config.head))
-    fields = _explicit(config) | {"activation": write_activation(config), "head_pooling": write_head_pooling(config)}
+    fields = _explicit(config) | {
+        "max_len": config.max_len,
+        "activation": write_activation(config),
+        "head_pooling": write_head_pooling(config),
+    }
     bare, with_head, *_ = family.architectures
     settings = {"model_type": family.model_type, "architectures": [with_head if config.has_head else bare]}
     return settings | {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)

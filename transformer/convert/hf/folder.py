@@ -18,7 +18,7 @@ from transformer.config import Config, pooling_of
 from transformer.convert.hf import hub
 from transformer.convert.hf.families import other_settings, read_config, write_config
 from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
-from transformer.convert.hf.sentence import SENTENCE_FILES, read_cross_encoder, read_pooling, write_pooling
+from transformer.convert.hf.sentence import MODULES, SENTENCE_FILES, read_cross_encoder, read_pooling, write_pooling
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import is_reranker, number_keys
 from transformer.convert.hf.tokenizer_files import (
@@ -32,10 +32,11 @@ from transformer.convert.hf.weights import INDEX, SINGLE, Tensors, shard_names, 
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage.files import new_folder, read_json, write_json
-from transformer.storage.stored import Opened
+from transformer.storage.stored import Opened, write_extra_file
 from transformer.text.tasks import padding_id
 from transformer.text.tokenizer import Tokenizer
 from transformer.weights.int8 import has_int8
+from transformer.weights.target_scale import with_target_scale
 from transformer.weights.typed import as_arrays
 
 ADAPTER = "adapter_config.json"
@@ -78,7 +79,8 @@ def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) ->
     """The model that `settings` describes, with these weights and the folder's other files."""
     family, config = read_config(settings)
     config = tensors.settle_bias(config)
-    declares_head = settings.get("architectures") == [family.architectures[1]]
+    # A sentence model may keep the config.json of the language model that it came from.
+    declares_head = settings.get("architectures") == [family.architectures[1]] and not (folder / MODULES).exists()
     if not declares_head or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
@@ -155,7 +157,15 @@ def _with_padding(tokenizer: Tokenizer, details: Mapping[str, Any]) -> Tokenizer
     return Tokenizer(tokenizer.definition, tokenizer.settings | {"pad_token": name})
 
 
-def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | None, details: dict[str, Any]) -> None:
+def save_hf(
+    path: Path,
+    params: Params,
+    config: Config,
+    tokenizer: Tokenizer | None,
+    details: dict[str, Any],
+    extra: Params | None = None,
+) -> None:
+    params, config = with_target_scale(params, config, 0.0, 1.0)
     settings = write_config(config, details.get("family"))
     if has_int8(params):
         warnings.warn(
@@ -177,6 +187,7 @@ def save_hf(path: Path, params: Params, config: Config, tokenizer: Tokenizer | N
         warnings.warn(message, stacklevel=3)
     with new_folder(path) as folder:
         write_json(folder / "config.json", settings | {"dtype": str(params["embed"]["tokens"].dtype)})
+        write_extra_file(folder, extra)
         if "pooling" in details:
             write_pooling(folder, details["pooling"], config.d_model)
         if tokenizer is not None:

@@ -1,4 +1,4 @@
-"""A folder's generation settings. Its end tokens always apply, and the rest on request. An export keeps them all."""
+"""A folder's generation settings. Its end tokens always apply, and the rest by default. An export keeps them all."""
 
 import warnings
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from transformer.convert.hf.keys import checked
 from transformer.errors import UserError
 from transformer.inference.options import SEARCH, Options
 from transformer.storage.files import read_json
+from transformer.storage.stored import TRAINED
 
 GENERATION = "generation_config.json"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -51,9 +52,18 @@ def end_ids(value: Any, source: Path | str) -> list[int]:
     return [checked(end, int, "eos_token_id", source) for end in ends]
 
 
+def follows_folder(details: Mapping[str, Any], config: Config) -> bool:
+    """Whether a model generates as transformers would, unless told otherwise. Our own language models sample."""
+    return config.encoder_layers > 0 or (_is_imported(details) and not details.get(TRAINED))
+
+
+def _is_imported(details: Mapping[str, Any]) -> bool:
+    return "family" in details or "generation" in details
+
+
 def with_folder_settings(options: Options, details: Mapping[str, Any], config: Config) -> Options:
     """`options`, and for what they leave open, the settings with which transformers would generate."""
-    if "family" not in details and "generation" not in details:
+    if not _is_imported(details) and not config.encoder_layers:
         raise UserError(f"This model did not come from a folder with a {GENERATION}, so it has no settings to use.")
     declared = {key: value for key, value in details.get("generation", {}).items() if value is not None}
     theirs = {name: declared[key] for key, name in OPTIONS.items() if key in declared}
@@ -63,6 +73,8 @@ def with_folder_settings(options: Options, details: Mapping[str, Any], config: C
         theirs["last_token"] = min(theirs["last_token"], default=None)
 
     given = options.given()
+    if "beams" not in given and given.keys() & SAMPLING.keys() and given.get("temperature") != 0:
+        theirs.pop("beams", None)  # a search draws nothing
     replaced = set()
     if "max_new_tokens" in given | theirs:
         replaced.add("max_length")

@@ -23,13 +23,14 @@ from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import LABEL_KEYS, number_keys, task_of
 from transformer.convert.hf.tokenizer_files import write_tokenizer_folder
 from transformer.convert.hf.weights import Row, tensor_rows
+from transformer.parts import Params
 from transformer.storage.files import new_folder, write_json
-from transformer.storage.stored import Adapters
+from transformer.storage.stored import Adapters, write_extra_file
 from transformer.trees import flatten
 from transformer.weights.spec import model_spec
 
 
-def save_adapter(path: Path, adapters: Adapters, base: str | None) -> str:
+def save_adapter(path: Path, adapters: Adapters, base: str | None, extra: Params | None = None) -> str:
     """`base` names the model that they adapt. Returns the transformers class that it must be loaded as."""
     config, details = adapters.config, adapters.details
     settings = write_config(config, details.get("family"))
@@ -73,6 +74,7 @@ def save_adapter(path: Path, adapters: Adapters, base: str | None) -> str:
         rope = {key: settings[key] for key in settings if key.startswith("rope_") or key == "max_position_embeddings"}
         warnings.warn(f"An adapter holds no rotary scaling. Its base must have the run's: {rope}.", stacklevel=2)
     with new_folder(path) as folder:
+        write_extra_file(folder, extra)
         write_json(folder / ADAPTER, record)
         _write_tensors(folder, tensors, labels)
         if adapters.tokenizer is not None:

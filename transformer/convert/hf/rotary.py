@@ -54,6 +54,14 @@ def _fields(rope: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
     return fields
 
 
+def with_yarn_context(config: Config) -> Config:
+    """Model cards have users add YaRN to config.json, and leave max_position_embeddings as it was."""
+    if config.rope_scaling != "yarn":
+        return config
+    stretched = int(config.rope_original_len * max(layer.rope_factor for layer in plan_of(config).kinds))  # type: ignore[operator]
+    return config.replace(max_len=max(config.max_len, stretched))
+
+
 def _scaling(layer: Config) -> dict[str, Any] | None:
     if layer.rope_scaling == "none":
         return None
