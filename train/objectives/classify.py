@@ -29,11 +29,12 @@ from transformer.weights.target_scale import with_target_scale
 
 HEADS = {kind: head for head, kind in KINDS.items()}
 SCALE = ("target_mean", "target_std")
+# The first of each is the default.
 METRICS = {
     "classes": ("f1", "accuracy"),
     "several": ("f1", "accuracy"),
     "number": ("spearman", "pearson"),
-}  # default first
+}
 
 
 class Classify(HeadTask):
@@ -80,9 +81,7 @@ class Classify(HeadTask):
             return chosen
         if asked != "auto" and chosen != stored.get("best_by"):
             began = stored.get("best_by") or "loss"
-            raise UserError(
-                f"This run ranks its checkpoints by {began}. Leave out best_metric, or choose another --out."
-            )
+            raise UserError(f"This run ranks its checkpoints by {began}. Leave out best_metric, or change --out.")
         return stored.get("best_by")
 
     def _standardized(

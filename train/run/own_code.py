@@ -89,7 +89,7 @@ def _updates(trainer: Trainer) -> list[float | None]:
     """The sizes of the first few updates, and of as many from the middle of the schedule."""
     optimizer, abstract = trainer.functions.optimizer, trainer.functions.abstract["weights"]
 
-    def update(state: Any, given: tuple[Array, Array, Array]) -> tuple[Any, Float[Array, ""]]:
+    def update(state: Any, given: tuple[Any, ...]) -> tuple[Any, Any]:
         salt, size, skipped = given
         state = jax.tree.map_with_path(lambda path, x: x + skipped if _is_count(path, x) else x, state)
         gradient = jax.tree.map(lambda x: size * x, _made_up(abstract, salt))
@@ -102,7 +102,7 @@ def _updates(trainer: Trainer) -> list[float | None]:
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(_made_up(abstract)))
         salts = np.arange(1, 2 * len(GRADIENT_SIZES) + 1, dtype=np.uint32)
         skips = np.where(salts == len(GRADIENT_SIZES) + 1, trainer.recipe.steps // 2, 0).astype(np.int32)
-        return jax.lax.scan(update, state, (salts, np.float32(GRADIENT_SIZES * 2), skips))[1]
+        return jax.lax.scan(update, state, (salts, np.array(GRADIENT_SIZES * 2, np.float32), skips))[1]
 
     return [finite(size) for size in np.asarray(sizes())]
 

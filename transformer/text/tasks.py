@@ -204,7 +204,7 @@ def notice_cut(cut: Sequence[int], total: int, limit: int, noun: str = "text") -
 
 @functools.lru_cache(2)
 def _with_true_offsets(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    """A post-processor trims a token's leading space from its offsets, even one that was added and is not in the text."""
+    """A post-processor trims a token's leading space from its offsets, even an added one that is not in the text."""
     definition = json.loads(tokenizer.definition)
     if '"add_prefix_space": true' not in json.dumps(definition["pre_tokenizer"]):
         return tokenizer.backend

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from transformer.config import Config
 from transformer.convert.hf.keys import checked, optional
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, shortest_pattern
@@ -58,7 +60,7 @@ def with_yarn_context(config: Config) -> Config:
     """Model cards have users add YaRN to config.json, and leave max_position_embeddings as it was."""
     if config.rope_scaling != "yarn":
         return config
-    stretched = int(config.rope_original_len * max(layer.rope_factor for layer in plan_of(config).kinds))  # type: ignore[operator]
+    stretched = int(config.rope_original_len * np.max(config.rope_factor))
     return config.replace(max_len=max(config.max_len, stretched))
 
 
