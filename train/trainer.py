@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from train.devices import cost
 from train.devices.cpu_tuning import CpuSettings, choose_cpu_settings
@@ -37,8 +38,8 @@ MAX_QUEUED = 8
 
 class Trainer:
     def __init__(self, recipe: Recipe, own: Own | None = None, folder: RunFolder | None = None) -> None:
-        """Reads the data and checks the settings. It allocates no weights, and compiles only a kernel's check."""
-        self.own = own or Own()
+        """Reads the data and checks the settings. It allocates no weights, and compiles only small checks and trials."""
+        self.own, self.cpu = own or Own(), CpuSettings()
         chip = chip_of_device(jax.local_devices()[0])
         self.initial = open_initial_model(recipe, chip, folder, self.own.given)
         self.backend = cost.training_backend(self.initial.config, self.initial.length, chip)
@@ -54,17 +55,14 @@ class Trainer:
             self._count_steps()
         self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
         longest = max(self.length, self.initial.source_length or 0)
-        self.cpu = self._cpu_settings(folder) if chip.platform == "cpu" else CpuSettings()
-        self.layout = self._make_layout(self.objective.takes_fillers(self.initial.config), self.cpu.one_device)
-        self.mesh = self.layout.mesh
+        may_fill = self.objective.takes_fillers(self.initial.config)
+        self.layout = self._make_layout(may_fill)
 
         inputs = self.data.example.keys() if isinstance(self.data.example, Mapping) else ()
         self.config, fault = with_sound_kernel(self.initial.config, longest, inputs, self.mesh)
         if fault is not None:
             self.backend = (self.config.attention, fault)
-        self.functions = StepFunctions(
-            self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu.library
-        )
+        self.functions = self._make_functions()
         state_bytes = bytes_per_device(self.functions.abstract)
         cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
         # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
@@ -73,12 +71,23 @@ class Trainer:
         )
         activations = activations * self.objective.micro_batches() // self.recipe.micro_batches  # it may split itself
         cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
+        if chip.platform == "cpu" and (measured := self._cpu_settings(folder)) != self.cpu:
+            self.cpu = measured
+            self.layout = self._make_layout(may_fill)
+            self.functions = self._make_functions()
         self.state: State = {}
         self.frozen: Params | None = None
         self.queued: collections.deque[Any] = collections.deque()
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
         self._validation_ready: Future[Any] | None = None
         self._read = self._reader(chip, is_packed="segment_ids" in inputs)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.layout.mesh
+
+    def _make_functions(self) -> StepFunctions:
+        return StepFunctions(self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu.library)
 
     def _cpu_settings(self, folder: RunFolder | None) -> CpuSettings:
         stored = folder.read()["execution"] if folder is not None and folder.exists else None
@@ -100,9 +109,11 @@ class Trainer:
             self.recipe = with_steps(self.recipe, self.data.train_rows / self.batch_size)
         idle.report_steps(self.recipe)
 
-    def _make_layout(self, may_fill: bool, one_device: bool | None = None) -> Layout:
+    def _make_layout(self, may_fill: bool) -> Layout:
         parts, config = self.objective.micro_batches(), self.initial.config
-        return make_layout(self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill, one_device)
+        return make_layout(
+            self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill, self.cpu.one_device
+        )
 
     def batch(self, step: int) -> Any:
         """The batch of step number `step`, counted from 0, on its devices."""

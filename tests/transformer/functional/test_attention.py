@@ -144,7 +144,8 @@ def test_splash_on_a_mesh():
     close(out.logits, tj.forward(params, tokens, config, segment_ids=segments).logits, 1e-4)
 
 
-def test_auto_falls_back_and_an_explicit_choice_says_why():
+def test_auto_falls_back_and_an_explicit_choice_says_why(monkeypatch):
+    monkeypatch.setattr("transformer.kernels.cudnn_calls.version", lambda: (9, 19, 0))
     config = tj.Config(dtype="bfloat16")
     cpu, gpu, tpu = Chip("cpu"), Chip("gpu", "8.0"), Chip("tpu")
     assert [choose_backend(config, Needs(chip, 1024))[0] for chip in (cpu, gpu, tpu)] == ["plain", "cudnn", "splash"]
