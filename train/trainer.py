@@ -38,7 +38,7 @@ MAX_QUEUED = 8
 
 class Trainer:
     def __init__(self, recipe: Recipe, own: Own | None = None, folder: RunFolder | None = None) -> None:
-        """Reads the data and checks the settings. It allocates no weights, and compiles only small checks and trials."""
+        """Reads the data and checks the settings. It allocates no weights, and compiles only small trials."""
         self.own, self.cpu = own or Own(), CpuSettings()
         chip = chip_of_device(jax.local_devices()[0])
         self.initial = open_initial_model(recipe, chip, folder, self.own.given)
