@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,12 +18,15 @@ from train.devices.layout import Layout, make_layout
 from train.devices.prefetch import DEPTH, Prefetch, SegmentBound
 from train.devices.probe import with_sound_kernel
 from train.objectives.choice import choose_objective
+from train.objectives.language import LanguageObjective
 from train.objectives.own import Own, OwnObjective
 from train.recipe import idle
 from train.recipe.reading import TASKS
-from train.recipe.schema import Recipe
-from train.recipe.tasks import with_steps
+from train.recipe.schema import Recipe, given_keys
+from train.recipe.tasks import filled, with_steps
+from train.start.micro_batches import choose_micro_batches
 from train.start.model import open_initial_model, read_weights
+from train.start.stored import Settled, settled_in
 from train.step import State, StepFunctions
 from transformer.devices import Chip, chip_of_device
 from transformer.kernels.cudnn_packed import can_pack, usual_segments
@@ -42,8 +46,7 @@ class Trainer:
         self.own, self.cpu = own or Own(), CpuSettings()
         chip = chip_of_device(jax.local_devices()[0])
         self.initial = open_initial_model(recipe, chip, folder, self.own.given)
-        self.backend = cost.training_backend(self.initial.config, self.initial.length, chip)
-        self.objective = choose_objective(recipe, self.initial.config)
+        self.objective = self._built_in = choose_objective(recipe, self.initial.config)
         self.recipe = recipe = self.objective.recipe
         if self.own.given:
             self.objective = OwnObjective(self.objective, self.own, self.initial.config)
@@ -51,8 +54,15 @@ class Trainer:
         idle.report_unused(recipe, self.initial.config, self.own.given, self.batch_size)
         self._make_layout(may_fill=True)  # a wrong mesh need not wait for tokenising
         self.data, self.initial = self.objective.open(self.initial, folder)
-        if recipe.epochs is not None or recipe.objective in TASKS:
-            self._count_steps()
+        if recipe.objective in TASKS and self.initial.may_grow:
+            self.initial = self.initial.fitted(self.data.example["tokens"].shape[-1])
+        window = max(self.initial.length, self.initial.source_length or 0)
+        self.backend = cost.training_backend(self.initial.config, window, chip)
+        settled = settled_in(folder)
+        if recipe.init is not None and "model.max_len" not in given_keys(recipe):
+            self._follow_length(window, settled)
+        if recipe.epochs is not None or recipe.init is not None:
+            self._count_steps(settled)
         self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
         longest = max(self.length, self.initial.source_length or 0)
         may_fill = self.objective.takes_fillers(self.initial.config)
@@ -103,10 +113,27 @@ class Trainer:
             read = SegmentBound(read, self.recipe.steps, usual_segments(self.length))
         return read
 
-    def _count_steps(self) -> None:
+    def _follow_length(self, window: int, settled: Settled) -> None:
+        """The recipe records the length that the data chose, and takes a batch in as many parts as that needs."""
+        recipe = self.recipe
+        if window != min(recipe.model.max_len, self.initial.config.max_len):
+            recipe = filled(recipe, {"model.max_len": window})
+        is_open = recipe.micro_batches == 1 and "micro_batches" not in given_keys(recipe)
+        if is_open and self.own.batches is None and self.own.loss is None:  # the user's loss may need the whole batch
+            parts = settled.micro_batches
+            if parts is None or recipe.batch_size % parts:
+                texts_per_row = math.prod(self.data.example["tokens"].shape[1:-1])
+                parts = choose_micro_batches(recipe, self.initial, self.backend[0], texts_per_row)
+            recipe = filled(recipe, {"micro_batches": parts})
+        self.recipe = self.objective.recipe = self._built_in.recipe = recipe
+
+    def _count_steps(self, settled: Settled) -> None:
         """The user's own batches have no passes, so they keep the recipe's steps."""
         if self.own.batches is None or self.recipe.epochs is not None:
-            self.recipe = with_steps(self.recipe, self.data.train_rows / self.batch_size)
+            rows = self.data.train_rows
+            mixture = self._built_in.mixture if isinstance(self._built_in, LanguageObjective) else None
+            all_rows = rows if mixture is None else mixture.rows_to_read_all
+            self.recipe = with_steps(self.recipe, rows / self.batch_size, all_rows / self.batch_size, settled.steps)
         idle.report_steps(self.recipe)
 
     def _make_layout(self, may_fill: bool) -> Layout:

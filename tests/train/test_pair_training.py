@@ -1,5 +1,6 @@
 """Training an encoder-decoder, and `eval`, `plan` and `prepare` for one."""
 
+import itertools
 import json
 import random
 import re
@@ -22,8 +23,9 @@ END = 256
 
 
 def sentences(count, seed=0):
-    rng = random.Random(seed)
-    sources = [rng.choices(list(WORDS), k=rng.randint(1, 3)) for _ in range(count)]
+    """All different, of the 84 that there are."""
+    every = [words for size in (1, 2, 3) for words in itertools.product(WORDS, repeat=size)]
+    sources = random.Random(seed).sample(every, count)
     return [(" ".join(words), " ".join(map(WORDS.get, words))) for words in sources]
 
 
@@ -168,8 +170,8 @@ def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, 
         (tmp_path / name).write_text("\n".join(json.dumps({"en": source, "de": target}) for source, target in pairs))
         return tmp_path / name
 
-    pairs, out = sentences(8, seed=1), tmp_path / "run"
-    files = ["--data", records("a.jsonl", sentences(400)), "--val-data", records("b.jsonl", pairs)]
+    pairs, out = sentences(84, seed=1), tmp_path / "run"  # it need only learn them by heart
+    files = ["--data", records("a.jsonl", pairs * 5), "--val-data", records("b.jsonl", pairs)]
     shape = "--model.d-model 32 --model.d-ff 64 --model.num-layers 1 --model.encoder-layers 1 --model.max-len 32"
     settings = "--source-field en --target-field de --tokenizer byte --model.vocab-size 257 --model.dropout 0"
     words = (

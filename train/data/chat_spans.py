@@ -33,12 +33,12 @@ def fitted_documents(tokens: Tokens, start: int, stop: int, width: int, limit: s
     return list(zip(begins.tolist(), answers.tolist(), ends.tolist(), strict=True))
 
 
-def longest_chat(tokens: Tokens) -> int:
-    """In tokens; 0 if there is none."""
-    if tokens.gaps is None or tokens.starts is None:
+def longest_example(tokens: Tokens) -> int:
+    """The tokens of the longest chat, or prompt with its completion; 0 if there is none."""
+    if tokens.answers is None or tokens.starts is None:
         return 0
-    lengths = np.diff(tokens.starts, append=len(tokens))
-    return int(lengths[np.isin(tokens.starts, tokens.gaps[::2])].max())
+    starts = np.asarray(tokens.starts)
+    return int(np.diff(starts, append=len(tokens))[np.asarray(tokens.answers) > starts].max(initial=0))
 
 
 def _note_long(long: int, lost: int, chats: int, longest: int, limit: str) -> None:

@@ -36,11 +36,7 @@ def note_repeats(paths: Sequence[Path]) -> None:
     """Naming a file twice may be meant, to give it more weight, so it is read twice."""
     counts = Counter(path.resolve() for path in paths)
     if repeated := [path for path, count in counts.items() if count > 1]:
-        warnings.warn(
-            f"Named more than once, and so read more than once: {files.listed(repeated)}. "
-            "Validation on the end of this data would score text that was trained on.",
-            stacklevel=2,
-        )
+        warnings.warn(f"Named more than once, and so read more than once: {files.listed(repeated)}.", stacklevel=2)
 
 
 def keep_apart(train: Sequence[Path], val: Sequence[Path], encoding: str | None) -> tuple[list[Path], list[Path]]:

@@ -31,6 +31,10 @@ class Texts:
     def text(self, number: int) -> Int[np.ndarray, " T"]:
         return self.ids[self.bounds[number] : self.bounds[number + 1]]
 
+    def take(self, numbers: Int[np.ndarray, " T"]) -> "Texts":
+        ids = np.concatenate([self.text(number) for number in numbers.tolist()])
+        return Texts(ids, np.append(0, self.lengths[numbers].cumsum()))
+
 
 @dataclass(frozen=True)
 class PairTokens:
@@ -42,6 +46,11 @@ class PairTokens:
 
     def part(self, start: int, stop: int) -> "PairTokens":
         return PairTokens(*(Texts(side.ids, side.bounds[start : stop + 1]) for side in (self.sources, self.targets)))
+
+    def take(self, numbers: Int[np.ndarray, " T"]) -> "PairTokens":
+        if np.array_equal(numbers, np.arange(len(self))):
+            return self
+        return PairTokens(self.sources.take(numbers), self.targets.take(numbers))
 
     def describe(self) -> str:
         digest = hashlib.sha256()

@@ -138,15 +138,17 @@ def _count_marks(
     return before, counts.cumsum(axis=1, out=counts)
 
 
-def split(
-    train: Tokens, val: Tokens | None, fraction: float, length: int, overlap: int
-) -> tuple[Windows, Windows | None]:
-    """Training and validation windows. The split never depends on the seed."""
-    cut = len(train) if val is not None else int(len(train) * (1 - fraction))
-    if train.answers is not None and train.starts is not None and cut < len(train):  # between two examples
-        ends = np.append(train.starts[1:], len(train))
-        examples = max(1, int(np.searchsorted(ends, cut, "right")))
-        cut = int(ends[examples - 1])
+def usual_cut(tokens: Tokens, fraction: float) -> int:
+    """How many tokens train, if the last `fraction` validates. It never depends on the seed."""
+    cut = int(len(tokens) * (1 - fraction))
+    if tokens.answers is None or tokens.starts is None or cut == len(tokens):
+        return cut
+    ends = np.append(tokens.starts[1:], len(tokens))  # between two examples
+    return int(ends[max(1, int(np.searchsorted(ends, cut, "right"))) - 1])
+
+
+def split(train: Tokens, val: Tokens | None, cut: int, length: int, overlap: int) -> tuple[Windows, Windows | None]:
+    """Windows of the tokens before `cut`, and windows of `val` or else of the tokens after it."""
     training = Windows(train, 0, cut, length, overlap)
     if training.whole < 1:
         raise UserError(

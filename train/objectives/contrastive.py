@@ -63,7 +63,8 @@ class Contrastive(Task):
             raise UserError(f"The data mixes pairs and triples: see {records[0].where} and {records[-1].where}.")
         initial = self._with_pooling(initial)
         self.is_match = np.concatenate([find_matches(part) for part in (records[:given], records[given:]) if part])
-        split = split_records(recipe, [record.texts[0] for record in records], given, self.is_match.tolist())
+        anchors, whole = [record.texts[0] for record in records], [" \0 ".join(record.texts) for record in records]
+        split = split_records(recipe, anchors, given, self.is_match.tolist(), folder, whole)
         tokens = self._encode(records, split, initial)
         self.text_ids = numbered([tuple(ids) for record in tokens for ids in record]).reshape(len(records), -1)
         split = Split(split.train[self.is_match[split.train]], split.val)
@@ -92,7 +93,7 @@ class Contrastive(Task):
         assert initial.tokenizer is not None
         count = len(records[0].texts)
         tokens: list[Tokens] = [[] for _ in records]
-        for numbers, limit in ((split.train, initial.length), (np.sort(split.val), None)):
+        for numbers, limit in ((split.not_val, initial.limit), (np.sort(split.val), None)):
             texts = [text for number in numbers for text in records[number].texts]
             rows, cut, self.skip = embedding_rows(texts, initial.tokenizer, initial.config, initial.details, limit)
             owners = np.repeat(numbers, count)

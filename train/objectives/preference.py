@@ -74,15 +74,20 @@ class Preference(TokenObjective):
         comparisons, records, given = [], [], 0
         for source in sources:
             found = read_comparisons(source)
-            encoded = encode_comparisons(found, tokenizer, initial.length, recipe.parse_special)
+            encoded = encode_comparisons(found, tokenizer, initial.limit, recipe.parse_special)
             kept = [number for number, each in enumerate(encoded) if each is not None]
             if not kept:
-                raise UserError(f"No record in {source.name} has answers that differ within {initial.length} tokens.")
+                raise UserError(f"No record in {source.name} has answers that differ within {initial.limit} tokens.")
             comparisons += [found[number] for number in kept]
             records += [each for each in encoded if each is not None]
             given = given or len(records)
 
-        split = split_records(recipe, [json.dumps(each.prompt) for each in comparisons], given)
+        initial = initial.fitted(max(max(len(each.chosen), len(each.rejected)) for each in records))
+        if any(each.is_chat for each in comparisons[:given]):
+            initial = initial.trained_on_chats()
+        whole = [json.dumps([each.prompt, each.chosen, each.rejected], sort_keys=True) for each in comparisons]
+        prompts = [json.dumps(each.prompt) for each in comparisons]
+        split = split_records(recipe, prompts, given, folder=folder, whole=whole)
         identity = {
             "objective": "preference",
             "preference_beta": recipe.preference_beta,

@@ -30,7 +30,8 @@ class Span(HeadTask):
     def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[ExampleData, InitialModel]:
         records, given = self.read(initial, functools.partial(read_questions, label_field=self.recipe.label_field))
         initial = self.with_head(initial, "span")
-        split = split_records(self.recipe, [record.context for record in records], given)
+        whole = [f"{record.question} \0 {record.context}" for record in records]
+        split = split_records(self.recipe, [record.context for record in records], given, folder=folder, whole=whole)
 
         def encode(encoder: TaskEncoder, numbers: list[int]) -> list[list[Window]]:
             chosen = [records[number] for number in numbers]

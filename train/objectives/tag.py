@@ -54,7 +54,7 @@ class Tag(HeadTask):
         # Each sentence counts as its rarest tag, so that a rare one is both learnt and validated.
         counts = np.bincount(np.concatenate(self.gold))
         rarest = [int(tags[counts[tags].argmin()]) for tags in self.gold]
-        split = split_records(self.recipe, [" ".join(record.words) for record in records], given, rarest)
+        split = split_records(self.recipe, [" ".join(record.words) for record in records], given, rarest, folder)
 
         def encode(encoder: TaskEncoder, numbers: list[int]) -> list[list[Window]]:
             return encoder.words([records[number].words for number in numbers])

@@ -24,7 +24,7 @@ def encode_sides(
     """Each record's rows. Those that train are as long as the recipe allows; the others are read as `eval` reads."""
     assert initial.tokenizer is not None
     by_record: dict[int, Encoded] = {}
-    for records, limit in ((split.train.tolist(), initial.length), (sorted(split.val.tolist()), None)):
+    for records, limit in ((split.not_val.tolist(), initial.limit), (sorted(split.val.tolist()), None)):
         if records:
             encoder = TaskEncoder(initial.tokenizer, initial.config, initial.details, limit)
             by_record |= zip(records, encode(encoder, records), strict=True)

@@ -110,7 +110,7 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
 
 
 def _ends_by_data(recipe: Recipe) -> bool:
-    return recipe.epochs is not None or (recipe.objective in TASKS and "steps" not in given_keys(recipe))
+    return recipe.epochs is not None or (recipe.init is not None and "steps" not in given_keys(recipe))
 
 
 def _report_warmup(recipe: Recipe) -> None:

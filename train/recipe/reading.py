@@ -153,8 +153,8 @@ def _read_file(path: Path, fields: Fields) -> dict[str, Any]:
 
 
 def _settled(values: Mapping[str, Any]) -> set[str]:
-    if values.get("objective") not in TASKS:
-        return set()
+    if values.get("objective") not in TASKS:  # the data would choose the steps of a fine-tune
+        return values.keys() & {"steps"} if values.get("init") else set()
     validates = values.get("val_data") or values.get("val_fraction")
     return values.keys() & {*SETTLED_BY_TASK, *(("eval_every", "eval_batches") if validates else ())}
 

@@ -16,7 +16,7 @@ from transformer.trees import unflatten
 class Usual:
     batch_size: int
     learning_rate: float  # for all the weights of a model of width NARROW
-    length: int = 512
+    length: int = 512  # longer examples raise it, unless they are read in windows
     epochs: int = 3
     least_steps: int = 200  # a small file is read more often, since a new head takes a while to learn
 
@@ -31,11 +31,11 @@ USUAL = {
 OBJECTIVE_OF_HEAD = dict.fromkeys(SEQUENCE_HEADS, "classify") | {"tagger": "tag", "span": "span"}
 NARROW = 384
 LORA_FACTOR, HIGHEST_RATE = 10, 1e-3
-MOST_EPOCHS, MOST_STEPS = 30, 400  # unless asked for: a first try should end in minutes
+MOST_EPOCHS, MOST_STEPS = 30, 400  # further passes end here, unless they are asked for
 VALIDATIONS = 5
 
 
-def _filled(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+def filled(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     """A copy with these values, none of which counts as given."""
     changes = unflatten(values, ".")
     for name in SECTIONS.keys() & changes.keys():
@@ -46,13 +46,13 @@ def _filled(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
 
 def _unless_given(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
     chosen = given_keys(recipe)
-    return _filled(recipe, {key: value for key, value in values.items() if key not in chosen})
+    return filled(recipe, {key: value for key, value in values.items() if key not in chosen})
 
 
 def with_task_defaults(recipe: Recipe, config: Config) -> Recipe:
     """`config` is that of `init`, whose head "auto" follows."""
     if recipe.objective == "auto" and config.head in OBJECTIVE_OF_HEAD:
-        recipe = _filled(recipe, {"objective": OBJECTIVE_OF_HEAD[config.head]})
+        recipe = filled(recipe, {"objective": OBJECTIVE_OF_HEAD[config.head]})
     if recipe.objective not in USUAL:
         return recipe
     usual = USUAL[recipe.objective]
@@ -79,16 +79,24 @@ def _dropout(recipe: Recipe, config: Config) -> dict[str, Any]:
     return {f"model.{name}": getattr(config, name) for name in ("dropout", "attention_dropout", "mlp_dropout")}
 
 
-def with_steps(recipe: Recipe, epoch_steps: float) -> Recipe:
-    """The recipe with the `steps` that its epochs come to. A task that was given neither goes by its data's size."""
+def with_steps(recipe: Recipe, epoch_steps: float, whole_steps: float, stored: int | None) -> Recipe:
+    """The recipe with the `steps` that its epochs come to.
+
+    A fine-tune that was given neither takes the `stored` steps of the run that it resumes. A new one takes at least
+    `whole_steps`, which read all of its data.
+    """
     is_task = recipe.objective in USUAL
     if recipe.epochs is not None:
-        recipe = _filled(recipe, {"steps": max(1, math.ceil(round(recipe.epochs * epoch_steps, 6)))})
-    elif is_task and "steps" not in given(recipe):
-        usual = USUAL[recipe.objective]
-        epochs = min(max(usual.epochs, math.ceil(usual.least_steps / epoch_steps)), MOST_EPOCHS)
-        recipe = _filled(recipe, {"steps": min(math.ceil(epochs * epoch_steps), MOST_STEPS)})
+        recipe = filled(recipe, {"steps": max(1, math.ceil(round(recipe.epochs * epoch_steps, 6)))})
+    elif recipe.init is not None and "steps" not in given(recipe):
+        steps = _task_steps(USUAL[recipe.objective], epoch_steps) if is_task else recipe.steps
+        recipe = filled(recipe, {"steps": stored or max(steps, math.ceil(whole_steps))})
     if not is_task:
         return recipe
     every = max(10, math.ceil(recipe.steps / VALIDATIONS))
     return _unless_given(recipe, {"eval_every": min(every, 1000), "checkpoint_every": min(every, 1000)})
+
+
+def _task_steps(usual: Usual, epoch_steps: float) -> int:
+    epochs = min(max(usual.epochs, math.ceil(usual.least_steps / epoch_steps)), MOST_EPOCHS)
+    return min(math.ceil(epochs * epoch_steps), MOST_STEPS)

@@ -23,6 +23,8 @@ from transformer.config import to_record
 from transformer.storage.run_folder import RunFolder
 from transformer.weights.spec import count_params, count_spec
 
+FORECAST_STEPS, FORECAST_SECONDS = 3, 5  # what a forecast of the run's time rests on, at least
+
 
 class Report:
     """Only the leading process writes to the terminal."""
@@ -35,6 +37,8 @@ class Report:
         self.meter = Meter(_peak_tokens_per_second(trainer), self._epochs)
         self.seconds_validating = 0.0
         self.tracker: Tracker | None = None
+        self._has_forecast = False
+        self._timed_from = (0, 0, 0.0)  # the programs compiled, the steps done and the time, at the last compilation
         self._update_bar: Callable[[int, str | None], None] = lambda done, note: None
 
     def say(self, message: str) -> None:
@@ -63,12 +67,23 @@ class Report:
         if self.mixture is not None:
             for line in self.mixture.describe_sources(self.steps * trainer.batch_size):
                 self.say(f"  {line}")
+        self.say(f"Steps: {self._describe_steps()}")
         sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
         library = f"; matmuls by {trainer.cpu.library}" if trainer.cpu.library else ""
         self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes}){library}")
         self.say("Attention: {} ({})".format(*trainer.backend))
         if step:
             self.say(f"{'Already finished at' if step == self.steps else 'Resuming from'} step {step}.")
+
+    def _describe_steps(self) -> str:
+        trainer, parts = self.trainer, self.trainer.recipe.micro_batches
+        length = max(trainer.length, trainer.initial.source_length or 0)
+        text = f"{self.steps:,}, each of {trainer.batch_size:,} rows of up to {length:,} tokens"
+        if parts > 1:
+            text += f", in {parts} micro-batches"
+        if trainer.own.batches is None and self.mixture is None:
+            text += f"; {self.steps * trainer.batch_size / trainer.data.train_rows:,.2f} epochs"
+        return text
 
     @contextlib.contextmanager
     def progress(self, first_step: int) -> Iterator[None]:
@@ -100,7 +115,21 @@ class Report:
         if isinstance(batch, Mapping) and hasattr(batch.get("tokens"), "shape"):  # batches may differ in length
             length = math.prod(batch["tokens"].shape[2:])
         self.meter.count(self.trainer.batch_size * length)
-        self._update_bar(step - self.trainer.unfinished_steps, None)
+        done = step - self.trainer.unfinished_steps
+        self._update_bar(done, None)
+        if not self._has_forecast:
+            self._forecast(done)
+
+    def _forecast(self, done: int) -> None:
+        """Say once how long the run will take, as soon as a few steps in a row had nothing to compile."""
+        now = time.perf_counter() - self.seconds_validating
+        programs, first, since = self._timed_from
+        if programs != len(self.trainer.programs):
+            self._timed_from = (len(self.trainer.programs), done, now)
+        elif done - first >= FORECAST_STEPS and now - since >= FORECAST_SECONDS:
+            self._has_forecast = True
+            seconds = (self.steps - done) * (now - since) / (done - first)
+            self.say(f"Time: about {terminal.duration(seconds)} for the other {self.steps - done:,} steps")
 
     def validated(self, step: int, scores: Row, seconds: float) -> None:
         self.seconds_validating += seconds

@@ -20,6 +20,7 @@ from train.run.logs import Logs, open_logs
 from train.run.metrics import Row
 from train.run.own_code import probe_own_code
 from train.start import origin
+from train.start.stored import settled_in
 from train.step import State
 from train.terminal import say
 from train.trainer import Trainer
@@ -33,8 +34,6 @@ from transformer.storage.run_folder import RunFolder
 from transformer.storage.standing import Standing
 from transformer.storage.stored import EXTRA
 from transformer.weights.spec import count_params, count_spec
-
-DATA_RULES = 2  # the version of how text becomes tokens. A run keeps the one that it began with
 
 
 class RunWriter:
@@ -113,7 +112,7 @@ class RunWriter:
             "identity": identity_of(trainer),
             "execution": execution,
             **({"own_code": self.probes} if self.probes else {}),
-            "data_rules": DATA_RULES if before is None else before.get("data_rules", 1),
+            "data_rules": settled_in(self.folder).data_rules,
             "steps": recipe.steps,
             "best_by": ranking_metric(trainer),
             "parameters": count_params(config) + count_spec(trainer.functions.extra_spec),

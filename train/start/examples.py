@@ -4,20 +4,22 @@ import functools
 import hashlib
 import json
 import math
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Int
 
 from train.data import buckets
+from train.data.equal_records import find_shared, warn_none_held_out
 from train.data.held_out import choose_held_out, fair_order, numbered, text_hashes
 from train.data.windows import scramble
 from train.devices.layout import Layout, batch_ways
 from train.recipe.schema import Recipe
 from train.start.feed import Batch
+from train.start.stored import settled_in
+from transformer.storage.run_folder import RunFolder
 
 FORWARD_SAVING = 30_000  # tokens that another width must spare in validation, which is cheap and rare
 VALIDATION_TOKENS = 2**14  # a batch that is wider than this has fewer rows
@@ -58,25 +60,40 @@ class Split:
 
     train: Int[np.ndarray, " N"]
     val: Int[np.ndarray, " M"]
+    shared: Int[np.ndarray, " S"] = field(default_factory=lambda: np.zeros(0, np.int64))  # left out: `val` has them
+
+    @property
+    def not_val(self) -> Int[np.ndarray, " R"]:
+        return np.union1d(self.train, self.shared)
 
 
-def split_records(recipe: Recipe, texts: Sequence[str], given: int, kinds: Sequence[Hashable] | None = None) -> Split:
-    """The first `given` records are from `data`, and any others from `val_data`.
+def split_records(
+    recipe: Recipe,
+    texts: Sequence[str],
+    given: int,
+    kinds: Sequence[Hashable] | None = None,
+    folder: RunFolder | None = None,
+    whole: Sequence[str] | None = None,
+) -> Split:
+    """The first `given` records are from `data`, and any others from `val_data`. `folder` may hold a run to resume.
 
-    Records with equal `texts` fall on one side. `kinds`, such as classes, are held out in proportion.
+    Records with equal `texts` fall on one side. `kinds`, such as classes, are held out in proportion. A record that
+    `val_data` has too does not train: where `texts` are only a part of the records, `whole` tells which those are.
     """
     hashes = text_hashes(texts)
     numbers = np.zeros(len(texts), np.int64) if kinds is None else numbered(kinds)
+    shared = np.zeros(0, np.int64)
     if recipe.val_data:
         is_held = np.arange(len(texts)) >= given
-        if np.isin(hashes[given:], hashes[:given]).all():
-            warnings.warn("All of the validation data is in the training data, so it shows memorising.", stacklevel=2)
+        if settled_in(folder).keeps_records_apart:
+            own = hashes if whole is None else text_hashes(whole)
+            shared = np.flatnonzero(find_shared(own[:given], own[given:], ", ".join(recipe.data)))
     else:
         is_held = choose_held_out(hashes, numbers, recipe.val_fraction)
         if recipe.val_fraction and not is_held.any():
-            warnings.warn("There are too few different examples to hold any out, so nothing validates.", stacklevel=2)
-    val = np.flatnonzero(is_held)
-    return Split(np.flatnonzero(~is_held), val[fair_order(scramble(hashes[val], val), numbers[val])])
+            warn_none_held_out()
+    train, val = np.setdiff1d(np.flatnonzero(~is_held), shared), np.flatnonzero(is_held)
+    return Split(train, val[fair_order(scramble(hashes[val], val), numbers[val])], shared)
 
 
 class ExampleData:

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,20 +11,22 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from train.data.chat_spans import longest_chat
+from train.data.chat_spans import longest_example
 from train.data.corpus import Source, choose_tokenizer, open_sources
+from train.data.equal_records import keep_documents_apart
 from train.data.records import reading_of
+from train.data.shards import Tokens
 from train.data.vocabulary import KINDS
-from train.data.windows import Rows, Windows, scramble, split
+from train.data.windows import Rows, Windows, scramble, split, usual_cut
 from train.devices.layout import Layout
 from train.recipe.schema import Recipe, given_keys
 from train.start.model import InitialModel
+from train.start.stored import settled_in
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer, read_tokenizer
 
-CHAT_WINDOW = 512  # the longest that a fine-tune takes unasked
 Batch = dict[str, np.ndarray]
 MakeBatch = Callable[[Rows, np.ndarray], Batch]  # from windows, and random bits for each
 
@@ -119,10 +120,6 @@ def _tokenizer_choice(recipe: Recipe, source: Source) -> str | None:
     return None if is_suggestion and source.tokenizer is not None else recipe.tokenizer
 
 
-def _began_in_version_1(folder: RunFolder) -> bool:
-    return folder.exists and folder.read().get("data_rules", 1) == 1
-
-
 def with_tokenizer(
     initial: InitialModel, recipe: Recipe, sources: Sequence[Source], folder: RunFolder | None
 ) -> InitialModel:
@@ -152,17 +149,23 @@ def data_identity(described: Sequence[str], tokenizer: Tokenizer | None) -> dict
     return {"data": data, "val_data": val_data, "tokenizer": describe_vocabulary(tokenizer)}
 
 
-def with_chat_window(initial: InitialModel, recipe: Recipe, longest: int, folder: RunFolder | None) -> InitialModel:
+def suited_to(initial: InitialModel, train: Sequence[Tokens], val: Sequence[Tokens]) -> InitialModel:
     """A fine-tune's usual window suits text, which can be split anywhere. It would cut most chats short."""
-    if not longest or recipe.init is None or "model.max_len" in given_keys(recipe):
-        return initial
-    if folder is not None and folder.exists:
-        return dataclasses.replace(initial, length=folder.read()["identity"]["window"])
-    length = min(64 * math.ceil(longest / 64), CHAT_WINDOW, initial.config.max_len)
-    if length <= initial.length:
-        return initial
-    warnings.warn(f"Windows are widened to {length} tokens for the chats. --model.max-len sets them.", stacklevel=2)
-    return dataclasses.replace(initial, length=length)
+    if initial.may_grow:
+        initial = initial.fitted(max(map(longest_example, (*train, *val))))
+    has_chats = initial.config.causal and any(tokens.gaps is not None for tokens in train)
+    return initial.trained_on_chats() if has_chats else initial
+
+
+def training_parts(
+    train: Sequence[Tokens], val: Sequence[Tokens], recipe: Recipe, initial: InitialModel, folder: RunFolder | None
+) -> list[tuple[Tokens, int]]:
+    """Each corpus of `train`, and how many of its tokens train. The rest validate."""
+    fraction = 0.0 if val else recipe.val_fraction
+    if not settled_in(folder).keeps_records_apart:
+        return [(tokens, usual_cut(tokens, fraction)) for tokens in train]
+    end_id = None if initial.tokenizer is None else initial.tokenizer.role_id("eos_token")
+    return keep_documents_apart(train, val, fraction, end_id)
 
 
 def open_corpus(
@@ -173,7 +176,7 @@ def open_corpus(
     batch_maker: Callable[[Tokenizer | None], MakeBatch],
 ) -> tuple[Corpus, InitialModel]:
     """The data, and `initial` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
-    legacy = folder is not None and _began_in_version_1(folder)
+    legacy = settled_in(folder).data_rules == 1
     sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy)
     initial = with_tokenizer(initial, recipe, sources, folder)
     vocab_size = initial.config.vocab_size or 0
@@ -181,9 +184,8 @@ def open_corpus(
     tokens = [source.tokens(initial.tokenizer) for source in sources]
     for each in tokens:
         each.check_ids(vocab_size)
-    initial = with_chat_window(initial, recipe, max(map(longest_chat, tokens)), folder)
-    train = tokens[0]
-    val = tokens[1] if recipe.val_data else None
-    training, validation = split(train, val, recipe.val_fraction, initial.length, overlap)
+    initial = suited_to(initial, tokens[:1], tokens[1:])
+    ((train, cut),) = training_parts(tokens[:1], tokens[1:], recipe, initial, folder)
+    training, validation = split(train, tokens[1] if recipe.val_data else None, cut, initial.length, overlap)
     identity = data_identity([each.describe() for each in tokens], initial.tokenizer)
     return Corpus(sources[0].name, training, validation, make_batch, vocab_size, identity), initial

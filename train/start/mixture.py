@@ -1,6 +1,8 @@
 """Several corpora as one run's data, each with its share of the rows."""
 
 import dataclasses
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +12,19 @@ import numpy as np
 from jaxtyping import Int
 
 from train.data import mixing
-from train.data.chat_spans import longest_chat
 from train.data.shards import Tokens
 from train.data.windows import Rows, Windows, scramble, split
 from train.devices.layout import Layout
 from train.recipe.schema import Recipe
-from train.start.feed import Batch, MakeBatch, describe_vocabulary, evenly_spaced, with_chat_window, with_tokenizer
+from train.start.feed import (
+    Batch,
+    MakeBatch,
+    describe_vocabulary,
+    evenly_spaced,
+    suited_to,
+    training_parts,
+    with_tokenizer,
+)
 from train.start.mixed_sources import MixedSources
 from train.start.model import InitialModel
 from transformer.storage.run_folder import RunFolder
@@ -59,6 +68,13 @@ class Mixture:
     @property
     def train_rows(self) -> int:
         return sum(windows.in_epoch for windows, share in zip(self.train, self.shares, strict=True) if share)
+
+    @property
+    def rows_to_read_all(self) -> int:
+        """After so many, every source with a share has been read whole. A source lags its share by under `slack`."""
+        slack = len(self.shares)
+        read = zip(self.train, self.shares, strict=True)
+        return max(math.ceil((windows.in_epoch + slack) / share) for windows, share in read if share)
 
     @property
     def val_rows(self) -> int:
@@ -118,23 +134,25 @@ def open_mixture(
     val = [source.tokens(initial.tokenizer) for source in sources.val]
     for tokens in train + val:
         tokens.check_ids(vocab_size)
-    initial = with_chat_window(initial, recipe, max(map(longest_chat, train + val)), folder)
-    training, validation = _split_each(train, val, recipe.val_fraction, initial.length, overlap)
     shares = mixing.shares_of(recipe.mix)
+    unread = [tokens for tokens, share in zip(train, shares, strict=True) if not share]
+    initial = suited_to(initial, list(itertools.compress(train, shares)), unread + val)
+    parts = training_parts(train, val, recipe, initial, folder)
+    training, validation = _split_each(parts, val, initial.length, overlap)
     identity = _identity(train, val, shares, initial.tokenizer)
     return Mixture(sources.names, shares, training, validation, make_batch, vocab_size, identity), initial
 
 
 def _split_each(
-    train: Sequence[Tokens], val: Sequence[Tokens], fraction: float, length: int, overlap: int
+    train: Sequence[tuple[Tokens, int]], val: Sequence[Tokens], length: int, overlap: int
 ) -> tuple[list[Windows], dict[int | None, Windows]]:
     """The end of each source validates, or a set of its own, or else one set for all."""
     is_common = 0 < len(val) < len(train)
     training: list[Windows] = []
     validation: dict[int | None, Windows] = {}
-    for source, tokens in enumerate(train):
+    for source, (tokens, cut) in enumerate(train):
         own_val = val[source] if source < len(val) else None
-        windows, held_out = split(tokens, own_val, 0.0 if val else fraction, length, overlap)
+        windows, held_out = split(tokens, own_val, cut, length, overlap)
         training.append(windows)
         if held_out is not None:
             validation[None if is_common else source] = held_out

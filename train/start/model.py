@@ -1,6 +1,7 @@
 """From a recipe to the model that a run begins with."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ import jax
 from jax.sharding import Mesh
 
 from train.recipe import idle
+from train.recipe.reading import TASKS
 from train.recipe.schema import Recipe
 from train.recipe.sections import SHAPE, TUNABLE, is_chosen
 from train.recipe.tasks import with_task_defaults
 from train.start import origin
 from train.start.context import with_longer_context
+from train.start.stored import settled_in
 from transformer.config import CODE, ROTARY, Config, to_record
 from transformer.devices import Chip
 from transformer.errors import UserError
@@ -29,6 +32,8 @@ from transformer.weights.int8 import has_int8
 from transformer.weights.spec import model_spec
 from transformer.weights.typed import as_arrays
 
+LENGTH_UNIT = 128  # what fused attention kernels take best
+
 
 @dataclass(frozen=True)
 class InitialModel:
@@ -40,6 +45,22 @@ class InitialModel:
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     read: Reader | None = None
     source_length: int | None = None  # of a row's sources, once an encoder-decoder's data has settled it
+    may_grow: bool = False  # whether `length` is only the least, so that the data may ask for more
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that a training example may keep."""
+        return self.config.max_len if self.may_grow else self.length
+
+    def fitted(self, longest: int) -> "InitialModel":
+        """With a length that holds an example of `longest` tokens, if it may grow so far."""
+        if longest <= self.length:
+            return self
+        return dataclasses.replace(self, length=min(LENGTH_UNIT * math.ceil(longest / LENGTH_UNIT), self.limit))
+
+    def trained_on_chats(self) -> "InitialModel":
+        """Its checkpoints say so, and a prompt then goes in the chat template."""
+        return dataclasses.replace(self, details=self.details | {"chats": True})
 
 
 def read_weights(initial: InitialModel, recipe: Recipe, mesh: Mesh) -> Params:
@@ -78,6 +99,7 @@ def open_initial_model(
         published, config = config, with_longer_context(config, recipe.model, recipe.init)
         if tokenizer is not None and config.max_len > published.max_len:  # or texts would be cut to the old context
             tokenizer = Tokenizer(tokenizer.definition, tokenizer.settings | {"model_max_length": config.max_len})
+        has_length = is_chosen(recipe.model, "max_len")
         recipe = with_task_defaults(recipe, config)
         _require_shape(recipe, config, folder)
         asked = recipe.model.replace(dtype=dtype)
@@ -86,11 +108,19 @@ def open_initial_model(
         config = config.replace(**{name: getattr(asked, name) for name in TUNABLE})
         if is_chosen(recipe.model, "balance_weight"):
             config = config.replace(balance_weight=asked.balance_weight)
-        initial = InitialModel(config, min(asked.max_len, config.max_len), tokenizer, details, read)
+        stored = None if "max_len" in given(recipe.model) else settled_in(folder).length
+        length = min(stored or asked.max_len, config.max_len)
+        may_grow = not has_length and stored is None and _keeps_examples_whole(recipe, own)
+        initial = InitialModel(config, length, tokenizer, details, read, may_grow=may_grow)
     if initial.length % recipe.mesh.sequence:
         raise UserError(f"mesh.sequence={recipe.mesh.sequence} must divide the window of {initial.length} tokens.")
     idle.report(recipe, initial.config, chip.platform, own)
     return initial
+
+
+def _keeps_examples_whole(recipe: Recipe, own: Collection[str]) -> bool:
+    """Tags and spans are read in windows, which lose nothing. Beside the user's batches, a task only validates."""
+    return recipe.objective not in (TASKS if "batches" in own else ("tag", "span"))
 
 
 def _require_shape(recipe: Recipe, config: Config, folder: RunFolder | None) -> None:

@@ -15,13 +15,11 @@ from chats import HEADED, JOINING, chat, chat_model, write_records
 from helpers import close, metrics
 
 import transformer as tj
-from train import Recipe
 from train.data.corpus import Source
 from train.data.records import Reading, read_documents
 from train.data.texts import read_texts
 from train.data.windows import Windows
-from train.objectives.language import NextToken, next_token_batch
-from train.start.model import open_initial_model
+from train.objectives.language import next_token_batch
 
 CHATS = [chat("Who?", "Me, é.", "Why?", 'It\'s "so".', system="Be brief"), chat("Hi", "Yes\nno")]
 SHARED = {"user": "human", "assistant": "gpt"}
@@ -151,18 +149,6 @@ def test_a_long_chat_loses_its_end_and_never_its_questions(model, tmp_path):
         scored_texts(model, tokens, 8)
 
 
-def test_a_fine_tune_widens_its_window_for_chats_unless_one_is_given(tmp_path):
-    chat_model(max_len=1024).save(tmp_path / "model")
-    data = write_records(tmp_path / "a.jsonl", [{"messages": chat("q", "a" * 400)}] * 2)
-
-    def window(**model):
-        recipe = Recipe(init=str(tmp_path / "model"), data=[str(data)], model=model)
-        with pytest.warns(UserWarning, match="widened|are cut"):
-            return NextToken(recipe).open(open_initial_model(recipe, "cpu"), None)[1].length
-
-    assert (window(), window(max_len=64)) == (448, 64)
-
-
 def test_tokens_belong_to_their_template(cli, model, saved, tmp_path):
     data = write_records(tmp_path / "a.jsonl", [{"messages": each} for each in CHATS])
     other = chat_model(JOINING).tokenizer
@@ -219,8 +205,10 @@ def test_a_fine_tuned_model_answers_and_stops(cli, tmp_path):
     model, chats = chat_model(d_model=32, max_len=256, num_layers=2), [chat("a", "one", "b", "two"), chat("b", "six")]
     model.save(tmp_path / "model")
     data = write_records(tmp_path / "a.jsonl", [{"messages": each} for each in chats * 10])
+    val_data = write_records(tmp_path / "b.jsonl", [{"messages": each} for each in chats])
     words = ["--data", data, "--out", tmp_path / "run", "--optimizer.learning-rate", 0.01, "--log-every", 1]
-    cli("train", "--init", tmp_path / "model", *words, "--steps", 150)
+    printed = cli("train", "--init", tmp_path / "model", *words, "--val-data", val_data, "--steps", 150).err
+    assert "only memorising" in printed and tj.load(tmp_path / "run").details["chats"]
     assert metrics(tmp_path / "run")[-1]["val_loss"] < 0.05
     replies = tj.load(tmp_path / "run").generate([chats[0][:1], chats[0][:3], chats[1][:1]], temperature=0)
     assert [(reply.text, reply.stop_reason) for reply in replies] == [("one", "eos"), ("two", "eos"), ("six", "eos")]

@@ -1,0 +1,210 @@
+"""What a run does with data when no flag says otherwise: how long it is, how wide, and what it keeps out."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from chats import chat, chat_model, write_records
+from helpers import byte_model
+
+from train import Recipe, fit
+from train.data import equal_records
+from train.data.windows import Windows
+from train.devices import cost
+from train.recipe.file import to_toml
+from train.run import report
+from train.run.writer import RunWriter
+from train.trainer import Trainer
+from transformer.storage.run_folder import RunFolder
+
+# Each record's number is between angle brackets, once in a text that the model reads.
+RECORDS = {
+    "text": lambda text: {"text": text},
+    "chats": lambda text: {"messages": chat(text, "yes", "and?", "no")},
+    "completions": lambda text: {"prompt": text, "completion": " yes"},
+    "pairs": lambda text: {"source": text, "target": "yes"},
+    "classify": lambda text: {"text": text, "label": sum(text.encode()) % 2},
+    "contrastive": lambda text: {"anchor": text, "positive": text.strip("<>")[:9]},
+    "preference": lambda text: {"prompt": text, "chosen": " yes", "rejected": " no"},
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    chat_model(max_len=2048).save(folder / "decoder")
+    byte_model(num_layers=1, encoder_layers=1, max_len=2048).save(folder / "pairs")
+    return folder
+
+
+@pytest.fixture
+def tuning(models, tmp_path):
+    def make(kind, numbers, val=None, padding="", **changes):
+        def write(name, numbers):
+            return write_records(tmp_path / name, [RECORDS[kind](f"<{number}>{padding}") for number in numbers])
+
+        if val is not None:
+            changes["val_data"] = write("val.jsonl", val)
+        if kind in ("classify", "contrastive", "preference"):
+            changes["objective"] = kind
+        init = models / ("pairs" if kind == "pairs" else "decoder")
+        return Recipe.load("finetune", **{"init": init, "data": write("train.jsonl", numbers)} | changes)
+
+    return make
+
+
+def numbers_in(trainer, batches):
+    rows = []
+    for batch in batches:
+        ids = np.asarray(batch.get("source", batch["tokens"]))
+        rows += list(ids[..., 0, :] if trainer.recipe.objective == "preference" else ids)
+    text = "".join(trainer.initial.tokenizer.decode(row.ravel().tolist()) for row in rows)
+    return {int(number) for number in re.findall(r"<(\d+)>", text)}
+
+
+def trained(trainer, steps=None):
+    windows = getattr(trainer.data, "train", None)
+    if isinstance(windows, Windows) and windows.spans is None:  # windows of plain text would cut numbers in two
+        return numbers_in(trainer, [{"tokens": windows.tokens.read(np.arange(windows.stop))}])
+    rows = np.arange(trainer.batch_size)
+    steps = range(steps or trainer.recipe.steps)
+    return numbers_in(trainer, (trainer.data.rows(0, len(rows), step, rows) for step in steps))
+
+
+def validated(trainer):
+    return numbers_in(trainer, trainer.data.validation(trainer.layout))
+
+
+def store(trainer, path, **changes):
+    """The run's record, as it is before the first step, and then changed."""
+    with RunWriter(RunFolder(path), trainer).claim():
+        pass
+    (path / "run.json").write_text(json.dumps(json.loads((path / "run.json").read_text()) | changes))
+    return RunFolder(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", sorted(RECORDS.keys() - {"text"}))
+def test_a_fine_tune_reads_every_record(tuning, kind):
+    recipe = tuning(kind, range(900), padding="." * 70, batch_size=2, val_fraction=0)
+    assert trained(Trainer(recipe)) == set(range(900))
+    assert Trainer(recipe.replace(steps=7)).recipe.steps == 7
+
+
+def test_a_fine_tune_reads_every_source_of_a_mixture(tuning, tmp_path):
+    other = write_records(tmp_path / "other.jsonl", [RECORDS["chats"](f"<{n}>") for n in range(1000, 1100)])
+    recipe = tuning("chats", range(20), batch_size=2, val_fraction=0)
+    trainer = Trainer(recipe.replace(data=[*recipe.data, other], mix=[9, 1]))
+    assert trained(trainer) == {*range(20), *range(1000, 1100)} and trainer.initial.details["chats"]
+
+
+@pytest.mark.parametrize("kind", sorted(RECORDS.keys() - {"text"}))
+def test_the_length_fits_the_data(tuning, kind):
+    """Any cut would give a notice, which is an error here."""
+    trainer = Trainer(tuning(kind, range(20), padding="." * 1030))
+    assert trainer.recipe.model.max_len == 1152
+    assert trainer.initial.details.get("chats", False) == (kind == "chats")
+
+
+def test_a_length_that_was_given_stays_and_the_context_is_the_limit(tuning):
+    for padding, changes, length in ((100, {"model": {"max_len": 128}}, 128), (2000, {}, 2048)):
+        with pytest.warns(UserWarning, match=f"over model.max_len={length} tokens, and are cut"):
+            assert Trainer(tuning("chats", range(9), padding="." * padding, **changes)).length == length
+    assert Trainer(tuning("text", range(20), padding="." * 1030)).length == 128
+
+
+def test_long_rows_are_taken_in_micro_batches(tuning, monkeypatch, tmp_path):
+    recipe = tuning("chats", range(20), padding="." * 1030)
+    whole = Trainer(recipe)
+    needed = cost.activation_bytes(whole.config, whole.length, whole.layout, whole.backend[0]) * whole.mesh.size
+    with monkeypatch.context() as patch:
+        patch.setattr(cost, "device_memory", lambda mesh: needed // 2 // mesh.size)
+        parted = Trainer(recipe)
+        assert Trainer(recipe.replace(micro_batches=2)).recipe.micro_batches == 2
+    assert (whole.layout.rows.shape[0], parted.layout.rows.shape[0], parted.length) == (1, 4, whole.length)
+    assert Trainer(recipe, folder=store(parted, tmp_path / "run")).recipe.micro_batches == 4
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_records_of_the_validation_data_do_not_train(tuning, kind):
+    with pytest.warns(UserWarning, match="19 of the 80 records of .* are left out of training"):
+        trainer = Trainer(tuning(kind, range(80), [*range(10, 48, 2), 99]))
+    assert trained(trainer, 30) == set(range(80)) - set(range(10, 48, 2))
+    assert validated(trainer) == {*range(10, 48, 2), 99}
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_if_every_record_validates_they_all_train(tuning, kind):
+    with pytest.warns(UserWarning, match="only memorising"):
+        assert trained(Trainer(tuning(kind, range(60), range(61))), 30) == set(range(60))
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_equal_records_fall_on_one_side(tuning, kind):
+    trainer = Trainer(tuning(kind, [*range(100, 150), *range(100, 150), *[7] * 60]))
+    train, val = trained(trainer, 30), validated(trainer)
+    assert not train & val and train | val == {7, *range(100, 150)} and 5 <= len(val) <= 10
+
+
+def test_what_one_source_holds_out_no_other_trains_on(tuning, tmp_path):
+    other = write_records(tmp_path / "other.jsonl", [RECORDS["chats"](f"<{n}>") for n in range(120, 160)])
+    recipe = tuning("chats", range(100, 140))
+    with pytest.warns(UserWarning, match="4 of the 36 records of .*other.jsonl"):
+        trainer = Trainer(recipe.replace(data=[*recipe.data, other], mix=[1, 1]))
+    assert trained(trainer, 30) == set(range(100, 156)) - set(range(136, 140))
+
+
+@pytest.mark.parametrize("kind", ["chats", "completions"])
+def test_what_is_left_gives_the_batches_of_a_file_without_the_rest(tuning, kind):
+    with pytest.warns(UserWarning, match="left out of training"):
+        dirty = Trainer(tuning(kind, range(40), range(0, 40, 4))).data
+    clean = Trainer(tuning(kind, [n for n in range(40) if n % 4], range(0, 40, 4))).data
+    np.testing.assert_equal(*(data.rows(0, 32, 0, np.arange(32)) for data in (dirty, clean)))
+
+
+def test_one_record_many_times_is_not_held_out(tuning):
+    with pytest.warns(UserWarning, match="nothing validates"):
+        assert Trainer(tuning("chats", [1] * 30)).data.val is None
+
+
+def test_a_large_corpus_is_not_searched(tuning, monkeypatch):
+    monkeypatch.setattr(equal_records, "MOST_TOKENS", 500)
+    with pytest.warns(UserWarning, match="over 500 tokens"):
+        assert trained(Trainer(tuning("chats", range(40), [3])), 30) == set(range(40))
+
+
+@pytest.mark.filterwarnings("ignore:.*cut")
+@pytest.mark.parametrize("kind", ["chats", "completions", "pairs", "contrastive", "preference"])
+def test_a_stored_run_keeps_its_steps_its_length_and_its_records(tuning, kind, tmp_path):
+    """The record is that of a run which began when these were the defaults."""
+    recipe = tuning(kind, range(20), [3, 30], padding="." * 60 if kind == "preference" else "." * 200)
+    length = {"preference": 68, "chats": 256, "completions": 256}.get(kind, 96)
+    with pytest.warns(UserWarning, match="left out of training"):
+        folder = store(Trainer(recipe.replace(steps=9, model={"max_len": length})), tmp_path / "run", data_rules=2)
+    resumed = Trainer(recipe, folder=folder)
+    assert (resumed.recipe.steps, resumed.recipe.model.max_len) == (9, length)
+    assert 3 in trained(resumed, 30)
+    store(resumed, tmp_path / "run")  # it would refuse another run
+    assert folder.read()["data_rules"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:optimizer.warmup_steps")
+@pytest.mark.parametrize("kind", ["chats", "pairs", "classify", "preference"])
+def test_a_run_resumes_by_its_command_and_by_its_recipe(tuning, kind, tmp_path):
+    recipe = tuning(kind, range(20), padding="." * 1030)
+    first = Trainer(recipe)
+    folder = store(first, tmp_path / "run")
+    for again in (recipe, Recipe.load(tmp_path / "run")):
+        resumed = Trainer(again, folder=folder)
+        assert to_toml(resumed.recipe) == to_toml(first.recipe)
+        store(resumed, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_the_first_lines_give_the_steps_and_the_time(tuning, capsys, monkeypatch):
+    monkeypatch.setattr(report, "FORECAST_SECONDS", 0)
+    fit(tuning("classify", range(64), val_fraction=0))
+    printed = capsys.readouterr().err
+    assert "Steps: 60, each of 32 rows of up to 512 tokens; 30.00 epochs" in printed
+    assert len(re.findall(r"Time: about \d+:\d\d:\d\d for the other \d+ steps", printed)) == 1
