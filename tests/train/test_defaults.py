@@ -13,6 +13,7 @@ from train.data import equal_records
 from train.data.windows import Windows
 from train.devices import cost
 from train.recipe.file import to_toml
+from train.recipe.reading import TASKS
 from train.run import report
 from train.run.writer import RunWriter
 from train.trainer import Trainer
@@ -25,6 +26,8 @@ RECORDS = {
     "completions": lambda text: {"prompt": text, "completion": " yes"},
     "pairs": lambda text: {"source": text, "target": "yes"},
     "classify": lambda text: {"text": text, "label": sum(text.encode()) % 2},
+    "tag": lambda text: {"tokens": [text, "is"], "tags": ["A", "B"]},
+    "span": lambda text: {"question": "what", "context": f"{text} is", "answers": ["is"]},
     "contrastive": lambda text: {"anchor": text, "positive": text.strip("<>")[:9]},
     "preference": lambda text: {"prompt": text, "chosen": " yes", "rejected": " no"},
 }
@@ -35,6 +38,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     chat_model(max_len=2048).save(folder / "decoder")
     byte_model(num_layers=1, encoder_layers=1, max_len=2048).save(folder / "pairs")
+    byte_model(num_layers=1, causal=False, max_len=2048).save(folder / "encoder")
     return folder
 
 
@@ -46,9 +50,9 @@ def tuning(models, tmp_path):
 
         if val is not None:
             changes["val_data"] = write("val.jsonl", val)
-        if kind in ("classify", "contrastive", "preference"):
+        if kind in TASKS:
             changes["objective"] = kind
-        init = models / ("pairs" if kind == "pairs" else "decoder")
+        init = models / {"pairs": "pairs", "tag": "encoder", "span": "encoder"}.get(kind, "decoder")
         return Recipe.load("finetune", **{"init": init, "data": write("train.jsonl", numbers)} | changes)
 
     return make
@@ -99,7 +103,7 @@ def test_a_fine_tune_reads_every_source_of_a_mixture(tuning, tmp_path):
     assert trained(trainer) == {*range(20), *range(1000, 1100)} and trainer.initial.details["chats"]
 
 
-@pytest.mark.parametrize("kind", sorted(RECORDS.keys() - {"text"}))
+@pytest.mark.parametrize("kind", sorted(RECORDS.keys() - {"text", "tag", "span"}))
 def test_the_length_fits_the_data(tuning, kind):
     """Any cut would give a notice, which is an error here."""
     trainer = Trainer(tuning(kind, range(20), padding="." * 1030))
@@ -195,7 +199,7 @@ def test_a_run_resumes_by_its_command_and_by_its_recipe(tuning, kind, tmp_path):
     recipe = tuning(kind, range(20), padding="." * 1030)
     first = Trainer(recipe)
     folder = store(first, tmp_path / "run")
-    for again in (recipe, Recipe.load(tmp_path / "run")):
+    for again in (recipe, Recipe.load(folder.path, out=folder.path)):
         resumed = Trainer(again, folder=folder)
         assert to_toml(resumed.recipe) == to_toml(first.recipe)
         store(resumed, tmp_path / "run")

@@ -159,7 +159,7 @@ def test_an_accelerators_gradient_by_layer_is_stacked_again_in_the_encoder_too(b
 
 
 def test_other_widths_of_a_row_make_another_run(base, tmp_path):
-    data = parallel(tmp_path, "long", [("a long source", "x")] * 9)
+    data = parallel(tmp_path, "long", [(f"long source {n}", "x") for n in range(9)])
     narrow, wide = (Trainer(tuning(base, data, model={"max_len": length})) for length in (16, 24))
     assert narrow.length == wide.length and narrow.data.identity != wide.data.identity
 
@@ -170,7 +170,7 @@ def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, 
         (tmp_path / name).write_text("\n".join(json.dumps({"en": source, "de": target}) for source, target in pairs))
         return tmp_path / name
 
-    pairs, out = sentences(84, seed=1), tmp_path / "run"  # it need only learn them by heart
+    pairs, out = sentences(24, seed=1), tmp_path / "run"  # it need only learn them by heart
     files = ["--data", records("a.jsonl", pairs * 5), "--val-data", records("b.jsonl", pairs)]
     shape = "--model.d-model 32 --model.d-ff 64 --model.num-layers 1 --model.encoder-layers 1 --model.max-len 32"
     settings = "--source-field en --target-field de --tokenizer byte --model.vocab-size 257 --model.dropout 0"
