@@ -51,7 +51,7 @@ class Classify(HeadTask):
         self.gold = _in_order(encode_labels(records, labels), labels, initial.config.labels)
 
         texts = [record.text if isinstance(record.text, str) else " \0 ".join(record.text) for record in records]
-        split = split_records(self.recipe, texts, given, self.gold.tolist() if self.kind == "classes" else None)
+        split = split_records(self.recipe, texts, given, self.gold.tolist() if self.kind == "classes" else None, folder)
         if self.kind == "number":
             initial = self._standardized(initial, self.gold[split.train], had_number, stored)
         if self.recipe.class_weights == "balanced":

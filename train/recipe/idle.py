@@ -24,6 +24,8 @@ OFF = {
     "parse_special": False,
     "data_format": "auto",
     "objective": "auto",
+    "best_metric": "auto",
+    "class_weights": "none",
 }
 
 
@@ -74,6 +76,8 @@ def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> 
         idle["mask_rate"] = f"the {recipe.objective} objective masks no token"
     if recipe.objective not in ("classify", "tag", "contrastive"):
         idle["label_field"] = "this objective reads no labels"
+    if recipe.objective != "classify":
+        idle |= dict.fromkeys(("best_metric", "class_weights"), "the objective is not classify")
     if recipe.objective != "preference":
         idle["preference_beta"] = "the objective is not preference"
     if recipe.val_data:
