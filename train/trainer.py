@@ -35,6 +35,7 @@ from transformer.parts import Params
 from transformer.profiling import bytes_per_device, program_bytes
 from transformer.storage.bucket import is_url
 from transformer.storage.run_folder import RunFolder
+from transformer.storage.stored import TRAINED
 
 # Steps that may wait on the devices. With a full queue, XLA's CPU collectives can deadlock.
 MAX_QUEUED = 8
@@ -243,7 +244,7 @@ class Trainer:
         return weights
 
     def model(self, params: Params) -> Model:
-        return Model(params, self.config, self.initial.tokenizer, details=self.initial.details)
+        return Model(params, self.config, self.initial.tokenizer, details=self.initial.details | {TRAINED: True})
 
 
 def _shapes(batch: Any) -> Hashable:

@@ -39,6 +39,7 @@ from transformer.inference.spans import MAX_ANSWER_TOKENS, Answer
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
 from transformer.plan import encoder_of
+from transformer.settings import warn_idle
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
 from transformer.storage.files import any_path
@@ -324,11 +325,14 @@ class Model:
         require_decoder(self.config, "Generation")
         require_own_encoder(self.config)
         given = Options(**settings)
+        is_default = folder_settings is None
         if folder_settings is None:
             folder_settings = follows_folder(self.details, self.config)
         options = with_folder_settings(given, self.details, self.config) if folder_settings else given
         options = checked_options(options, self.config.vocab_size or 0)
         notice_unapplied(self.details, self.config, given, folder_settings)
+        if is_default and seed != 0 and options.temperature == 0 and given.temperature != 0 and not options.has_beams:
+            warn_idle({"seed": "this model is greedy unless you give a temperature"})
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)
         stops = [] if stop is None else as_texts("stop", stop)
         if "" in stops:

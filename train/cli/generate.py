@@ -69,7 +69,9 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     text = "take what no flag sets from generation_config.json; default: yes, but our own language models sample"
     parser.add_argument("--folder-settings", action=argparse.BooleanOptionalAction, help=text)
     group = parser.add_argument_group("sampling")
-    group.add_argument("--temperature", type=float, metavar="X", help="0 is greedy; default: the model's own, or 1")
+    group.add_argument(
+        "--temperature", type=float, metavar="X", help="0 draws nothing at random; default: the model's own, or 1"
+    )
     group.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
     group.add_argument("--top-p", type=float, metavar="X", help="sample among the likeliest that sum to X")
     group.add_argument("--min-p", type=float, metavar="X", help="sample among those with X of the likeliest's chance")
@@ -159,6 +161,8 @@ def _complete(model: "Model", prompts: list[str], args: argparse.Namespace) -> l
     stand_in = min((prompt for index, prompt in enumerate(prompts) if index not in blank), key=len)
     filled = [stand_in if index in blank else prompt for index, prompt in enumerate(prompts)]
     completions = model.generate(filled, **_settings(args))
+    if args.max_new_tokens is None and (cut := sum(result.stop_reason == "length" for result in completions)):
+        say(f"note: {cut:,} of {len(completions):,} replies did not end by themselves. Raise --max-new-tokens.")
     return [Completion("", [], "eos") if index in blank else result for index, result in enumerate(completions)]
 
 

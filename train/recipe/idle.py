@@ -65,7 +65,7 @@ def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> 
     """
     idle = _idle_in_optimizer(recipe, own)
     if recipe.init is None:
-        idle |= _idle_in_model(config)
+        idle |= _idle_in_model(config) | {"revision": "there is no init"}
     else:
         idle |= {f"model.{name}": "the weights come from init" for name in NEW_WEIGHTS}
     if not recipe.lora_rank:

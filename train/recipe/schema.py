@@ -46,6 +46,7 @@ class Recipe(Settings):
 
     out: str | None = setting(None, "the run folder; the command's default is runs/RECIPE")
     init: str | None = setting(None, "a model to fine-tune: a folder or a Hub name")
+    revision: str | None = setting(None, "of a Hub model in init: a branch, a tag or a commit")
     lora_rank: int = setting(0, "train only LoRA adapters of this rank; 0: all weights", 0, 4096)
     lora_alpha: float = setting(16.0, "adapters are scaled by alpha / rank", 1e-6, 1e6)
     quantize: Literal["none", "int8"] = setting(

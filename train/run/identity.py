@@ -15,7 +15,7 @@ from transformer.errors import UserError
 from transformer.trees import flatten
 
 # With the model, the optimiser and the data, these make a run what it is. Other settings may change.
-IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lora_alpha", "quantize")
+IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lora_alpha", "quantize", "revision")
 
 
 def extra_shapes(trainer: Trainer) -> dict[str, list[int]]:

@@ -47,6 +47,8 @@ def load_extra_weights(
     source: str | os.PathLike[str], *, step: int | str = "latest", mesh: Mesh | None = None
 ) -> Params:
     """The extra weights of a run folder, a checkpoint or an export. With a mesh, each device gets them whole."""
+    if not any_path(source).is_dir():
+        raise UserError(f"{source} is neither a run folder nor a checkpoint.")
     if not (extra := read_extra_weights(any_path(source), step, mesh)):
         raise UserError(f"{source} holds no extra weights. Only a run of fit(..., extra_weights=) and its exports do.")
     return extra

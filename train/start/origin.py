@@ -22,6 +22,7 @@ from transformer.storage.files import absolute, any_path
 from transformer.storage.run_folder import RunFolder
 from transformer.storage.stored import Opened
 from transformer.text.tokenizer import Tokenizer
+from transformer.weights.target_scale import with_target_scale
 
 SAMPLES, SAMPLE_BYTES = 256, 4096  # of each weight file: training changes nearly all of its bytes
 
@@ -97,12 +98,11 @@ def base_of(checkpoint_path: Path) -> str | None:
     path, began_with = record["init_path"], record.get("init_fingerprint")
     if began_with is None and not any_path(path).exists():
         return record["init"]
-    if began_with not in (None, fingerprint(path)):
-        warnings.warn(
-            f"{path} is gone or has changed since this run began, and the adapter fits only the weights that it had "
-            "then. Without --adapter, export needs no base model.",
-            stacklevel=2,
-        )
+    advice = "The adapter fits only the weights that it had then. Without --adapter, export needs no base model."
+    if began_with is not None and (now := fingerprint(path)) != began_with:
+        if now is not None:
+            raise UserError(f"{path} has changed since this run began. {advice}")
+        warnings.warn(f"{path} is gone since this run began. {advice}", stacklevel=2)
     elif not (any_path(path) / "config.json").exists():
         warnings.warn(f"PEFT cannot read the base model, {path}. Export that too, and use the result.", stacklevel=2)
         if (base := RunFolder(any_path(path))).exists:  # it may train on, so its step is named
@@ -118,13 +118,16 @@ def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
     if folder is not None and folder.exists and is_same(folder.read(), init):
         found = _last_description(folder)
     if found is None:
-        return open_model(init, parts=parts)
+        config, tokenizer, details, read_init = open_model(init, parts=parts, revision=recipe.revision)
+        details = {name: value for name, value in details.items() if name != "chats"}  # this run's data decides that
+        return config, tokenizer, details, read_init
     manifest, tokenizer = found
     config = from_record(manifest["config"], parts)
 
     def read(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
         """Called only if the frozen weights are lost, or every checkpoint proves damaged."""
-        opened = open_model(init, parts=parts)
+        opened = open_model(init, parts=parts, revision=recipe.revision)
+        had_number = opened[0].head == "regression"
         if config.has_task_head or config.head == "none":  # the run may have put this head on it
             opened = put_head(opened, config.head, config.labels, jax.random.key(recipe.seed))
         current, _, _, read_current = opened
@@ -133,7 +136,8 @@ def open_init(recipe: Recipe, folder: RunFolder | None) -> Opened:
             fixed -= {*ROTARY, "max_len"}
         if any(getattr(current, name) != getattr(config, name) for name in fixed):
             raise UserError(f"{init} is no longer the model that this run began with. Choose another --out.")
-        return read_current(dtype, mesh, int8)
+        params = read_current(dtype, mesh, int8)
+        return with_target_scale(params, current, config.target_mean, config.target_std)[0] if had_number else params
 
     return config, tokenizer, manifest["details"], read
 

@@ -208,11 +208,7 @@ def _with_true_offsets(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     definition = json.loads(tokenizer.definition)
     if '"add_prefix_space": true' not in json.dumps(definition["pre_tokenizer"]):
         return tokenizer.backend
-    backend = tokenizers.Tokenizer.from_str(json.dumps(definition | {"post_processor": None}))
-    backend.encode_special_tokens = tokenizer.backend.encode_special_tokens
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+    return Tokenizer(json.dumps(definition | {"post_processor": None}), tokenizer.settings).backend
 
 
 def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[tokenizers.Encoding]:

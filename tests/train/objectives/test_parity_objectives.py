@@ -63,7 +63,8 @@ def test_a_heads_loss_and_gradient_are_transformers(family, case, tmp_path):
     import transformers
 
     name, records = CASES[case]
-    model, batch, loss = ours(base(tmp_path, family), name, records, tmp_path)
+    unscaled = {"model": {"target_mean": 0.0, "target_std": 1.0}} if case == "number" else {}  # as transformers trains
+    model, batch, loss = ours(base(tmp_path, family), name, records, tmp_path, **unscaled)
     module = getattr(transformers, f"AutoModelFor{CLASSES[name]}").from_pretrained(tmp_path / "out").eval()
     if name != "span":
         assert tuple(module.config.id2label.values()) == model.config.labels

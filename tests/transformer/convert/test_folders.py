@@ -42,12 +42,12 @@ def test_generation_settings_that_a_call_leaves_out_are_named(folder):
     edit_json(folder / "generation_config.json", **SAMPLING, repetition_penalty=1.0)
     model = tj.load(folder)
     with pytest.warns(UserWarning, match="suggests temperature=0.7, top_p=0.8"):
-        model.stream("a")
+        model.stream("a", folder_settings=False)
     with warnings.catch_warnings(action="error"):
         model.stream("a", temperature=0)
     edit_json(folder / "generation_config.json", repetition_penalty=1.1)
     with pytest.warns(UserWarning, match="repetition_penalty=1.1, which is not applied"):
-        tj.load(folder).stream("a", temperature=0)
+        tj.load(folder).stream("a", temperature=0, folder_settings=False)
 
 
 @pytest.mark.parametrize("lower", [True, False])

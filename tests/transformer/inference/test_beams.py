@@ -1,5 +1,6 @@
 """Beam search, the rules on the next token, and a folder's settings. test_parity_generation.py has transformers."""
 
+import contextlib
 import warnings
 
 import jax
@@ -119,6 +120,8 @@ def test_only_our_own_language_models_sample_unasked(base, details, temperature)
     model = tj.Model(base.params, base.config, base.tokenizer, details=details)
     assert model._decoder().options.temperature == temperature
     assert model._decoder(folder_settings=False).options.temperature == 1
+    with contextlib.nullcontext() if temperature else pytest.warns(UserWarning, match="seed has no effect"):
+        model._decoder(seed=3)
 
 
 def test_notices_name_only_what_is_left_out():

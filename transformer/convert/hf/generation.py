@@ -85,6 +85,11 @@ def with_folder_settings(options: Options, details: Mapping[str, Any], config: C
     if given.get("beams", theirs.get("beams", 1)) == 1:
         replaced.update(SEARCH)
     if declared.get("do_sample") and not options.has_beams:
+        if theirs.get("beams", 1) > 1 and not given.keys() & {"beams", "temperature"}:
+            raise UserError(
+                f"The model's {GENERATION} asks for sampling with beams, which is not supported. "
+                "Pass beams=1 (--beams 1) to sample, or more to search."
+            )
         theirs.setdefault("top_k", USUAL_TOP_K)
     else:
         theirs = {name: value for name, value in theirs.items() if name not in SAMPLING}
