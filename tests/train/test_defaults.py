@@ -17,6 +17,7 @@ from train.recipe.reading import TASKS
 from train.run import report
 from train.run.writer import RunWriter
 from train.trainer import Trainer
+from transformer import UserError
 from transformer.storage.run_folder import RunFolder
 
 # Each record's number is between angle brackets, once in a text that the model reads.
@@ -139,9 +140,54 @@ def test_records_of_the_validation_data_do_not_train(tuning, kind):
 
 
 @pytest.mark.parametrize("kind", RECORDS)
-def test_if_every_record_validates_they_all_train(tuning, kind):
+@pytest.mark.parametrize("more", [0, 1])
+def test_if_every_record_validates_only_a_stored_run_goes_on(tuning, kind, more, tmp_path):
+    folder = store(Trainer(tuning(kind, range(60), [99])), tmp_path / "run", data_rules=3)
+    recipe = tuning(kind, range(60), range(60 + more))
+    with pytest.raises(UserError, match="only memorising.*--val-fraction 0"):
+        Trainer(recipe)
     with pytest.warns(UserWarning, match="only memorising"):
-        assert trained(Trainer(tuning(kind, range(60), range(61))), 30) == set(range(60))
+        assert trained(Trainer(recipe, folder=folder), 30) == set(range(60))
+
+
+def test_the_references_of_one_source_fall_on_one_side(tuning, tmp_path):
+    records = [{"source": f"<{n}>", "target": target} for target in ("yes", "aye") for n in range(30)]
+    recipe = tuning("pairs", [], data=write_records(tmp_path / "references.jsonl", records))
+    trainer = Trainer(recipe)
+    assert (trained(trainer, 30), validated(trainer)) == (set(range(27)), {27, 28, 29})
+    earlier = Trainer(recipe, folder=store(trainer, tmp_path / "run", data_rules=3))
+    assert (trained(earlier, 30), validated(earlier)) == (set(range(30)), set(range(24, 30)))
+
+
+def with_labels(tuning, path, labels, **changes):
+    records = [{"text": f"<{n}>", "label": labels[n % len(labels)]} for n in range(30)]
+    return tuning("classify", [], data=write_records(path / "labels.jsonl", records), val_fraction=0, **changes)
+
+
+@pytest.mark.parametrize("labels", [["good", "good.", "bad"], ["a", "b", "a,b"], [f"id{n}" for n in range(30)]])
+def test_stray_labels_are_refused_unless_they_are_meant(tuning, tmp_path, labels):
+    with pytest.raises(UserError, match="name their field with --label-field"):
+        Trainer(with_labels(tuning, tmp_path, labels))
+    with pytest.warns(UserWarning, match="class"):
+        meant = Trainer(with_labels(tuning, tmp_path, labels, label_field="label"))
+    with pytest.warns(UserWarning, match="class"):
+        stored = Trainer(with_labels(tuning, tmp_path, labels), folder=store(meant, tmp_path / "run", data_rules=3))
+    assert set(meant.config.labels) == set(stored.config.labels) == set(labels)
+
+
+def test_whole_numbers_that_lie_far_apart_are_no_classes_unless_they_are_meant(tuning, tmp_path):
+    def head(labels, folder=None, **changes):
+        return Trainer(with_labels(tuning, tmp_path, labels, **changes), folder=folder).config.head
+
+    with pytest.warns(UserWarning, match="predict a number.*--model.head classifier"):
+        assert head([50_000, 400_000]) == "regression"
+    with pytest.raises(UserError, match="amounts or codes.*--model.labels 200,404,500"):
+        head([200, 404, 500])
+    assert head([200, 404, 500], model={"head": "regression", "labels": "score"}) == "regression"
+    assert head([200, 404, 500], model={"head": "classifier", "labels": "200,404,500"}) == "classifier"
+    assert head([1, 2, 4, 5]) == head([200, 404, 500], model={"labels": "200,404,500"}) == "classifier"
+    folder = store(Trainer(with_labels(tuning, tmp_path, [0, 1])), tmp_path / "run", data_rules=3)
+    assert head([50_000, 400_000], folder) == "classifier"
 
 
 @pytest.mark.parametrize("kind", RECORDS)

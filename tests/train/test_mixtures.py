@@ -220,7 +220,7 @@ def test_a_validation_file_is_kept_out_of_every_source(data, tmp_path):
     assert mixture.train[1].stop == 1500
     with pytest.warns(UserWarning, match="Named more than once"):
         opened(recipe([tmp_path / "other.txt", tmp_path], mix=[1, 1]))
-    with pytest.warns(UserWarning, match="only memorising"):
+    with pytest.raises(tj.UserError, match="only memorising"):
         opened(mixed(data, val_data=data / "notes"))
 
 

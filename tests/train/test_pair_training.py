@@ -171,14 +171,15 @@ def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, 
         return tmp_path / name
 
     pairs, out = sentences(24, seed=1), tmp_path / "run"  # it need only learn them by heart
-    files = ["--data", records("a.jsonl", pairs * 5), "--val-data", records("b.jsonl", pairs)]
+    held_out = [pair for pair in sentences(84) if pair not in pairs][:8]
+    files = ["--data", records("a.jsonl", pairs * 5), "--val-data", records("b.jsonl", held_out)]
     shape = "--model.d-model 32 --model.d-ff 64 --model.num-layers 1 --model.encoder-layers 1 --model.max-len 32"
     settings = "--source-field en --target-field de --tokenizer byte --model.vocab-size 257 --model.dropout 0"
     words = (
         f"{shape} {settings} --steps 250 --batch-size 4 --optimizer.name adamw --optimizer.learning-rate 0.01".split()
     )
     printed = cli("train", "translate", *files, *words, "--out", out)
-    assert "Sample:\nSource: {}\nOutput: {}\n".format(*pairs[0]) in printed.out and "% padding" in printed.err
+    assert f"Sample:\nSource: {held_out[0][0]}\nOutput: " in printed.out and "% padding" in printed.err
 
     model, loss = tj.load(out), metrics(out)[-1]["val_loss"]
     sources, targets = map(list, zip(*pairs, strict=True))

@@ -245,13 +245,14 @@ def test_a_run_that_diverges_stops_and_saves_no_broken_state(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 2])
-@pytest.mark.filterwarnings("ignore:The validation data is the training data")
 def test_fine_tuning_on_completions(rank, tmp_path):
     base, data = byte_model(num_layers=1), tmp_path / "pairs.jsonl"
     base.save(tmp_path / "base")
     pairs = [{"prompt": f"q{n}:", "completion": "yes" * (1 + n % 2)} for n in range(40)]
     data.write_text("\n".join(map(json.dumps, pairs)))
-    settings = recipe(data, val_data=data, init=tmp_path / "base", lora_rank=rank, out=tmp_path / "run", steps=12)
+    held_out = [pair | {"prompt": pair["prompt"].replace("q", "r")} for pair in pairs]
+    (val := tmp_path / "val.jsonl").write_text("\n".join(map(json.dumps, held_out)))
+    settings = recipe(data, val_data=val, init=tmp_path / "base", lora_rank=rank, out=tmp_path / "run", steps=12)
     settings = dataclasses.replace(settings, model=tj.Config(max_len=32))
     fit(settings, on_metrics=stop_at(3))
     run = fit(settings)
@@ -259,7 +260,7 @@ def test_fine_tuning_on_completions(rank, tmp_path):
     tuned = tj.load(run.out)
 
     def loss(model):
-        rows = [([*(p["prompt"] + p["completion"]).encode(), 256], len(p["completion"]) + 1) for p in pairs]
+        rows = [([*(p["prompt"] + p["completion"]).encode(), 256], len(p["completion"]) + 1) for p in held_out]
         return -np.concatenate([reference.log_probs(model.params, ids, model.config)[-n:] for ids, n in rows]).mean()
 
     close(run.val_loss, loss(tuned))

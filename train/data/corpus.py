@@ -120,9 +120,10 @@ class Source:
                 shards.write_prepared(folder, self.documents(), tokenizer, update, **rules)
         return notices
 
-    def tokens(self, tokenizer: Tokenizer | None) -> Tokens:
+    def tokens(self, tokenizer: Tokenizer | None, refuses: bool = True) -> Tokens:
+        """Unless it `refuses`, tokens prepared under other rules get only a notice: a run on them must resume."""
         if self.tokenizer and tokenizer:
-            self._compare_tokenizers(self.tokenizer, tokenizer)
+            self._compare_tokenizers(self.tokenizer, tokenizer, refuses)
         if self.ready is not None:
             return self.ready
         if tokenizer is None:
@@ -134,19 +135,20 @@ class Source:
             files.write_json(folder / "notices.json", self.write(folder, tokenizer))
             return self._from_cache(folder)
 
-    def _compare_tokenizers(self, prepared: Tokenizer, asked: Tokenizer) -> None:
+    def _compare_tokenizers(self, prepared: Tokenizer, asked: Tokenizer, refuses: bool) -> None:
         advice = "Prepare it again with this one."
         if prepared.backend.get_vocab() != asked.backend.get_vocab():
             raise UserError(f"{self.name} was prepared with another tokenizer. {advice}")
         if self.prepared is not None and self.prepared.gaps is not None and not write_chats_alike(prepared, asked):
             raise UserError(f"{self.name} holds chats that were prepared with another chat template. {advice}")
-        # Only a notice: the ids are still the model's, and a run that began on them must resume.
         if prepared.backend.encode(PROBE).ids != asked.backend.encode(PROBE).ids:
-            warnings.warn(
+            message = (
                 f"{self.name} was prepared with a tokenizer that has the same tokens but other rules, such as for "
-                f"letter case or spaces. {advice}",
-                stacklevel=2,
+                f"letter case or spaces. {advice}"
             )
+            if refuses:
+                raise UserError(message)
+            warnings.warn(message, stacklevel=2)
 
     def _from_cache(self, folder: Path) -> Tokens:
         notices = files.read_json(folder / "notices.json", list)

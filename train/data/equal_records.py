@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int, UInt64
 
 from train.data.shards import Tokens
 from train.data.windows import usual_cut
+from transformer.errors import UserError
 
 MOST_TOKENS = 2**27  # on each side, whose records are compared. That reads them all, at each start
 
@@ -20,13 +21,25 @@ def id_hashes(records: Iterable[np.ndarray]) -> UInt64[np.ndarray, " N"]:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def find_shared(train: UInt64[np.ndarray, " N"], val: UInt64[np.ndarray, " M"], name: str) -> Bool[np.ndarray, " N"]:
-    """The training records to leave out, with a notice. If that would leave none, they all stay."""
+def report_all_shared(name: str, refuses: bool) -> None:
+    problem = f"All of {name} is validation data too, so the validation score shows only memorising."
+    if refuses:
+        raise UserError(
+            f"{problem} Give --val-data other records, or leave it out to have a part of the data held out. "
+            "To train on everything, leave it out and pass --val-fraction 0."
+        )
+    warnings.warn(problem, stacklevel=2)
+
+
+def find_shared(
+    train: UInt64[np.ndarray, " N"], val: UInt64[np.ndarray, " M"], name: str, refuses: bool
+) -> Bool[np.ndarray, " N"]:
+    """The training records to leave out, with a notice. If that would leave none, it `refuses` or they all stay."""
     is_shared = np.isin(train, val)
     if not is_shared.any():
         return is_shared
     if is_shared.all():
-        warnings.warn(f"Every record of {name} is validation data too, which shows only memorising.", stacklevel=2)
+        report_all_shared(name, refuses)
         return ~is_shared
     counts = f"{is_shared.sum():,} of the {len(train):,} records of {name}"
     warnings.warn(f"{counts} are validation data too, and are left out of training.", stacklevel=2)
@@ -93,9 +106,9 @@ class _Corpus:
     def held_out(self) -> Int[np.ndarray, " M"]:
         return self.order[len(self.training) :]
 
-    def leave_out(self, val: UInt64[np.ndarray, " M"]) -> None:
+    def leave_out(self, val: UInt64[np.ndarray, " M"], refuses: bool) -> None:
         training = self.training
-        shared = training[find_shared(self.hashes[training], val, self.tokens.source)]
+        shared = training[find_shared(self.hashes[training], val, self.tokens.source, refuses)]
         self.order, self.cut = self.order[~np.isin(self.order, shared)], self.cut - int(self.sizes[shared].sum())
 
     def in_order(self) -> Tokens:
@@ -124,7 +137,7 @@ def _smallest(corpora: Mapping[int, Tokens]) -> dict[int, Tokens]:
 
 
 def keep_documents_apart(
-    train: Sequence[Tokens], val: Sequence[Tokens], fraction: float, end_id: int | None
+    train: Sequence[Tokens], val: Sequence[Tokens], fraction: float, end_id: int | None, refuses: bool
 ) -> list[tuple[Tokens, int]]:
     """Each corpus of `train`, and how many of its tokens train. No document among those validates anywhere."""
     results = [(tokens, usual_cut(tokens, fraction)) for tokens in train]
@@ -141,7 +154,7 @@ def keep_documents_apart(
     val_hashes = [_Corpus(tokens, 0, end_id).hashes for tokens in searched_val.values()]
     held_out = np.concatenate([*val_hashes, *(corpus.hashes[corpus.held_out] for corpus in corpora.values())])
     for number, corpus in corpora.items():
-        if not any(np.array_equal(corpus.hashes, hashes) for hashes in val_hashes):  # that has a notice of its own
-            corpus.leave_out(held_out)
+        if not any(np.array_equal(corpus.hashes, hashes) for hashes in val_hashes):  # the caller reports that
+            corpus.leave_out(held_out, refuses and bool(val))
         results[number] = corpus.in_order(), corpus.cut
     return results

@@ -60,4 +60,4 @@ def keep_apart(train: Sequence[Path], val: Sequence[Path], encoding: str | None)
     if any(path.stat().st_size for path in only_val):
         warnings.warn(f"Left out of validation, as it is training data: {files.listed(repeated)}.", stacklevel=2)
         return list(train), only_val
-    return list(train), list(val)  # they are the same data, which `open_corpus` notes
+    return list(train), list(val)  # they are the same data, which a new run refuses once it is read

@@ -13,13 +13,14 @@ from jaxtyping import Array, Float
 
 from train.data.tasks.judging import KINDS, judge_labels
 from train.data.tasks.labelled import Labelled, read_labelled
-from train.data.tasks.labels import Labels, encode_labels, find_labels, fits
+from train.data.tasks.labels import Kind, Labels, are_among, encode_labels, find_labels, fits
 from train.data.tasks.names import folded, listing
 from train.objectives.task import HeadTask
 from train.objectives.task_rows import LabelledRows, TokenRows, encode_sides, notice_cut
 from train.recipe.sections import is_chosen
 from train.start.examples import ExampleData, split_records
 from train.start.model import InitialModel
+from train.start.stored import Settled, settled_in
 from transformer.config import Config, pooling_of
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -42,7 +43,7 @@ class Classify(HeadTask):
 
     def open(self, initial: InitialModel, folder: RunFolder | None) -> tuple[ExampleData, InitialModel]:
         records, given = self.read(initial, functools.partial(read_labelled, label_field=self.recipe.label_field))
-        labels = self._choose_labels(records[:given], initial)
+        labels = self._choose_labels(records[:given], initial, settled_in(folder))
         had_number = initial.config.head == "regression" and len(initial.config.labels) == 1
         initial = self.with_head(initial, HEADS[labels.kind], labels.names or ("score",))
         stored = folder.read() if folder is not None and folder.exists else None
@@ -117,10 +118,22 @@ class Classify(HeadTask):
         counts = np.bincount(gold, minlength=len(config.labels))
         return (len(gold) / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
 
-    def _choose_labels(self, records: Sequence[Labelled], initial: InitialModel) -> Labels:
+    def _find_labels(self, records: Sequence[Labelled], config: Config, settled: Settled) -> Labels:
+        """The data's. What the user has named, or the model has learnt, settles any doubt about them."""
+        asked, named = self.asked_head(list(KINDS)), self.recipe.model.labels
+        is_learnt = config.head in KINDS and are_among(records, config.labels)
+        scattered: Kind | None = None
+        if settled.data_rules < 4 or len(named) > 1 or is_learnt:
+            scattered = "classes"
+        elif named or config.head == "regression":
+            scattered = "number"
+        is_meant = bool(asked or named or self.recipe.label_field or is_learnt)
+        return find_labels(records, None if asked is None else KINDS[asked], scattered, settled.is_new and not is_meant)
+
+    def _choose_labels(self, records: Sequence[Labelled], initial: InitialModel, settled: Settled) -> Labels:
         """Those that the user named, or else the model's if they suit the data, or else the data's."""
         asked, config = self.asked_head(list(KINDS)), initial.config
-        found = find_labels(records, None if asked is None else KINDS[asked])
+        found = self._find_labels(records, config, settled)
         if named := self.recipe.model.labels:
             if found.kind == "number" and len(named) > 1:
                 raise UserError(

@@ -85,9 +85,10 @@ def split_records(
     shared = np.zeros(0, np.int64)
     if recipe.val_data:
         is_held = np.arange(len(texts)) >= given
-        if settled_in(folder).keeps_records_apart:
+        settled = settled_in(folder)
+        if settled.keeps_records_apart:
             own = hashes if whole is None else text_hashes(whole)
-            shared = np.flatnonzero(find_shared(own[:given], own[given:], ", ".join(recipe.data)))
+            shared = np.flatnonzero(find_shared(own[:given], own[given:], ", ".join(recipe.data), settled.is_new))
     else:
         is_held = choose_held_out(hashes, numbers, recipe.val_fraction)
         if recipe.val_fraction and not is_held.any():

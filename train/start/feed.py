@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from jaxtyping import Int
 
 from train.data.chat_spans import longest_example
 from train.data.corpus import Source, choose_tokenizer, open_sources
-from train.data.equal_records import keep_documents_apart
+from train.data.equal_records import keep_documents_apart, report_all_shared
 from train.data.records import reading_of
 from train.data.shards import Tokens
 from train.data.vocabulary import KINDS
@@ -141,11 +140,11 @@ def describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
     return f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}"
 
 
-def data_identity(described: Sequence[str], tokenizer: Tokenizer | None) -> dict[str, str | None]:
+def data_identity(described: Sequence[str], tokenizer: Tokenizer | None, is_new: bool) -> dict[str, str | None]:
     """`described` is the training data, and then the validation data if there is any."""
     data, val_data = described[0], described[1] if len(described) > 1 else None
     if data == val_data:
-        warnings.warn("The validation data is the training data, so its loss shows only memorising.", stacklevel=2)
+        report_all_shared("the training data", is_new)
     return {"data": data, "val_data": val_data, "tokenizer": describe_vocabulary(tokenizer)}
 
 
@@ -162,10 +161,11 @@ def training_parts(
 ) -> list[tuple[Tokens, int]]:
     """Each corpus of `train`, and how many of its tokens train. The rest validate."""
     fraction = 0.0 if val else recipe.val_fraction
-    if not settled_in(folder).keeps_records_apart:
+    settled = settled_in(folder)
+    if not settled.keeps_records_apart:
         return [(tokens, usual_cut(tokens, fraction)) for tokens in train]
     end_id = None if initial.tokenizer is None else initial.tokenizer.role_id("eos_token")
-    return keep_documents_apart(train, val, fraction, end_id)
+    return keep_documents_apart(train, val, fraction, end_id, settled.is_new)
 
 
 def open_corpus(
@@ -176,16 +176,16 @@ def open_corpus(
     batch_maker: Callable[[Tokenizer | None], MakeBatch],
 ) -> tuple[Corpus, InitialModel]:
     """The data, and `initial` with its tokenizer and vocabulary. `folder` may hold a run to resume."""
-    legacy = settled_in(folder).data_rules == 1
-    sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy)
+    settled = settled_in(folder)
+    sources = open_sources(recipe.data, recipe.val_data, reading_of(recipe), legacy=settled.data_rules == 1)
     initial = with_tokenizer(initial, recipe, sources, folder)
     vocab_size = initial.config.vocab_size or 0
     make_batch = batch_maker(initial.tokenizer)
-    tokens = [source.tokens(initial.tokenizer) for source in sources]
+    tokens = [source.tokens(initial.tokenizer, settled.is_new) for source in sources]
     for each in tokens:
         each.check_ids(vocab_size)
     initial = suited_to(initial, tokens[:1], tokens[1:])
     ((train, cut),) = training_parts(tokens[:1], tokens[1:], recipe, initial, folder)
     training, validation = split(train, tokens[1] if recipe.val_data else None, cut, initial.length, overlap)
-    identity = data_identity([each.describe() for each in tokens], initial.tokenizer)
+    identity = data_identity([each.describe() for each in tokens], initial.tokenizer, settled.is_new)
     return Corpus(sources[0].name, training, validation, make_batch, vocab_size, identity), initial

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from train.data import mixing
+from train.data.equal_records import report_all_shared
 from train.data.shards import Tokens
 from train.data.windows import Rows, Windows, scramble, split
 from train.devices.layout import Layout
@@ -27,6 +27,7 @@ from train.start.feed import (
 )
 from train.start.mixed_sources import MixedSources
 from train.start.model import InitialModel
+from train.start.stored import settled_in
 from transformer.storage.run_folder import RunFolder
 from transformer.text.tokenizer import Tokenizer
 
@@ -130,8 +131,9 @@ def open_mixture(
     initial = with_tokenizer(initial, recipe, sources.for_tokenizer(), folder)
     vocab_size = initial.config.vocab_size or 0
     make_batch = batch_maker(initial.tokenizer)
-    train = [source.tokens(initial.tokenizer) for source in sources.train]
-    val = [source.tokens(initial.tokenizer) for source in sources.val]
+    is_new = settled_in(folder).is_new
+    train = [source.tokens(initial.tokenizer, is_new) for source in sources.train]
+    val = [source.tokens(initial.tokenizer, is_new) for source in sources.val]
     for tokens in train + val:
         tokens.check_ids(vocab_size)
     shares = mixing.shares_of(recipe.mix)
@@ -139,7 +141,7 @@ def open_mixture(
     initial = suited_to(initial, list(itertools.compress(train, shares)), unread + val)
     parts = training_parts(train, val, recipe, initial, folder)
     training, validation = _split_each(parts, val, initial.length, overlap)
-    identity = _identity(train, val, shares, initial.tokenizer)
+    identity = _identity(train, val, shares, initial.tokenizer, is_new)
     return Mixture(sources.names, shares, training, validation, make_batch, vocab_size, identity), initial
 
 
@@ -160,12 +162,12 @@ def _split_each(
 
 
 def _identity(
-    train: Sequence[Tokens], val: Sequence[Tokens], shares: Sequence[float], tokenizer: Tokenizer | None
+    train: Sequence[Tokens], val: Sequence[Tokens], shares: Sequence[float], tokenizer: Tokenizer | None, is_new: bool
 ) -> dict[str, Any]:
     data, val_data = [tokens.describe() for tokens in train], [tokens.describe() for tokens in val]
     for tokens, described, share in zip(train, data, shares, strict=True):
         if share and described in val_data:
-            warnings.warn(f"{tokens.source} is validation data too, so its loss shows only memorising.", stacklevel=2)
+            report_all_shared(tokens.source, is_new)
     return {
         "data": data,
         "mix": list(shares),

@@ -16,7 +16,7 @@ from train.devices.layout import Layout
 from train.recipe.schema import Recipe
 from train.start.feed import Batch, data_identity, evenly_spaced, with_tokenizer
 from train.start.model import InitialModel
-from train.start.stored import settled_in
+from train.start.stored import Settled, settled_in
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.storage.run_folder import RunFolder
@@ -74,24 +74,25 @@ def check_vocabulary(pairs: PairTokens, config: Config) -> None:
         raise UserError(f"The pairs hold the token id {largest}, outside the vocabulary of {config.vocab_size}.")
 
 
-def _hashes(pairs: PairTokens) -> UInt64[np.ndarray, " N"]:
-    """A source's length is hashed too, to tell where its target begins."""
+def _hashes(pairs: PairTokens, settled: Settled) -> UInt64[np.ndarray, " N"]:
+    """Equal for pairs that belong on one side: the references of one source give each other away."""
+    if settled.data_rules >= 4:
+        return id_hashes(map(pairs.sources.text, range(len(pairs))))
+    # A source's length is hashed too, to tell where its target begins.
     sides = ((pairs.sources.text(number), pairs.targets.text(number)) for number in range(len(pairs)))
     return id_hashes(np.concatenate([[len(source)], source, target]) for source, target in sides)
 
 
-def _without_shared(train: PairTokens, val: PairTokens, name: str) -> PairTokens:
-    hashes, val_hashes = _hashes(train), _hashes(val)
-    if np.array_equal(hashes, val_hashes):  # that has a notice of its own
-        return train
-    return train.take(np.flatnonzero(~find_shared(hashes, val_hashes, name)))
+def _without_shared(train: PairTokens, val: PairTokens, name: str, settled: Settled) -> PairTokens:
+    is_shared = find_shared(_hashes(train, settled), _hashes(val, settled), name, settled.is_new)
+    return train.take(np.flatnonzero(~is_shared))
 
 
-def _split(pairs: PairTokens, fraction: float, keeps_apart: bool) -> list[PairTokens]:
+def _split(pairs: PairTokens, fraction: float, settled: Settled) -> list[PairTokens]:
     """The pairs that train, and any that validate."""
     cut = max(1, int(len(pairs) * (1 - fraction)))
-    if keeps_apart and cut < len(pairs):
-        order, cut = regroup(_hashes(pairs), np.ones(len(pairs), np.int64), cut)
+    if settled.keeps_records_apart and cut < len(pairs):
+        order, cut = regroup(_hashes(pairs, settled), np.ones(len(pairs), np.int64), cut)
         pairs = pairs.take(order)
     return [pairs] if cut == len(pairs) else [pairs.part(0, cut), pairs.part(cut, len(pairs))]
 
@@ -110,12 +111,12 @@ def open_pairs(recipe: Recipe, initial: InitialModel, folder: RunFolder | None) 
     for pairs in sets:
         check_vocabulary(pairs, config)
         initial = initial.fitted(int(max(pairs.sources.lengths.max(), pairs.targets.lengths.max())))
-    identity = data_identity([pairs.describe() for pairs in sets], tokenizer)
-    keeps_apart = settled_in(folder).keeps_records_apart
+    settled = settled_in(folder)
+    identity = data_identity([pairs.describe() for pairs in sets], tokenizer, settled.is_new)
     if not recipe.val_data:
-        sets = _split(sets[0], recipe.val_fraction, keeps_apart)
-    elif keeps_apart:
-        sets[0] = _without_shared(sets[0], sets[1], sources[0].name)
+        sets = _split(sets[0], recipe.val_fraction, settled)
+    elif settled.keeps_records_apart and identity["data"] != identity["val_data"]:
+        sets[0] = _without_shared(sets[0], sets[1], sources[0].name, settled)
     widths = row_widths(sets, initial.length)
     identity["source window"] = str(widths[0])
     train, *val = (PairRows(pairs, widths, start) for pairs in sets)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from transformer.storage.run_folder import RunFolder
 
 # The version of how data becomes batches. 2 changed how text is read, and 3 keeps equal records on one side.
-DATA_RULES = 3
+# 4 groups pairs by their source, and no longer takes a few whole numbers that lie far apart for classes.
+DATA_RULES = 4
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Settled:
     length: int | None = None  # of a window, or of a row's longer side
     micro_batches: int | None = None
     data_rules: int = DATA_RULES
+
+    @property
+    def is_new(self) -> bool:
+        """Data that a new run refuses gets only a notice in a stored one, which must resume."""
+        return self.steps is None
 
     @property
     def keeps_records_apart(self) -> bool:

@@ -205,10 +205,9 @@ def test_a_fine_tuned_model_answers_and_stops(cli, tmp_path):
     model, chats = chat_model(d_model=32, max_len=256, num_layers=2), [chat("a", "one", "b", "two"), chat("b", "six")]
     model.save(tmp_path / "model")
     data = write_records(tmp_path / "a.jsonl", [{"messages": each} for each in chats * 10])
-    val_data = write_records(tmp_path / "b.jsonl", [{"messages": each} for each in chats])
     words = ["--data", data, "--out", tmp_path / "run", "--optimizer.learning-rate", 0.01, "--log-every", 1]
-    printed = cli("train", "--init", tmp_path / "model", *words, "--val-data", val_data, "--steps", 150).err
-    assert "only memorising" in printed and tj.load(tmp_path / "run").details["chats"]
-    assert metrics(tmp_path / "run")[-1]["val_loss"] < 0.05
+    cli("train", "--init", tmp_path / "model", *words, "--val-fraction", 0, "--steps", 150)
+    assert tj.load(tmp_path / "run").details["chats"]
+    assert metrics(tmp_path / "run")[-1]["loss"] < 0.05
     replies = tj.load(tmp_path / "run").generate([chats[0][:1], chats[0][:3], chats[1][:1]], temperature=0)
     assert [(reply.text, reply.stop_reason) for reply in replies] == [("one", "eos"), ("two", "eos"), ("six", "eos")]

@@ -52,7 +52,7 @@ def test_training_files_are_left_out_of_a_wider_validation_set(tmp_path):
     with pytest.warns(UserWarning, match="Left out of validation"):
         train, val = open_sources([str(tmp_path / "a")], [str(tmp_path)], Reading())
     assert (train.paths, val.paths) == ([tmp_path / "a"], [tmp_path / "b"])
-    with pytest.warns(UserWarning, match="validation data is the training data"):
+    with pytest.raises(UserError, match="All of the training data is validation data too"):
         Trainer(recipe(tmp_path, val_data=tmp_path))
 
 
@@ -165,14 +165,16 @@ def test_a_file_that_is_named_twice_gets_a_notice(tmp_path):
         assert len(Source([str(tmp_path), str(book)], Reading()).paths) == 2
 
 
-def test_tokens_prepared_under_other_rules_get_a_notice(tmp_path):
+def test_tokens_prepared_under_other_rules_are_refused_except_in_a_stored_run(tmp_path):
     (tmp_path / "book.txt").write_text("Some prose.")
     Source([str(tmp_path / "book.txt")], Reading()).write(tmp_path / "tokens", byte_tokenizer(False))
     lowering = Tokenizer(
         json.dumps(json.loads(byte_tokenizer(False).definition) | {"normalizer": {"type": "Lowercase"}})
     )
-    with pytest.warns(UserWarning, match="same tokens but other rules"):
+    with pytest.raises(UserError, match="same tokens but other rules.*Prepare it again"):
         Source([str(tmp_path / "tokens")], Reading()).tokens(lowering)
+    with pytest.warns(UserWarning, match="same tokens but other rules"):
+        Source([str(tmp_path / "tokens")], Reading()).tokens(lowering, refuses=False)
 
 
 @pytest.mark.slow

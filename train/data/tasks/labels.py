@@ -13,6 +13,7 @@ from transformer.errors import UserError
 
 Kind = Literal["classes", "several", "number"]
 FEW_CLASSES = 20
+WIDE_RANGE = 1000  # a few whole numbers that span this much are amounts, such as prices
 FLAGS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0}
 
 
@@ -37,7 +38,7 @@ def _flag_width(examples: Sequence[Labelled]) -> int:
     return min(widths)
 
 
-def _kind(examples: Sequence[Labelled]) -> Kind:
+def _kind(examples: Sequence[Labelled], scattered: Kind | None) -> Kind:
     if any(isinstance(example.label, tuple) for example in examples):
         return "several"
     numbers = {label: as_number(label) for label, _ in set(_placed(examples))}
@@ -50,19 +51,37 @@ def _kind(examples: Sequence[Labelled]) -> Kind:
     if has_fraction:
         return "number"
     counts_up = min(values) in (-1, 0, 1) and len(values) > 0.9 * max(values) and len(examples) >= 2 * len(values)
-    if len(values) <= FEW_CLASSES or counts_up:
+    is_few, span = len(values) <= FEW_CLASSES, max(values) - min(values)
+    if counts_up or (is_few and span <= max(FEW_CLASSES, 2 * len(values))):
         return "classes"
+    if is_few and scattered is not None:
+        return scattered
+    codes = ",".join(sorted(set(map(tidy, numbers))))
+    as_classes = (
+        f"pass --model.head classifier --model.labels {codes}" if is_few else "write them as names, such as c17"
+    )
+    if is_few and span < WIDE_RANGE:
+        raise UserError(
+            f"The labels are {len(values)} whole numbers from {min(values):.0f} to {max(values):.0f}. Are they amounts "
+            f"or codes? For amounts, pass --model.head regression --model.labels score. For codes, {as_classes}."
+        )
     warnings.warn(
         f"The labels are {len(values):,} different whole numbers, so the model learns to predict a number. "
-        "If they are classes, write them as names, such as c17.",
+        f"If they are classes, {as_classes}.",
         stacklevel=3,
     )
     return "number"
 
 
-def find_labels(examples: Sequence[Labelled], kind: Kind | None = None) -> Labels:
-    """What a model must predict to learn these examples."""
-    kind = kind or _kind(examples)
+def find_labels(
+    examples: Sequence[Labelled], kind: Kind | None = None, scattered: Kind | None = None, refuses: bool = True
+) -> Labels:
+    """What a model must predict to learn these examples.
+
+    `scattered` is the kind of a few whole numbers that lie far apart, if that is known. Unless it `refuses`, a label
+    that looks like a mistake gets only a notice.
+    """
+    kind = kind or _kind(examples, scattered)
     if kind == "number":
         if len(np.unique(_numbers(examples))) == 1:
             raise UserError(f"Every label is {examples[0].label}, from {examples[0].where} on. They must differ.")
@@ -78,32 +97,38 @@ def find_labels(examples: Sequence[Labelled], kind: Kind | None = None) -> Label
             "A classifier needs examples of two or more."
         )
     if kind == "classes":
-        _note_odd_classes(names, len(examples))
-    _note_strays(names, examples)
+        _check_classes(names, len(examples), refuses)
+    _check_strays(names, examples, refuses)
     return Labels(kind, names)
 
 
-def _note_strays(names: tuple[str, ...], examples: Sequence[Labelled]) -> None:
+def _report(problem: str, refuses: bool) -> None:
+    if refuses:
+        raise UserError(f"{problem} If the labels are meant as they are, name their field with --label-field.")
+    warnings.warn(problem, stacklevel=4)
+
+
+def _check_strays(names: tuple[str, ...], examples: Sequence[Labelled], refuses: bool) -> None:
     """A slip of the hand makes a class of its own: a word among numbers, or "good." beside "good"."""
     known = set(map(folded, names))
     strays = {name: repr(bare) for name in known if (bare := name.rstrip(".,;:")) != name and bare in known}
     words = [name for name in known if as_number(name) is None]
-    if 2 * len(words) < len(known):
-        strays |= dict.fromkeys(words, "classes that are numbers")
+    if not strays and 2 * len(words) < len(known):
+        strays, refuses = dict.fromkeys(words, "classes that are numbers"), False  # "5+" beside 1 to 4 is no slip
     if strays:
         label, where = next((label, where) for label, where in _placed(examples) if folded(label) in strays)
         beside = strays[folded(label)]
-        warnings.warn(f"{where}: {label[:60]!r} is read as a class of its own, beside {beside}.", stacklevel=3)
+        _report(f"{where}: {label[:60]!r} is read as a class of its own, beside {beside}.", refuses)
 
 
-def _note_odd_classes(names: tuple[str, ...], count: int) -> None:
+def _check_classes(names: tuple[str, ...], count: int, refuses: bool) -> None:
     for name in names:
         parts = [part.strip() for part in re.split("[,;|]", name)]
         if len(parts) > 1 and set(parts).intersection(names):
-            warnings.warn(f'{name!r} is read as one class. Write several labels as a list: ["a", "b"].', stacklevel=3)
+            _report(f'{name!r} is read as one class. Write several labels as a list: ["a", "b"].', refuses)
             break
     if len(names) > max(FEW_CLASSES, count // 2):
-        warnings.warn(f"There are {len(names):,} classes in {count:,} records. Check --label-field.", stacklevel=3)
+        _report(f"There are {len(names):,} classes in {count:,} records, as if the labels were ids.", refuses)
     if {"-1", "0", "1", "2"} <= set(names) and "-2" not in names:
         warnings.warn("The label -1 is read as a class. If it marks records with no label, remove them.", stacklevel=3)
 
@@ -141,6 +166,11 @@ def encode_labels(examples: Sequence[Labelled], labels: Labels) -> np.ndarray:
     for row, example in zip(flags, examples, strict=True):
         row[[index[label] for label in _listed(example)]] = 1
     return flags
+
+
+def are_among(examples: Sequence[Labelled], names: Sequence[str]) -> bool:
+    known = set(map(folded, names))
+    return all(folded(label) in known for label, _ in _placed(examples))
 
 
 def fits(examples: Sequence[Labelled], labels: Labels) -> bool:
