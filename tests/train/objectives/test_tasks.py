@@ -150,7 +150,7 @@ def test_vectors_are_judged_by_the_rank_of_the_match():
     assert found == pytest.approx({"loss": loss, "accuracy": np.mean(ranks == 1), "mrr": np.mean(1 / ranks)})
 
 
-def predictions(initial, texts=("the cat", "a dog")):
+def predictions(initial, texts=("the grass", "is green")):
     model = tj.Model(initial.read("float32", None), initial.config, initial.tokenizer, details=initial.details)
     return model, [label.score for label in model.classify(list(texts))]
 
