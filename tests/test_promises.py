@@ -181,6 +181,18 @@ def test_what_version_1_read_rightly_gives_the_same_tokens(stored_data):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["prices", "pairs"])
+def test_a_run_under_data_rules_3_ends_as_it_would_have(name, tmp_path, monkeypatch, cli):
+    """Both stopped at step 3 of 6. The prices repeat and are standardised, and each source has two targets."""
+    shutil.unpack_archive(FROZEN / "data-rules-3.tar.gz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    assert "Resuming from step 3" in cli("train", name, "--data", f"{name}.jsonl", "--init", f"{name}-base").err
+    rows, expected = metrics(Path(name)), json.loads(Path("expected.json").read_text())[name]
+    np.testing.assert_allclose([*(row["loss"] for row in rows), rows[-1]["val_loss"]], expected, rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_the_wheel_trains_from_any_folder(tmp_path):
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, Path(__file__).parent.parent]
     subprocess.run(build, check=True, capture_output=True)

@@ -155,7 +155,7 @@ def test_the_references_of_one_source_fall_on_one_side(tuning, tmp_path):
     recipe = tuning("pairs", [], data=write_records(tmp_path / "references.jsonl", records))
     trainer = Trainer(recipe)
     assert (trained(trainer, 30), validated(trainer)) == (set(range(27)), {27, 28, 29})
-    earlier = Trainer(recipe, folder=store(trainer, tmp_path / "run", data_rules=3))
+    earlier = Trainer(recipe, folder=store(trainer, tmp_path / "run", data_rules=2))
     assert (trained(earlier, 30), validated(earlier)) == (set(range(30)), set(range(24, 30)))
 
 
@@ -186,7 +186,7 @@ def test_whole_numbers_that_lie_far_apart_are_no_classes_unless_they_are_meant(t
     assert head([200, 404, 500], model={"head": "regression", "labels": "score"}) == "regression"
     assert head([200, 404, 500], model={"head": "classifier", "labels": "200,404,500"}) == "classifier"
     assert head([1, 2, 4, 5]) == head([200, 404, 500], model={"labels": "200,404,500"}) == "classifier"
-    folder = store(Trainer(with_labels(tuning, tmp_path, [0, 1])), tmp_path / "run", data_rules=3)
+    folder = store(Trainer(with_labels(tuning, tmp_path, [0, 1])), tmp_path / "run", data_rules=2)
     assert head([50_000, 400_000], folder) == "classifier"
 
 

@@ -123,7 +123,7 @@ class Classify(HeadTask):
         asked, named = self.asked_head(list(KINDS)), self.recipe.model.labels
         is_learnt = config.head in KINDS and are_among(records, config.labels)
         scattered: Kind | None = None
-        if settled.data_rules < 4 or len(named) > 1 or is_learnt:
+        if settled.data_rules < 3 or len(named) > 1 or is_learnt:
             scattered = "classes"
         elif named or config.head == "regression":
             scattered = "number"

@@ -74,17 +74,13 @@ def check_vocabulary(pairs: PairTokens, config: Config) -> None:
         raise UserError(f"The pairs hold the token id {largest}, outside the vocabulary of {config.vocab_size}.")
 
 
-def _hashes(pairs: PairTokens, settled: Settled) -> UInt64[np.ndarray, " N"]:
+def _hashes(pairs: PairTokens) -> UInt64[np.ndarray, " N"]:
     """Equal for pairs that belong on one side: the references of one source give each other away."""
-    if settled.data_rules >= 4:
-        return id_hashes(map(pairs.sources.text, range(len(pairs))))
-    # A source's length is hashed too, to tell where its target begins.
-    sides = ((pairs.sources.text(number), pairs.targets.text(number)) for number in range(len(pairs)))
-    return id_hashes(np.concatenate([[len(source)], source, target]) for source, target in sides)
+    return id_hashes(map(pairs.sources.text, range(len(pairs))))
 
 
 def _without_shared(train: PairTokens, val: PairTokens, name: str, settled: Settled) -> PairTokens:
-    is_shared = find_shared(_hashes(train, settled), _hashes(val, settled), name, settled.is_new)
+    is_shared = find_shared(_hashes(train), _hashes(val), name, settled.is_new)
     return train.take(np.flatnonzero(~is_shared))
 
 
@@ -92,7 +88,7 @@ def _split(pairs: PairTokens, fraction: float, settled: Settled) -> list[PairTok
     """The pairs that train, and any that validate."""
     cut = max(1, int(len(pairs) * (1 - fraction)))
     if settled.keeps_records_apart and cut < len(pairs):
-        order, cut = regroup(_hashes(pairs, settled), np.ones(len(pairs), np.int64), cut)
+        order, cut = regroup(_hashes(pairs), np.ones(len(pairs), np.int64), cut)
         pairs = pairs.take(order)
     return [pairs] if cut == len(pairs) else [pairs.part(0, cut), pairs.part(cut, len(pairs))]
 

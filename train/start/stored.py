@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from transformer.storage.run_folder import RunFolder
 
-# The version of how data becomes batches. 2 changed how text is read, and 3 keeps equal records on one side.
-# 4 groups pairs by their source, and no longer takes a few whole numbers that lie far apart for classes.
-DATA_RULES = 4
+# The version of how data becomes batches. 2 changed how text is read. 3 keeps equal records on one side, and does not
+# take a few whole numbers that lie far apart for classes.
+DATA_RULES = 3
 
 
 @dataclass(frozen=True)
