@@ -331,7 +331,8 @@ class Model:
         options = with_folder_settings(given, self.details, self.config) if folder_settings else given
         options = checked_options(options, self.config.vocab_size or 0)
         notice_unapplied(self.details, self.config, given, folder_settings)
-        if is_default and seed != 0 and options.temperature == 0 and given.temperature != 0 and not options.has_beams:
+        is_seeded = isinstance(seed, int) and seed != 0
+        if is_default and is_seeded and options.temperature == 0 and given.temperature != 0 and not options.has_beams:
             warn_idle({"seed": "this model is greedy unless you give a temperature"})
         seed = secrets.randbits(32) if seed is None else whole_number("seed", seed)
         stops = [] if stop is None else as_texts("stop", stop)

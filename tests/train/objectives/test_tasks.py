@@ -184,7 +184,7 @@ def test_balanced_weights_give_each_class_the_same_share_of_the_loss(recipe_for)
     objective, _, initial = opened(recipe_for("classify", records, val_fraction=0, class_weights="balanced"))
     batch = {"labels": objective.gold}
     by_row = objective.losses(np.zeros((100, 3), np.float32), batch, initial.config)
-    close(np.bincount(objective.gold, by_row), [100 / 3 * np.log(3)] * 3)
+    close(np.bincount(objective.gold, by_row), np.full(3, 100 / 3 * np.log(3)))
 
 
 def test_the_best_metric_may_be_chosen_among_those_that_the_labels_have(recipe_for):
