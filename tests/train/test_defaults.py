@@ -190,6 +190,14 @@ def test_whole_numbers_that_lie_far_apart_are_no_classes_unless_they_are_meant(t
     assert head([50_000, 400_000], folder) == "classifier"
 
 
+def test_a_stored_regression_keeps_its_scale_and_refuses_another(tuning, tmp_path):
+    recipe = with_labels(tuning, tmp_path, [0.5, 8.5])
+    folder = store(Trainer(recipe), tmp_path / "run", data_rules=3)
+    assert Trainer(recipe, folder=folder).config.target_std == pytest.approx(36.25**0.5, rel=1e-5)
+    with pytest.raises(UserError, match="model.target_std"):
+        fit(recipe.replace(out=folder.path, model={"target_std": 2.0}))
+
+
 @pytest.mark.parametrize("kind", RECORDS)
 def test_equal_records_fall_on_one_side(tuning, kind):
     trainer = Trainer(tuning(kind, [*range(100, 150), *range(100, 150), *[7] * 60]))

@@ -29,7 +29,6 @@ from transformer.text.tasks import Row, TaskEncoder
 from transformer.weights.target_scale import with_target_scale
 
 HEADS = {kind: head for head, kind in KINDS.items()}
-SCALE = ("target_mean", "target_std")
 # The first of each is the default.
 METRICS = {
     "classes": ("f1", "accuracy"),
@@ -96,14 +95,17 @@ class Classify(HeadTask):
         old, read, asked = initial.config, initial.read, self.recipe.model
         assert read is not None
         exact = targets.astype(np.float64)
-        mean = asked.target_mean
-        if not is_chosen(asked, "target_mean") and pooling_of(old) != "last":  # such a head exports with no bias
-            mean = float(f"{exact.mean():.6g}")
-        std = asked.target_std
+        mean, std = asked.target_mean, asked.target_std
+        if not is_chosen(asked, "target_mean"):
+            if stored is not None:  # a run keeps the scale that it began with
+                mean = stored["identity"].get("model.target_mean", mean)
+            elif pooling_of(old) != "last":  # such a head exports with no bias
+                mean = float(f"{exact.mean():.6g}")
         if not is_chosen(asked, "target_std"):
-            std = float(f"{np.sqrt(np.mean((exact - mean) ** 2)):.6g}") or 1.0
-        if stored is not None:  # a run keeps the scale that it began with
-            mean, std = (stored["identity"].get(f"model.{name}", getattr(Config, name)) for name in SCALE)
+            if stored is not None:
+                std = stored["identity"].get("model.target_std", std)
+            else:
+                std = float(f"{np.sqrt(np.mean((exact - mean) ** 2)):.6g}") or 1.0
 
         def rescaled(dtype: str, mesh: Mesh | None, int8: bool = False) -> Params:
             return with_target_scale(read(dtype, mesh, int8), old, mean, std)[0]
