@@ -31,9 +31,9 @@ from transformer.weights.target_scale import with_target_scale
 HEADS = {kind: head for head, kind in KINDS.items()}
 # The first of each is the default.
 METRICS = {
-    "classes": ("f1", "accuracy"),
-    "several": ("f1", "accuracy"),
-    "number": ("spearman", "pearson"),
+    "classes": ("f1", "accuracy", "loss"),
+    "several": ("f1", "accuracy", "loss"),
+    "number": ("loss", "spearman", "pearson"),  # a correlation is blind to an error of scale
 }
 
 
@@ -74,9 +74,10 @@ class Classify(HeadTask):
     def _choose_metric(self, stored: Mapping[str, Any] | None) -> str | None:
         """None is the loss. A run's checkpoints must all be ranked alike."""
         asked, known = self.recipe.best_metric, METRICS[self.kind]
-        if asked not in ("auto", "loss", *known):
-            raise UserError(f"These labels have no {asked}. For best_metric, choose from: {', '.join(known)}, loss.")
-        chosen = {"auto": known[0], "loss": None}.get(asked, asked)
+        if asked not in ("auto", *known):
+            raise UserError(f"These labels have no {asked}. For best_metric, choose from: {', '.join(known)}.")
+        name = known[0] if asked == "auto" else asked
+        chosen = None if name == "loss" else name
         if stored is None or stored["identity"].get("own validate"):
             return chosen
         if asked != "auto" and chosen != stored.get("best_by"):

@@ -40,7 +40,7 @@ class Recipe(Settings):
     mask_rate: float = setting(0.15, "the share of tokens that the masked objective hides", 0.001, 1)
     preference_beta: float = setting(0.1, "how closely the preference objective holds the model to init", 1e-6, 100)
     best_metric: Literal["auto", "f1", "accuracy", "spearman", "pearson", "loss"] = setting(
-        "auto", "classify: what marks the best checkpoint; auto: f1, or spearman for a number"
+        "auto", "classify: what marks the best checkpoint; auto: macro f1, or loss (as rmse) for a number"
     )
     class_weights: Literal["none", "balanced"] = setting("none", "classify: balanced gives each class the same weight")
 

@@ -165,7 +165,8 @@ class Report:
     def _name_best(self, folder: RunFolder, last_step: int) -> None:
         step, best = folder.best()
         if best.metric is not None and step != last_step:
-            self.say(f"Step {step} has the best validation {best.best_by}, {best.metric:.4f}. Use it with --step best.")
+            score = f"{best.best_by}, {best.metric:.4f}, on the rows that rank checkpoints"
+            self.say(f"Step {step} has the best validation {score}. Use it with --step best.")
 
 
 def _trained_mixture(trainer: Trainer) -> Mixture | None:

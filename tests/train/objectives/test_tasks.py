@@ -51,7 +51,7 @@ def relabelled(label, count=30):
     [
         (lambda n: n % 2, "classifier", ("0", "1"), "f1"),
         (lambda n: ["b", "a"][: n % 3], "multilabel", ("a", "b"), "f1"),
-        (lambda n: n / 7, "regression", ("score",), "spearman"),
+        (lambda n: n / 7, "regression", ("score",), None),
     ],
 )
 def test_the_labels_choose_the_head(recipe_for, label, head, names, best_by):
