@@ -80,15 +80,21 @@ def dispatch(
 
 
 def _regrouped(weights: Params, mesh: AbstractMesh, unit_axes: tuple[str, ...]) -> Params:
-    """Exchange the weights while FSDP still splits them. Left to itself, the partitioner would gather them first."""
-    axes, _ = splitting(weights["down"], "embed", weights["down"].shape[2])
-    width, units = tuple(name for name in axes if name not in RULES["experts"]) or None, unit_axes or None
+    """Exchange one layer's weights while FSDP still splits them.
 
-    def regroup(name: str, weight: Array) -> Array:
-        spec = PartitionSpec(None, units, width) if name == "down" else PartitionSpec(None, width, units)
+    Both layouts are pinned. Left to itself, the partitioner would exchange the whole stack of layers for each layer.
+    """
+    down = weights["down"]
+    count, units, width = down.shape
+    width_axes = tuple(name for name in splitting(down, "embed", width)[0] if name not in RULES["experts"])
+    stored = splitting(down, "experts", count)[0], splitting(down, "mlp", units)[0]
+
+    def pin(name: str, weight: Array, expert_axes: tuple[str, ...], unit_axes: tuple[str, ...]) -> Array:
+        sides = (unit_axes, width_axes) if name == "down" else (width_axes, unit_axes)
+        spec = PartitionSpec(*(axes or None for axes in (expert_axes, *sides)))
         return jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, spec))
 
-    return {name: regroup(name, weight) for name, weight in weights.items()}
+    return {name: pin(name, pin(name, weight, *stored), (), unit_axes) for name, weight in weights.items()}
 
 
 def _on_one_device(

@@ -171,5 +171,7 @@ def test_llama_at_32768_tokens_fits_8_h100s():
 def test_mixtral_fits_64_h100s():
     result = plan("mixtral-8x7b", "--mesh.expert", 8, "--mesh.fsdp", 8, "--target", "h100-64")
     assert result["fits"] and set(result["kernels"]) == CUDNN and gigabytes(result, loop="loss") == 0
-    assert gigabytes(result) - gigabytes(result, "all-to-all") < 400 and gigabytes(result, "all-reduce") < 0.1
-    assert gigabytes(result, "all-to-all") < 70 and result["host_waits"] == 0  # 720 if FSDP gathered the experts first
+    assert gigabytes(result) < 400 and gigabytes(result, "all-reduce") < 0.1
+    # A device exchanges its 64th of the experts in each micro-batch: forward, again when rematerialised, and backward.
+    assert gigabytes(result, "all-to-all") == pytest.approx(3 * 4 * 32 * 8 * 3 * 4096 * 14336 * 2 / 64 / 1e9, rel=0.05)
+    assert result["host_waits"] == 0
