@@ -11,7 +11,11 @@ import numpy as np
 
 import transformer as tj
 from train import Recipe
+from train.data.token_writer import new_prepared
 from train.data.vocabulary import byte_tokenizer
+from train.initial_model import open_initial_model
+from train.stored_run import NEW_RUN
+from train.tasks.base import choose_task
 from transformer.trees import flatten, unflatten
 from transformer.weights.spec import model_spec
 
@@ -109,3 +113,15 @@ def python(code, **options):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def write_prepared(folder, documents, tokenizer, parse_special=False):
+    with new_prepared(folder, tokenizer, parse_special) as writer:
+        writer.write(documents, tokenizer, lambda done: None)
+
+
+def opened(recipe):
+    """The task, its dataset and its initial model."""
+    initial = open_initial_model(recipe, "cpu")
+    task = choose_task(recipe, initial.config)
+    return task, *task.open(initial, NEW_RUN)

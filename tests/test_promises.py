@@ -20,15 +20,11 @@ from helpers import close, metrics
 import train
 import transformer as tj
 from train.cli import make_parser
-from train.data.corpus import Source
-from train.data.records import Reading
+from train.data.corpus import Corpus
+from train.data.read import Reading
 from train.data.vocabulary import fetch_tokenizer
-from train.objectives.language import NextToken
-from train.recipe.file import read_recipe
 from train.recipe.reading import built_in
 from train.recipe.schema import FIELDS
-from train.start.model import open_initial_model
-from transformer.storage.run_folder import RunFolder
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -123,7 +119,7 @@ def test_lora_runs_with_frozen_and_int8_weights_load_and_resume(name, tmp_path, 
     close([row["loss"] for row in metrics(tmp_path / name)], expected["losses"], 1e-4)
 
 
-# Two runs that the first release stopped at step 3 of 6, with their data and its token cache. Today's rules would
+# Two runs that the first release stopped at step 3 of 6, with their data and its token cache. Today's rules
 # tokenise the pairs otherwise, read each file of `corpus` otherwise, and leave its validation file out.
 RUNS = {
     "lora-pairs": {"data": "pairs.jsonl", "init": "base"},
@@ -139,44 +135,24 @@ def stored_data(tmp_path, monkeypatch):
     return json.loads((tmp_path / "expected.json").read_text())
 
 
-def batches(recipe, folder=None):
-    folder = None if folder is None else RunFolder(Path(folder))
-    corpus, _ = NextToken(recipe).open(open_initial_model(recipe, "cpu", folder), folder)
-    rows = (corpus.rows(recipe.seed, 2, step, np.arange(2)) for step in range(6))
-    return [{name: [x.tolist()] for name, x in batch.items()} for batch in rows]
-
-
-@pytest.mark.parametrize("name", RUNS)
-def test_a_version_1_run_keeps_its_batches(stored_data, name, recwarn):
-    assert batches(read_recipe(name, RUNS[name]), name) == stored_data["runs"][name]["batches"]
-    assert any("its validation files too" in str(each.message) for each in recwarn) == (name == "misread")
-
-
-def test_no_cached_tokens_cross_between_old_and_new_runs(stored_data):
-    recipe = read_recipe("lora-pairs", RUNS["lora-pairs"])
-    old = batches(recipe, "lora-pairs")
-    new = batches(recipe)
-    assert new != old == batches(recipe, "lora-pairs")
-    shutil.rmtree("cache")
-    assert new == batches(recipe)
+def resumed(cli, name, settings, status=0):
+    return cli("train", name, *(word for key, value in settings.items() for word in (f"--{key}", value)), status=status)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:This run began")
 @pytest.mark.parametrize("name", RUNS)
-def test_a_version_1_run_ends_as_it_would_have(stored_data, cli, name):
-    flags = [word for key, value in RUNS[name].items() for word in (f"--{key}", value)]
-    assert "Resuming from step 3" in cli("train", name, *flags).err
-    rows, expected = metrics(Path(name)), stored_data["runs"][name]
-    close([*(row["loss"] for row in rows), rows[-1]["val_loss"]], [*expected["losses"], expected["val_loss"]], 1e-4)
-    assert batches(read_recipe(name, {}), name) == expected["batches"]  # and would resume again
+def test_a_version_1_run_on_misread_files_goes_on_with_the_right_reading(stored_data, cli, name):
+    said = resumed(cli, name, RUNS[name]).err
+    assert "Resuming from step 3" in said and "read its data otherwise" in said
+    close([row["loss"] for row in metrics(Path(name))][:3], stored_data["runs"][name]["losses"][:3])
+    assert metrics(Path(name))[-1]["step"] == 6 and "otherwise" not in resumed(cli, name, RUNS[name]).err
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_version_1_read_rightly_gives_the_same_tokens(stored_data):
     shutil.rmtree("cache")
     tokenizer = fetch_tokenizer("base")
-    found = {path.name: Source([str(path)], Reading()).tokens(tokenizer).describe() for path in Path("read").iterdir()}
+    found = {path.name: Corpus([str(path)], Reading()).tokens(tokenizer).describe() for path in Path("read").iterdir()}
     assert found == stored_data["files"]
 
 

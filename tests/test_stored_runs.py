@@ -4,6 +4,7 @@ The data was read rightly then, so these runs must go on as they would have. Som
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pytest
 from helpers import metrics
 
 from train.recipe.file import read_recipe
+from train.run.identity import require_same
 from train.trainer import Trainer
+from transformer import UserError
 from transformer.storage.run_folder import RunFolder
 
 ARCHIVE = Path(__file__).parent / "frozen/objectives-26024e4.tar.gz"
@@ -57,3 +60,18 @@ def test_a_stored_run_ends_as_it_would_have(name, expected, cli):
     rows = metrics(Path(name))
     np.testing.assert_allclose([row["loss"] for row in rows], expected["losses"], rtol=1e-4)
     assert {key: rows[-1].get(key) for key in expected["validation"]} == pytest.approx(expected["validation"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["negatives", "system"])
+def test_a_run_on_misread_data_goes_on_with_the_right_reading_unless_its_file_is_newer(name, tmp_path, monkeypatch):
+    """The release ignored `negative_1` and `negative_2`, and a `system` text beside a prompt."""
+    shutil.unpack_archive(ARCHIVE.with_name("misread-26024e4.tar.gz"), tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads(Path("expected.json").read_text())[name]
+    trainer = Trainer(read_recipe(name, expected["flags"]), None, RunFolder(Path(name)))
+    assert comparable(trainer.batch(3)) != comparable(expected["batches"][3])
+    with pytest.warns(UserWarning, match="read its data otherwise"):
+        require_same(Path(name), trainer, {})
+    os.utime(f"{name}.jsonl", (0, Path(name, "run.json").stat().st_mtime + 60))
+    with pytest.raises(UserError, match="is newer than the run"):
+        require_same(Path(name), trainer, {})

@@ -19,6 +19,7 @@ from transformer.inference.scoring import score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder
 from transformer.model import Model, load
 from transformer.text.chat import default_template, render_chat
+from transformer.text.tokenizer import checked_ids
 
 try:
     from lm_eval import utils
@@ -76,7 +77,9 @@ class HarnessModel(TemplateLM):
         self.max_length = config.max_len if max_length is None else whole_number("max_length", max_length, least=1)
         if self.max_length > config.max_len:
             raise UserError(f"max_length is {max_length}, and the model's context holds {config.max_len}.")
-        self._text, self._add_special, self._seed = self.model._text, add_bos_token, seed
+        if self.model.tokenizer is None:
+            raise UserError("This model has no tokenizer (tokenizer.json), so it cannot read text.")
+        self._text, self._add_special, self._seed = self.model.tokenizer, add_bos_token, seed
 
     @property
     def eot_token_id(self) -> int | None:
@@ -96,7 +99,8 @@ class HarnessModel(TemplateLM):
             start = self._text.role("bos_token")
             is_opened = start is not None and string.startswith(start)
             add_special_tokens = not is_opened and self._add_special is not False
-        return self.model._checked(self._text.encode(string, add_special=add_special_tokens, parse_special=True))
+        ids = self._text.encode(string, add_special=add_special_tokens, parse_special=True)
+        return checked_ids(ids, self.model.config.vocab_size or 0)
 
     def _fitted(self, context: list[int], continuation: list[int]) -> Pair:
         """A long context loses its beginning."""
@@ -115,7 +119,7 @@ class HarnessModel(TemplateLM):
         model = self.model
         pairs = [self._fitted(context, continuation) for _, context, continuation in requests]
         self._note_cut(sum(len(pair[0]) < len(request[1]) for pair, request in zip(pairs, requests, strict=True)))
-        copies = model._weights.for_batches(model.config)
+        copies = model.replicas()
         order = sorted(range(len(pairs)), key=lambda index: sum(map(len, pairs[index])))
         results: dict[int, tuple[float, bool]] = {}
         with progress("Scoring", len(pairs)) as update:
@@ -123,10 +127,10 @@ class HarnessModel(TemplateLM):
                 indices = order[first : first + REQUESTS]
                 part = [pairs[index] for index in indices]
                 if self.backend == "causal":
-                    scores = score_tokens(part, copies, model.config, model._mesh)
+                    scores = score_tokens(part, copies, model.config, model.mesh)
                 else:
                     sources, targets = map(list, zip(*part, strict=True))
-                    scores = score_targets(sources, targets, copies, model.config, model._mesh)
+                    scores = score_targets(sources, targets, copies, model.config, model.mesh)
                 for index, score in zip(indices, scores, strict=True):
                     results[index] = score.logprob, score.is_greedy
                     if (key := requests[index][0]) is not None:
@@ -182,7 +186,7 @@ class HarnessModel(TemplateLM):
         self._note_cut(sum(len(row) > room for row in rows))
         self._seed += 1  # a task may ask for several samples of one prompt
         options |= {"folder_settings": True, "seed": self._seed}
-        if not self.model._decoder(**options).options.has_beams:  # a search cannot stop early, so its text is cut
+        if not self.model.decoder(**options).options.has_beams:  # a search cannot stop early, so its text is cut
             options["stop"] = stops
         completions = self.model.generate([row[-room:] for row in rows], **options)
         texts = [self._text.backend.decode(each.tokens, skip_special_tokens=True) for each in completions]
@@ -201,7 +205,7 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without `add_generation_prompt`, the last message is left open for the model to go on with."""
         named = self._text._named_tokens()
-        text = render_chat(chat_history, self._text.settings, named, escape=str, opens_reply=add_generation_prompt)
+        text = render_chat(chat_history, self._text.settings, named, str, add_generation_prompt, variables={})
         if add_generation_prompt:
             return text
         content = chat_history[-1]["content"].lstrip()

@@ -11,7 +11,6 @@ import jax
 import optax
 
 from train.devices import cost, failures, hosts
-from train.objectives.own import Loss, Own, Validate
 from train.process import split_cpu
 from train.recipe.schema import Recipe
 from train.run.metrics import Row
@@ -20,6 +19,7 @@ from train.run.result import Run
 from train.run.tracker import require_tracker
 from train.run.writer import RunWriter
 from train.step import MAX_STREAK
+from train.tasks.custom import Custom, Loss, Validate
 from train.trainer import Trainer
 from train.validation import run_validation
 from transformer.errors import UserError
@@ -33,6 +33,8 @@ PROFILED_STEPS = 3
 def fit(
     recipe: Recipe | str | os.PathLike[str],
     *,
+    data: Any = None,
+    val_data: Any = None,
     loss: Loss | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batches: Callable[[int], Any] | None = None,
@@ -43,6 +45,8 @@ def fit(
 ) -> Run:
     """Train, or resume the run in `recipe.out`. With no `out`, train in memory.
 
+    `data` and `val_data` replace the recipe's. Each is a list of dicts, a DataFrame, a datasets.Dataset, or paths.
+
     `loss(params, batch, config, key)` returns a mean, or that and a dict of means to log. `batches(step)` returns
     arrays with a leading batch axis, and should depend on `step` alone. `extra_weights`, a dict of Weights or arrays,
     train beside the model's and join them in `params`. `val_batches` are scored by the loss, with `key=None`.
@@ -52,7 +56,7 @@ def fit(
     Nothing else about the process is left changed. With several processes, an error that only some of them meet is
     raised there, and all processes exit 15 seconds later.
     """
-    own = Own(
+    own = Custom(
         loss=loss,
         optimizer=optimizer,
         batches=batches,
@@ -61,12 +65,16 @@ def fit(
         validate=validate,
     )
     with failures.ending_together():
-        return run_recipe(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), own, on_metrics)
+        recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+        tables = {name: table for name, table in (("data", data), ("val_data", val_data)) if table is not None}
+        if isinstance(data, list | tuple) and not data:  # to a recipe, that means the built-in corpus
+            raise UserError("data is an empty list.")
+        return run_recipe(recipe.replace(**tables), own, on_metrics)
 
 
 def run_recipe(
     recipe: Recipe,
-    own: Own,
+    own: Custom,
     on_metrics: Callable[[Row], Any] | None = None,
     on_ready: Callable[[Trainer], Any] = lambda trainer: None,
 ) -> Run:

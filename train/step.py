@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from train.devices.accumulate import accumulate, accumulate_apart, scatter_by_row
-from train.objectives.base import Measured, Objective
 from train.optimizer import make_optimizer
 from train.recipe.schema import Recipe
+from train.tasks.base import Measured, Task
 from transformer.config import Config, uses_scan
 from transformer.devices import chip_of_mesh
 from transformer.errors import UserError
@@ -35,8 +35,8 @@ MODEL_ENTRIES = ("embed", "blocks", "final_norm", "head")  # of params, in one m
 class StepFunctions:
     """`init`, `step` and `score`, compiled for a mesh.
 
-    The state's weights are the model's and the objective's extra ones, and `frozen` is None. With LoRA they are the
-    adapters, a task's head and the extra ones, and `frozen` is the rest of the model's. Without LoRA, an objective
+    The state's weights are the model's and the task's extra ones, and `frozen` is None. With LoRA they are the
+    adapters, a task's head and the extra ones, and `frozen` is the rest of the model's. Without LoRA, a task
     that needs a reference has a copy of the initial model as `frozen`.
     """
 
@@ -45,12 +45,12 @@ class StepFunctions:
         recipe: Recipe,
         config: Config,
         mesh: Mesh,
-        objective: Objective,
+        task: Task,
         optimizer: optax.GradientTransformation | None = None,
         cpu_library: str | None = None,
     ) -> None:
-        self.config, self.mesh, self.objective = config, mesh, objective
-        self.extra_spec = _extra_spec(objective, config)
+        self.config, self.mesh, self.task = config, mesh, task
+        self.extra_spec = _extra_spec(task, config)
         own_spec = lora.lora_spec(config, recipe.lora_rank) if recipe.lora_rank else model_spec(config)
         self.spec = own_spec | self.extra_spec
         self.has_lora = recipe.lora_rank > 0
@@ -63,7 +63,7 @@ class StepFunctions:
         shapes = jax.eval_shape(self._init, self.seed, {})
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
-        has_frozen = self.has_lora or objective.needs_reference
+        has_frozen = self.has_lora or task.needs_reference
         self.abstract_frozen = targets(lora.frozen_spec(config), "float32", mesh) if has_frozen else None
         self.is_int8 = recipe.quantize == "int8"
         if self.is_int8:
@@ -76,8 +76,7 @@ class StepFunctions:
         init = jax.jit(self._init, out_shardings=shardings, donate_argnums=1, compiler_options=once)
         self.init = functools.partial(init, self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
-        self.score = jit(self.score_batch, out_shardings=self.replicated)
-        self.predict = jit(self.predict_batch, out_shardings=self.replicated)
+        self.validate = jit(self.validation_outputs, out_shardings=self.replicated)
 
     def start(self, pretrained: Params, extra: Params) -> tuple[State, Params | None]:
         """The first state, and the frozen weights. What trains, and is not among these values, is drawn."""
@@ -129,7 +128,7 @@ class StepFunctions:
         self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray
     ) -> tuple[Measured, Params]:
         """The loss, metrics and gradient of a whole [micro-batches, rows, ...] batch."""
-        by_row = self.objective.is_by_row(self.config)
+        by_row = self.task.is_by_row(self.config)
         accumulates = len(jax.tree.leaves(batch)[0]) > 1
         accelerated = self.chip.platform != "cpu"
         # Summed layer by layer, each gradient is added where it is made, and all layers share their compiled code.
@@ -149,27 +148,19 @@ class StepFunctions:
         return measured, grads
 
     def loss(self, weights: Params, frozen: Params | None, micro: Any, key: Any) -> Measured:
-        return _in_float32(self.objective.loss(self._params(weights, frozen), micro, self.config, key))
+        return _in_float32(self.task.loss(self._params(weights, frozen), micro, self.config, key))
 
     def _count(self, micro: Any) -> Array:
-        count = self.objective.count(micro)
+        count = self.task.count(micro)
         return jnp.float32(len(jax.tree.leaves(micro)[0])) if count is None else count
 
     def _share(self, micro: Any) -> Array:
-        count = self.objective.count(micro)
+        count = self.task.count(micro)
         return jnp.float32(1) if count is None else count  # whole micro-batches have equally many rows
 
-    def score_batch(self, weights: Params, frozen: Params | None, batch: Any) -> tuple[Measured, Array]:
-        """One [1, rows, ...] batch's validation loss and metrics as sums, and how many things they are sums of."""
-        micro = jax.tree.map(lambda x: x[0], batch)
-        means = _in_float32(self.objective.score(self._params(weights, frozen), micro, self.config))
-        count = self._count(micro)
-        return jax.tree.map(lambda mean: jnp.where(count > 0, mean * count, 0), means), count
-
-    def predict_batch(self, weights: Params, frozen: Params | None, batch: Any) -> tuple[Array, Any]:
-        """The numbers of a [1, rows, ...] batch's examples, and what the objective predicts for each."""
-        micro = jax.tree.map(lambda x: x[0], batch)
-        return micro["example"], self.objective.predict(self._params(weights, frozen), micro, self.config)
+    def validation_outputs(self, weights: Params, frozen: Params | None, batch: Any) -> Any:
+        """The task's outputs for one [1, rows, ...] batch."""
+        return self.task.outputs(self._params(weights, frozen), jax.tree.map(lambda x: x[0], batch), self.config)
 
     def split(self, weights: Params) -> tuple[Params, Params]:
         """The model's weights or its adapters, and the extra weights."""
@@ -177,13 +168,13 @@ class StepFunctions:
         return {name: entry for name, entry in weights.items() if name not in extra}, extra
 
     def _params(self, weights: Params, frozen: Params | None) -> Params:
-        """What an objective's functions are given."""
+        """What a task's functions are given."""
         if frozen is None:
             return weights
         own, extra = self.split(weights)
         frozen = int8.for_training(frozen)
         params = lora.attach(frozen, own, self.lora_scale) if self.has_lora else own
-        reference = {"reference": frozen} if self.objective.needs_reference else {}
+        reference = {"reference": frozen} if self.task.needs_reference else {}
         return params | extra | reference
 
     def merged(self, weights: Params, frozen: Params | None, in_place: bool = False) -> tuple[Params, Params]:
@@ -213,8 +204,8 @@ def _in_float32(measured: Measured) -> Measured:
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32), measured)
 
 
-def _extra_spec(objective: Objective, config: Config) -> Spec:
-    spec = objective.extra_weights(config)
+def _extra_spec(task: Task, config: Config) -> Spec:
+    spec = task.extra_weights(config)
     for name in spec:
         if name in MODEL_ENTRIES or name in model_spec(config):
             raise UserError(f"A model keeps its own weights under {name!r}. Give the extra weight another name.")

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,25 @@ from transformer.inspecting.text import printable
 
 def say(message: str) -> None:
     print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)  # one write, so that threads do not mix
+
+
+class WarningPrinter:
+    """The commands' `warnings.showwarning`. Each warning is said once, however often the data is read."""
+
+    MOST_ALIKE = 10  # a folder of a thousand like files would give a thousand
+
+    def __init__(self) -> None:
+        self.said: set[str] = set()
+        self.alike: Counter[str] = Counter()
+
+    def __call__(self, message: Warning | str, *place: Any, **more: Any) -> None:
+        if (text := str(message)) in self.said:
+            return
+        self.said.add(text)
+        kind = " ".join(word for word in text.split() if word.isalpha())  # without its files and its numbers
+        self.alike[kind] += 1
+        if self.alike[kind] <= self.MOST_ALIKE:
+            say(f"note: {text}" + (" More of this kind are not shown." * (self.alike[kind] == self.MOST_ALIKE)))
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -58,7 +78,7 @@ def progress(label: str, total: float, line_every: float = 10) -> Iterator[Calla
             nonlocal last
             if note is not None and time.monotonic() - last >= line_every:
                 last = time.monotonic()
-                say(f"{label} {note or f'{min(1, done / total):.0%}'}")
+                say(f"{label} {note or f'{min(1, done / max(1, total)):.0%}'}")
 
         yield line
         return

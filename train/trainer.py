@@ -3,8 +3,7 @@
 import collections
 import itertools
 import math
-import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -15,20 +14,18 @@ from jax.sharding import Mesh
 from train.devices import cost
 from train.devices.cpu_tuning import CpuSettings, choose_cpu_settings
 from train.devices.layout import Layout, make_layout
+from train.devices.micro_batches import choose_micro_batches
 from train.devices.prefetch import DEPTH, Prefetch, SegmentBound
 from train.devices.probe import with_sound_kernel
-from train.objectives.choice import choose_objective
-from train.objectives.language import LanguageObjective
-from train.objectives.own import Own, OwnObjective
-from train.recipe import idle
-from train.recipe.reading import TASKS
+from train.initial_model import open_initial_model, read_weights
+from train.migrate import open_run
+from train.recipe import unused_settings
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.tasks import filled, with_steps
-from train.start.micro_batches import choose_micro_batches
-from train.start.model import open_initial_model, read_weights
-from train.start.stored import Settled, settled_in
 from train.step import State, StepFunctions
-from transformer.devices import Chip, chip_of_device
+from train.tasks.base import choose_task
+from train.tasks.custom import Custom, CustomTask
+from transformer.devices import chip_of_device
 from transformer.kernels.cudnn_packed import can_pack, usual_segments
 from transformer.model import Model
 from transformer.parts import Params
@@ -42,103 +39,105 @@ MAX_QUEUED = 8
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, own: Own | None = None, folder: RunFolder | None = None) -> None:
-        """Reads the data and checks the settings. It allocates no weights, and compiles only small trials."""
-        self.own, self.cpu = own or Own(), CpuSettings()
-        chip = chip_of_device(jax.local_devices()[0])
-        self.initial = open_initial_model(recipe, chip, folder, self.own.given)
-        self.objective = self._built_in = choose_objective(recipe, self.initial.config)
-        self.recipe = recipe = self.objective.recipe
-        if self.own.given:
-            self.objective = OwnObjective(self.objective, self.own, self.initial.config)
-        self.batch_size, self.length = self.objective.batch_shape(self.initial)
-        idle.report_unused(recipe, self.initial.config, self.own.given, self.batch_size)
-        self._make_layout(may_fill=True)  # a wrong mesh need not wait for tokenising
-        self.data, self.initial = self.objective.open(self.initial, folder)
-        if recipe.objective in TASKS and self.initial.may_grow:
-            self.initial = self.initial.fitted(self.data.example["tokens"].shape[-1])
-        window = max(self.initial.length, self.initial.source_length or 0)
-        self.backend = cost.training_backend(self.initial.config, window, chip)
-        settled = settled_in(folder)
-        if recipe.init is not None and "model.max_len" not in given_keys(recipe):
-            self._follow_length(window, settled)
-        if recipe.epochs is not None or recipe.init is not None:
-            self._count_steps(settled)
-        self.length = self.objective.batch_shape(self.initial)[1]  # pairs may narrow one side of a row
-        longest = max(self.length, self.initial.source_length or 0)
-        may_fill = self.objective.takes_fillers(self.initial.config)
-        self.layout = self._make_layout(may_fill)
+    def __init__(self, recipe: Recipe, own: Custom | None = None, folder: RunFolder | None = None) -> None:
+        """Open the model, then the task's data, and build the step. It allocates no weights, and compiles little."""
+        self.own, self.cpu, self.stored = own or Custom(), CpuSettings(), open_run(folder, recipe)
+        self.chip = chip_of_device(jax.local_devices()[0])
+        self.initial = open_initial_model(recipe, self.chip, self.stored, self.own.given)
 
-        inputs = self.data.example.keys() if isinstance(self.data.example, Mapping) else ()
-        self.config, fault = with_sound_kernel(self.initial.config, longest, inputs, self.mesh)
-        if fault is not None:
-            self.backend = (self.config.attention, fault)
-        self.functions = self._make_functions()
-        state_bytes = bytes_per_device(self.functions.abstract)
-        cost.require_fit("the model with its optimiser's state", state_bytes, self.mesh)
-        # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
-        activations = cost.activation_bytes(
-            self.config, self.length, self.layout, self.backend[0], self.initial.source_length
-        )
-        activations = activations * self.objective.micro_batches() // self.recipe.micro_batches  # it may split itself
-        cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
-        if chip.platform == "cpu" and (measured := self._cpu_settings(folder)) != self.cpu:
-            self.cpu = measured
-            self.layout = self._make_layout(may_fill)
-            self.functions = self._make_functions()
+        self.task = self._built_in = choose_task(recipe, self.initial.config)
+        self.recipe = self.task.recipe
+        if self.own.given:
+            self.task = CustomTask(self.task, self.own, self.initial.config)
+        self.batch_size, self.length = self.task.batch_shape(self.initial)
+        unused_settings.report_unused(self.recipe, self.initial.config, self.own.given, self.batch_size)
+        self._make_layout(may_fill=True)  # a wrong mesh need not wait for tokenising
+        self.data, self.initial = self.task.open(self.initial, self.stored)
+        self.length = self.task.batch_shape(self.initial)[1]  # the data may have changed it
+
+        self._fit_recipe_to_data()
+        self._build_step()
         self.state: State = {}
         self.frozen: Params | None = None
         self.queued: collections.deque[Any] = collections.deque()
         self.programs: dict[Any, jax.stages.Compiled] = {}  # the step, for each shape of batch
         self._validation_ready: Future[Any] | None = None
-        self._read = self._reader(chip, is_packed="segment_ids" in inputs)
+
+    def _fit_recipe_to_data(self) -> None:
+        """Fill in the length, the micro-batches and the steps that the user left open."""
+        window = max(self.initial.length, self.initial.source_length or 0)
+        self.backend = cost.training_backend(self.initial.config, window, self.chip)
+        if self.recipe.init is not None and "model.max_len" not in given_keys(self.recipe):
+            self._follow_length(window)
+        if self.recipe.epochs is not None or self.recipe.init is not None:
+            self._count_steps()
+
+    def _build_step(self) -> None:
+        """Choose the mesh and the attention kernel, and refuse what cannot fit in memory."""
+        may_fill = self.task.takes_fillers(self.initial.config)
+        self.layout = self._make_layout(may_fill)
+        inputs = self.data.example.keys() if isinstance(self.data.example, Mapping) else ()
+        source_length = self.initial.source_length
+        longest = max(self.length, source_length or 0)
+        self.config, fault = with_sound_kernel(self.initial.config, longest, inputs, self.mesh)
+        if fault is not None:
+            self.backend = (self.config.attention, fault)
+        self.functions = self._make_functions()
+        cost.require_fit("the model with its optimiser's state", bytes_per_device(self.functions.abstract), self.mesh)
+        # The estimate is rough, so only a hopeless batch is refused here. The compiler's count decides later.
+        activations = cost.activation_bytes(self.config, self.length, self.layout, self.backend[0], source_length)
+        activations = activations * self.task.micro_batches() // self.recipe.micro_batches  # it may split itself
+        cost.require_fit("even a quarter of a batch's activations", activations // 4, self.mesh)
+        if self.chip.platform == "cpu" and (measured := self._cpu_settings()) != self.cpu:
+            self.cpu = measured
+            self.layout = self._make_layout(may_fill)
+            self.functions = self._make_functions()
+        self._read = self._reader(is_packed="segment_ids" in inputs)
 
     @property
     def mesh(self) -> Mesh:
         return self.layout.mesh
 
     def _make_functions(self) -> StepFunctions:
-        return StepFunctions(self.recipe, self.config, self.mesh, self.objective, self.own.optimizer, self.cpu.library)
+        return StepFunctions(self.recipe, self.config, self.mesh, self.task, self.own.optimizer, self.cpu.library)
 
-    def _cpu_settings(self, folder: RunFolder | None) -> CpuSettings:
-        stored = folder.read()["execution"] if folder is not None and folder.exists else None
+    def _cpu_settings(self) -> CpuSettings:
+        stored = self.stored.record.get("execution")
         return choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.length), stored)
 
-    def _reader(self, chip: Chip, is_packed: bool) -> Callable[[int], Any]:
+    def _reader(self, is_packed: bool) -> Callable[[int], Any]:
         """The user's own `batches` stay on the caller's thread, and a CPU has no core to spare for a local disk."""
         read: Callable[[int], Any] = self._read_batch
         is_remote = any(map(is_url, self.recipe.data))
-        if self.own.batches is None and (is_remote or chip.platform != "cpu"):
+        if self.own.batches is None and (is_remote or self.chip.platform != "cpu"):
             read = Prefetch(read, self.recipe.steps, threads=DEPTH if is_remote else 1)
-        if is_packed and self.objective.takes_max_segments and "cudnn" in self.backend[0] and can_pack(chip):
+        if is_packed and self.task.takes_max_segments and "cudnn" in self.backend[0] and can_pack(self.chip):
             read = SegmentBound(read, self.recipe.steps, usual_segments(self.length))
         return read
 
-    def _follow_length(self, window: int, settled: Settled) -> None:
+    def _follow_length(self, window: int) -> None:
         """The recipe records the length that the data chose, and takes a batch in as many parts as that needs."""
         recipe = self.recipe
         if window != min(recipe.model.max_len, self.initial.config.max_len):
             recipe = filled(recipe, {"model.max_len": window})
         is_open = recipe.micro_batches == 1 and "micro_batches" not in given_keys(recipe)
         if is_open and self.own.batches is None and self.own.loss is None:  # the user's loss may need the whole batch
-            parts = settled.micro_batches
+            parts = self.stored.record.get("execution", {}).get("micro_batches")
             if parts is None or recipe.batch_size % parts:
                 texts_per_row = math.prod(self.data.example["tokens"].shape[1:-1])
                 parts = choose_micro_batches(recipe, self.initial, self.backend[0], texts_per_row)
             recipe = filled(recipe, {"micro_batches": parts})
-        self.recipe = self.objective.recipe = self._built_in.recipe = recipe
+        self.recipe = self.task.recipe = self._built_in.recipe = recipe
 
-    def _count_steps(self, settled: Settled) -> None:
+    def _count_steps(self) -> None:
         """The user's own batches have no passes, so they keep the recipe's steps."""
         if self.own.batches is None or self.recipe.epochs is not None:
-            rows = self.data.train_rows
-            mixture = self._built_in.mixture if isinstance(self._built_in, LanguageObjective) else None
-            all_rows = rows if mixture is None else mixture.rows_to_read_all
-            self.recipe = with_steps(self.recipe, rows / self.batch_size, all_rows / self.batch_size, settled.steps)
-        idle.report_steps(self.recipe)
+            whole, epoch = (rows / self.batch_size for rows in (self.data.rows_to_read_all, self.data.train_rows))
+            self.recipe = with_steps(self.recipe, epoch, whole, self.stored.record.get("steps"))
+        unused_settings.report_steps(self.recipe)
 
     def _make_layout(self, may_fill: bool) -> Layout:
-        parts, config = self.objective.micro_batches(), self.initial.config
+        parts, config = self.task.micro_batches(), self.initial.config
         return make_layout(
             self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill, self.cpu.one_device
         )
@@ -153,7 +152,7 @@ class Trainer:
     def new_state(self) -> tuple[State, Params | None]:
         """The state, and the weights that LoRA leaves frozen."""
         pretrained = read_weights(self.initial, self.recipe, self.mesh)
-        return self.functions.start(pretrained, self.objective.extra_values())
+        return self.functions.start(pretrained, self.task.extra_values())
 
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
         """Compile the step on a thread of its own while the state is made or read."""
@@ -161,12 +160,9 @@ class Trainer:
         compiling = pool.submit(self._lower(batch).compile)
         try:
             self.state, self.frozen = make_state()
-            validate = self.functions.predict if self.objective.predicts else self.functions.score
             for val_batch in itertools.islice(self.data.validation(self.layout), 1):
-                arguments = self.state["weights"], self.frozen, val_batch
-                if (
-                    self.has_idle_cores
-                ):  # it is traced now, so that a mistake shows, and compiled beside the first steps
+                validate, arguments = self.functions.validate, (self.state["weights"], self.frozen, val_batch)
+                if self.has_idle_cores:  # it is traced now, so that a mistake shows, and compiled beside the steps
                     self._validation_ready = pool.submit(validate.lower(*arguments).compile)
                 else:
                     jax.block_until_ready(validate(*arguments))
@@ -206,28 +202,15 @@ class Trainer:
         """The "loss" and the metrics of the validation batches, or of `limit` rows. Empty if nothing counts."""
         if self._validation_ready is not None:
             self._validation_ready.result()
-        if self.objective.predicts:
-            predictions = self._predict(limit)
-            return self.objective.judge(predictions) if predictions else {}
-        results = []
-        for batch in self.data.validation(self.layout, limit):
-            results.append(self.functions.score(self.state["weights"], self.frozen, batch))
-            if len(results) > MAX_QUEUED:
-                results[-1 - MAX_QUEUED] = jax.tree.map(float, results[-1 - MAX_QUEUED])
-        if not results:
-            return {}
-        (loss, metrics), count = jax.tree.map(lambda *sums: sum(map(float, sums)), *results)
-        if not count:
-            return {}
-        return {"loss": loss / count} | self.objective.summarize({name: x / count for name, x in metrics.items()})
+        return self.task.validate(self._validation_outputs(limit))
 
-    def _predict(self, limit: int | None) -> dict[int, Any]:
-        predictions = {}
+    def _validation_outputs(self, limit: int | None) -> Iterator[Any]:
+        started: collections.deque[Any] = collections.deque()
         for batch in self.data.validation(self.layout, limit):
-            numbers, outputs = jax.device_get(self.functions.predict(self.state["weights"], self.frozen, batch))
-            for row in np.flatnonzero(numbers >= 0):
-                predictions[int(numbers[row])] = jax.tree.map(operator.itemgetter(row), outputs)
-        return dict(sorted(predictions.items()))
+            started.append(self.functions.validate(self.state["weights"], self.frozen, batch))
+            if len(started) > MAX_QUEUED:
+                yield jax.device_get(started.popleft())
+        yield from jax.device_get(list(started))
 
     def is_sound(self, batch: Any) -> bool:
         """Whether training could go on from here: an update can leave the weights finite and yet useless."""

@@ -1,15 +1,15 @@
-"""A validation: the objective's scores on held-out batches, and then the user's own function."""
+"""A validation: the task's scores on held-out batches, and then the user's own function."""
 
 from typing import Any
 
-from train.objectives.metrics import finite, loss_and_metrics
+from train.tasks.metrics import finite, loss_and_metrics
 from train.trainer import Trainer
 from transformer.storage.standing import Standing
 
 
 def ranking_metric(trainer: Trainer) -> str | None:
     """The metric that marks the best checkpoint. None: the lowest loss, which is what a user's `validate` returns."""
-    return trainer.objective.best_by if trainer.own.validate is None else None
+    return trainer.task.best_by if trainer.own.validate is None else None
 
 
 def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], Standing]:

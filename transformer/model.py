@@ -21,7 +21,6 @@ from transformer.convert.hf.generation import follows_folder, notice_unapplied, 
 from transformer.convert.sources import open_model
 from transformer.devices import chip_of_device
 from transformer.errors import UserError, suggest
-from transformer.functional.encoder import encoder_params
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
@@ -32,19 +31,19 @@ from transformer.inference.layout import decoding_config
 from transformer.inference.options import TEMPERATURE, Options, checked_options
 from transformer.inference.pooling import embed_texts, with_prompt
 from transformer.inference.predictions import Predictor, as_texts_or_pairs, require_head
-from transformer.inference.replies import Reply, plan_replies
+from transformer.inference.replies import plan_replies
 from transformer.inference.scoring import Score, score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder, target_ids
 from transformer.inference.spans import MAX_ANSWER_TOKENS, Answer
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
-from transformer.plan import encoder_of
 from transformer.settings import warn_idle
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
 from transformer.storage.files import any_path
 from transformer.storage.placing import AS_STORED, dtype_of
 from transformer.text.joins import encode_joins
+from transformer.text.tasks import notice_cut
 from transformer.text.tokenizer import Tokenizer, checked_ids
 from transformer.weights.checks import check_model
 from transformer.weights.int8 import has_int8
@@ -90,6 +89,8 @@ class Model:
         stop: str | Sequence[str] | None = None,
         stop_at_eos: bool = True,
         chat: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
         slide: bool = False,
         edits: Iterable[Edit] = (),
     ) -> list[Completion]:
@@ -100,9 +101,10 @@ class Model:
         Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
         fits. `chat` wraps a text as a user's message, by default if the model is from a run on chats. With `slide`,
         a full context drops its older half. With an encoder, the prompt is the source, and the reply is its target.
+        `tools` (JSON schemas of functions) and `enable_thinking` go to the chat template, and so they imply `chat`.
         `beams` searches for the likeliest reply. docs/generating.md describes the rest.
         """
-        decoder = self._decoder(
+        decoder = self.decoder(
             seed,
             stop,
             stop_at_eos,
@@ -122,7 +124,9 @@ class Model:
             first_tokens=first_tokens,
             last_token=last_token,
         )
-        return decoder.complete(self._replies(as_list("prompts", prompts), decoder.options, chat, slide))
+        variables = {"tools": tools, "enable_thinking": enable_thinking}
+        rows = [self.encode_prompt(prompt, chat, **variables) for prompt in as_list("prompts", prompts)]
+        return decoder.complete(plan_replies(rows, decoder.options, self.config, slide))
 
     def stream(
         self,
@@ -130,6 +134,8 @@ class Model:
         *,
         max_new_tokens: int | None = None,
         chat: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
         slide: bool = False,
         **options: Any,
     ) -> Iterator[str]:
@@ -140,8 +146,9 @@ class Model:
         known = inspect.signature(self.generate).parameters.keys() - {"prompts"}
         if unknown := sorted(options.keys() - known):
             raise UserError(f"stream has no argument {unknown[0]!r}. {suggest(unknown[0], sorted(known))}")
-        decoder = self._decoder(max_new_tokens=max_new_tokens, **options)
-        return decoder.stream(*self._replies([prompt], decoder.options, chat, slide))
+        decoder = self.decoder(max_new_tokens=max_new_tokens, **options)
+        ids = self.encode_prompt(prompt, chat, tools=tools, enable_thinking=enable_thinking)
+        return decoder.stream(*plan_replies([ids], decoder.options, self.config, slide))
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
         """The log-probability of each continuation after its context. One context may serve them all.
@@ -157,14 +164,14 @@ class Model:
             raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
         for text in (*contexts, *continuations):
             self._text.check_characters(text)
-        copies = self._weights.for_batches(self.config)
+        copies = self.replicas()
         if self.config.encoder_layers:
-            sources = [self._checked(self._prompt_ids(text, chat=False)) for text in contexts]
+            sources = [self.encode_prompt(text, chat=False) for text in contexts]
             targets = [self._checked(target_ids(self._text, text)) for text in continuations]
-            return score_targets(sources, targets, copies, self.config, self._mesh)
+            return score_targets(sources, targets, copies, self.config, self.mesh)
         joins = encode_joins(list(zip(contexts, continuations, strict=True)), self._text.encode_batch)
         pairs = [(self._checked(self._context(first)), self._checked(rest)) for first, rest in joins]
-        return score_tokens(pairs, copies, self.config, self._mesh)
+        return score_tokens(pairs, copies, self.config, self.mesh)
 
     def embed(self, texts: str | Sequence[str], *, prompt_name: str | None = None) -> Float[np.ndarray, "N D"]:
         """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean.
@@ -173,11 +180,14 @@ class Model:
         such as "query", in place of its default one.
         """
         details = self.details if prompt_name is None else with_prompt(self.details, prompt_name)
-        require_own_encoder(self.config)
-        config, copies = self.config, self._weights.for_batches(self.config)
-        if config.encoder_layers:
-            config, copies = encoder_of(config), [encoder_params(copy, config) for copy in copies]
-        return embed_texts(as_texts("texts", texts), self._text, config, details, copies, self._mesh)
+        texts = as_texts("texts", texts)
+        vectors, cut, empty, limit = embed_texts(texts, self._text, self.config, details, self.replicas(), self.mesh)
+        notice_cut(cut, len(texts), limit)
+        if empty:
+            counts = f"{len(empty)} of {len(texts)} texts"
+            message = f"{counts} have no tokens and get a row of zeros; the first is text {empty[0] + 1}."
+            warnings.warn(message, stacklevel=2)
+        return vectors
 
     def classify(
         self, texts_or_pairs: str | Sequence[str | Sequence[str]], *, max_length: int | None = None
@@ -263,12 +273,17 @@ class Model:
         return self.tokenizer
 
     @property
-    def _mesh(self) -> Mesh | None:
+    def mesh(self) -> Mesh | None:
+        """The mesh that the weights are sharded over, if there is one."""
         return self._weights.mesh
 
+    def replicas(self) -> list[Params]:
+        """The weights for `forward` on whole batches: one tree for each CPU device, in one memory, or else just one."""
+        return self._weights.for_batches(self.config)
+
     def _predictor(self, max_length: int | None = None) -> Predictor:
-        copies = self._weights.for_batches(self.config)
-        return Predictor(copies, self.config, self._text, self.details, self._mesh, max_length)
+        copies = self.replicas()
+        return Predictor(copies, self.config, self._text, self.details, self.mesh, max_length)
 
     def _checked(self, ids: Iterable[Any]) -> list[int]:
         return checked_ids(ids, self.config.vocab_size or 0)
@@ -285,7 +300,16 @@ class Model:
             "The prompt or context has no token of its own, and this tokenizer has no start token. Give more text."
         )
 
-    def _prompt_ids(self, prompt: Any, chat: bool) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, chat: bool | None = None, **variables: Any) -> list[int]:
+        """The ids that `generate` reads for a prompt. `variables`, such as `tools`, go to the chat template."""
+        given = {name: value for name, value in variables.items() if value is not None}
+        if given and chat is False:
+            raise UserError(f"{' and '.join(given)} can only go to the chat template. Leave out chat=False.")
+        if chat is None:
+            chat = bool(given) or (isinstance(prompt, str) and bool(self.details.get("chats")))
+        return self._checked(self._prompt_ids(prompt, chat, given))
+
+    def _prompt_ids(self, prompt: Any, chat: bool, variables: Mapping[str, Any]) -> list[int]:
         if isinstance(prompt, str) and not chat:
             if self.config.encoder_layers:
                 return self._text.encode(prompt, add_special=True)
@@ -300,19 +324,12 @@ class Model:
             if chat:
                 warnings.warn("chat=True has no effect on a prompt that is a list of ids.", stacklevel=2)
             return list(prompt)
-        ids = self._text.encode_chat(prompt)
+        ids = self._text.encode_chat(prompt, **variables)
         if not ids:
             raise UserError("The model's chat template wrote nothing for these messages. Check their roles.")
         return ids
 
-    def _replies(self, prompts: list[Any], options: Options, chat: bool | None, slide: bool) -> list[Reply]:
-        def is_wrapped(prompt: Any) -> bool:
-            return isinstance(prompt, str) and bool(self.details.get("chats")) if chat is None else chat
-
-        rows = [self._checked(self._prompt_ids(prompt, is_wrapped(prompt))) for prompt in prompts]
-        return plan_replies(rows, options, self.config, slide)
-
-    def _decoder(
+    def decoder(
         self,
         seed: int | None = 0,
         stop: str | Sequence[str] | None = None,
@@ -321,6 +338,7 @@ class Model:
         folder_settings: bool | None = None,
         **settings: Any,
     ) -> Decoder:
+        """What `generate` decodes with, for a caller who has many prompts or turns. It takes the same settings."""
         require_vocabulary_head(self.config, "Generation")
         require_decoder(self.config, "Generation")
         require_own_encoder(self.config)
@@ -346,7 +364,7 @@ class Model:
         params = self._weights.for_decoding(self.config)
         edits = check_edits(edits or (), self.config, self.config.max_len)
         return Decoder(
-            params, decoding_config(self.config, self._mesh), self._text, self._mesh, options, seed, stops, ends, edits
+            params, decoding_config(self.config, self.mesh), self._text, self.mesh, options, seed, stops, ends, edits
         )
 
 

@@ -9,11 +9,11 @@ from chats import chat, chat_model, write_records
 from helpers import byte_model
 
 from train import Recipe, fit
-from train.data import equal_records
+from train.data import equal_documents
 from train.data.windows import Windows
 from train.devices import cost
 from train.recipe.file import to_toml
-from train.recipe.reading import TASKS
+from train.recipe.objectives import FINE_TUNING
 from train.run import report
 from train.run.writer import RunWriter
 from train.trainer import Trainer
@@ -51,7 +51,7 @@ def tuning(models, tmp_path):
 
         if val is not None:
             changes["val_data"] = write("val.jsonl", val)
-        if kind in TASKS:
+        if kind in FINE_TUNING:
             changes["objective"] = kind
         init = models / {"pairs": "pairs", "tag": "encoder", "span": "encoder"}.get(kind, "decoder")
         return Recipe.load("finetune", **{"init": init, "data": write("train.jsonl", numbers)} | changes)
@@ -227,7 +227,7 @@ def test_one_record_many_times_is_not_held_out(tuning):
 
 
 def test_a_large_corpus_is_not_searched(tuning, monkeypatch):
-    monkeypatch.setattr(equal_records, "MOST_TOKENS", 500)
+    monkeypatch.setattr(equal_documents, "MOST_TOKENS", 500)
     with pytest.warns(UserWarning, match="over 500 tokens"):
         assert trained(Trainer(tuning("chats", range(40), [3])), 30) == set(range(40))
 

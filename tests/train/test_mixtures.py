@@ -4,7 +4,7 @@ import json
 import shutil
 import tomllib
 
-import jax
+import helpers
 import numpy as np
 import pytest
 from chats import chat, chat_model, write_records
@@ -14,11 +14,8 @@ from reference import log_probs
 import transformer as tj
 from train import Recipe, fit
 from train.cli import main
-from train.objectives.choice import choose_objective
+from train.data.mixture import short_names
 from train.recipe.file import read_recipe
-from train.start.mixed_sources import short_names
-from train.start.model import open_initial_model
-from transformer.devices import chip_of_device
 
 LOWER, DIGITS, UPPER = "abcdefgh", "0123456789", "ABCDEFGH"
 
@@ -48,8 +45,7 @@ def mixed(data, *names, **changes):
 
 
 def opened(chosen):
-    initial = open_initial_model(chosen, chip_of_device(jax.devices()[0]), None)
-    mixture, initial = choose_objective(chosen, initial.config).open(initial, None)
+    _, mixture, initial = helpers.opened(chosen)
     return mixture, initial.tokenizer
 
 

@@ -13,7 +13,7 @@ import pytest
 from helpers import command, metrics, prose
 
 import transformer as tj
-from train.data.shards import read_prepared
+from train.data.token_store import read_prepared
 
 PAGE = (Path(__file__).parents[2] / "docs/pretraining.md").read_text()
 TINY = "--model.num-layers 2 --model.d-model 64 --model.d-ff 96 --model.max-len 32 --model.vocab-size 320"

@@ -27,10 +27,10 @@ from helpers import (
 import transformer as tj
 from train import fit
 from train.devices.layout import make_layout
-from train.objectives.language import NextToken
 from train.optimizer import make_optimizer, make_schedule
 from train.recipe.sections import MeshSizes, Optimizer
 from train.step import StepFunctions
+from train.tasks.language import NextToken
 from transformer.profiling import on_compile
 from transformer.trees import flatten
 from transformer.weights.spec import model_spec

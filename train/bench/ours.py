@@ -11,12 +11,12 @@ import numpy as np
 from train.bench import shapes
 from train.bench.worker import Workload, repeated
 from train.devices import cost
-from train.objectives.own import Own
 from train.process import set_up
 from train.recipe.parts import read_parts
 from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
-from train.start.parts import with_parts
+from train.recipe.stored_parts import with_parts
+from train.tasks.custom import Custom
 from train.trainer import Trainer
 from transformer import Config, Model, feed_forward, forward, init_params, layer_params, load, use_all_cores
 from transformer.runtime import keep_freed_memory, step_options, use_compilation_cache
@@ -33,7 +33,7 @@ def _start(recipe: Recipe | None = None) -> dict[str, Any]:
 
 
 def _ready(recipe: Recipe, batch: Any = None) -> tuple[Trainer, Any]:
-    trainer = Trainer(recipe, None if batch is None else Own(batches=lambda step: batch))
+    trainer = Trainer(recipe, None if batch is None else Custom(batches=lambda step: batch))
     placed = trainer.batch(0)
     trainer.prepare(trainer.new_state, placed)
     return trainer, placed

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 
 from train.bench import shapes
-from train.objectives.own import Own
 from train.process import set_up
 from train.recipe.parts import read_parts
 from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
-from train.start.parts import with_parts
+from train.recipe.stored_parts import with_parts
 from train.step import StepFunctions
+from train.tasks.custom import Custom
 from train.tools.plan import planned_model
 from train.trainer import Trainer
 from transformer import Config, forward, generate, make_mesh, use_all_cores
@@ -53,9 +53,9 @@ def _made_up(abstract: Any, spread: float = 0.02) -> Any:
 
 def _training_step(recipe: Recipe, ids: np.ndarray) -> Subject:
     batch = {"tokens": ids, "targets": np.roll(ids, -1, 1)} | ({"source": ids} if recipe.model.encoder_layers else {})
-    trainer = Trainer(recipe, Own(batches=lambda step: batch))
+    trainer = Trainer(recipe, Custom(batches=lambda step: batch))
     functions = trainer.functions
-    alone = StepFunctions(recipe, trainer.config, make_mesh(devices=jax.devices()[:1]), trainer.objective)
+    alone = StepFunctions(recipe, trainer.config, make_mesh(devices=jax.devices()[:1]), trainer.task)
     state = _made_up(functions.abstract, 0) | {"weights": _made_up(functions.abstract["weights"])}
     arguments = state, _made_up(functions.abstract_frozen), trainer.batch(0), functions.seed, np.True_
     return Subject(functions.step, alone.train_step, arguments, has_state=True)

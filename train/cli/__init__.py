@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from train.terminal import say
+from train.terminal import WarningPrinter, say
 from transformer.errors import UserError, suggest
 
 COMMANDS = (
@@ -98,8 +98,8 @@ def main(words: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose a result
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *rest, **more: say(f"note: {message}")
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = WarningPrinter()
         try:
             args = _parse(sys.argv[1:] if words is None else words)
             return args.run(args) or 0

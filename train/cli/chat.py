@@ -6,20 +6,16 @@ import io
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from train.cli import generate, options
-from train.recipe.schema import Recipe
 from train.terminal import say, show
 from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from transformer.inference.conversation import Conversation
-    from transformer.model import Model
 
-GREETING = "Hello!"
 SETTINGS = (
     *("max_new_tokens", "stop", "repetition_penalty", "folder_settings"),
     *("temperature", "top_k", "top_p", "min_p", "seed"),
@@ -32,6 +28,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="in each reply; default: 512, or what fits")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
     parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, seen tokens are less likely")
+    generate.add_template_variables(parser)
     generate.add_sampling(parser)
 
 
@@ -108,28 +105,6 @@ def _from_pipe(conversation: "Conversation") -> None:
             raise UserError(f"Line {number} of the input: {error}") from None
 
 
-def first_question(recipe: Recipe) -> str | None:
-    """Something to ask a model that this recipe has trained, if its data is chats. It is only a suggestion."""
-    from train.data.corpus import Source
-    from train.data.records import reading_of
-
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(UserError, OSError):
-        source = Source(recipe.val_data or recipe.data, reading_of(recipe))
-        if source.prepared is not None:
-            return None if source.prepared.gaps is None else GREETING
-        first = next(source.documents(), None)
-        if first is not None and first.messages is not None:
-            asked = (message["content"] for message in first.messages if message["role"] == "user")
-            return next((text for text in asked if len(text) <= 200), GREETING)
-    return None
-
-
-def show_sample(model: "Model", question: str) -> None:
-    with contextlib.suppress(UserError):  # it may not fit the context, and the run has ended well all the same
-        (reply,) = model.generate(question, chat=True, temperature=0)
-        show(f"\nSample:\n> {question}\n{reply.text}\n")
-
-
 def run(args: argparse.Namespace) -> None:
     from transformer.inference.conversation import Conversation
 
@@ -137,7 +112,7 @@ def run(args: argparse.Namespace) -> None:
     generate.note_idle_devices(args)
     model = options.load_model(args)
     given = {name: getattr(args, name) for name in SETTINGS if getattr(args, name) is not None}
-    conversation = Conversation(model._decoder(**given), args.system, _note)
+    conversation = Conversation(model.decoder(**given), args.system, _note, **generate.template_variables(args))
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # a stray byte then gets a message
     if sys.stdin.isatty():

@@ -1,8 +1,6 @@
 """Write one vector for each line or record of a file."""
 
 import argparse
-import dataclasses
-import warnings
 
 from train.cli import options
 from train.terminal import show
@@ -18,20 +16,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import numpy as np
-
-    from train.data.records import reading_of
-    from train.data.texts import read_texts
-    from train.tools.eval_reading import reading_for
+    from train.tools.predict import count_texts, embed
     from transformer.storage.files import local_path, new_file
 
-    chosen, out = options.settings(args), local_path(args.out)
-    if chosen.parse_special:
-        warnings.warn("--parse-special has no effect: embed reads a special token as plain text.", stacklevel=2)
-    reading = dataclasses.replace(reading_of(chosen), parse_special=False)
-    reading = reading_for(args.model, chosen.data, reading, {*options.typed_settings(args), "parse_special"})
+    source, out = options.open_source(args), local_path(args.out)
     with new_file(out) as file:
-        texts = read_texts(chosen.data, reading, keep_blank=True)
-        vectors = options.load_model(args).embed(texts, prompt_name=args.prompt_name)
-        np.save(file, vectors)
-    show(f"{out}: {len(vectors):,} vectors of width {vectors.shape[1]}")
+        total = count_texts(source)
+        width = embed(options.load_model(args), source, total, args.prompt_name, file)
+    show(f"{out}: {total:,} vectors of width {width}")

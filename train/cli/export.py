@@ -39,7 +39,7 @@ def _export_model(args: argparse.Namespace) -> Params:
 def _export_adapter(args: argparse.Namespace) -> Params:
     import jax
 
-    from train.start.origin import base_of
+    from train.base_model import base_of
     from transformer.convert.hf.peft_export import save_adapter
     from transformer.storage.files import any_path
     from transformer.storage.stored import read_adapters, read_extra_weights

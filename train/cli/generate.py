@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 import dataclasses
-import json
-import warnings
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from train.cli import options
@@ -13,11 +13,15 @@ from transformer.errors import UserError
 from transformer.settings import warn_idle
 
 if TYPE_CHECKING:
+    from train.data.read import Source
+    from train.data.record import Record
     from transformer.inference.completions import Completion
     from transformer.model import Model
-    from transformer.text.tokenizer import Tokenizer
 
-READING = ("text_field", "encoding", "data_format")
+    Result = tuple[Record, Completion]
+
+READING = ("text_field", "encoding", "data_format", "sheet")
+RESULT = ("text", "tokens", "stop_reason")
 SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "chat", "slide", "folder_settings"),
     *("beams", "length_penalty", "early_stopping"),
@@ -40,14 +44,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="instead, files with a prompt in each line or record",
     )
     options.add_settings(parser, READING)
-    parser.add_argument("--out", metavar="FILE", help="a new file for a line per result; JSON if it is FILE.jsonl")
-    parser.add_argument("--json", action="store_true", help="print text, tokens and stop_reason, a line per prompt")
+    parser.add_argument("--out", metavar="FILE", help="a new .jsonl, .json, .csv or .tsv file, or a text file")
+    parser.add_argument("--json", action="store_true", help="print a JSON line with each result and its record")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits the context")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     text = "wrap the prompt in the model's chat template; default: if it is from a run on chats"
     parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help=text)
     parser.add_argument("--slide", action="store_true", help="when the context is full, forget its older half")
 
+    add_template_variables(parser)
     add_sampling(parser)
 
     group = parser.add_argument_group("beam search")
@@ -63,6 +68,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-new-tokens", type=int, metavar="N", help="no end token before that many")
     group.add_argument("--first-tokens", type=int, nargs="+", metavar="ID", help="the reply begins with these")
     group.add_argument("--last-token", type=int, metavar="ID", help="a reply that reaches its limit ends with this")
+
+
+def add_template_variables(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tools", metavar="FILE.json", help="a list of JSON schemas, for the chat template")
+    text = "for the chat template of a reasoning model; default: the template's own"
+    parser.add_argument("--enable-thinking", action=argparse.BooleanOptionalAction, help=text)
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -104,107 +115,121 @@ def _check_flags(args: argparse.Namespace) -> None:
     note_idle_devices(args)
 
 
-def _note_last_space(prompts: list[str], tokenizer: "Tokenizer") -> None:
-    """A model has seen the space as part of the next word's token, so it seldom writes a word after it."""
-    from transformer.text.joins import encode_joins
+def template_variables(args: argparse.Namespace) -> dict[str, Any]:
+    from transformer.storage.files import local_path, read_json
 
-    spaced = [prompt for prompt in prompts if prompt.endswith(" ") and prompt.strip()]
-    joins = encode_joins([(prompt, "the") for prompt in spaced], tokenizer.encode_batch)
-    if [context for context, _ in joins] != tokenizer.encode_batch(spaced):
-        warnings.warn(
-            "The prompt ends in a space, which this tokenizer joins to the next word. "
-            "Leave it out, and the model will write it.",
-            stacklevel=2,
-        )
+    tools = None if args.tools is None else read_json(local_path(args.tools), list)
+    return {"tools": tools, "enable_thinking": args.enable_thinking}
 
 
-def _read(args: argparse.Namespace) -> list[str]:
-    from train.data.prompts import field_of_run, read_prompts
-    from train.data.records import reading_of
-
-    if args.prompt is not None:
-        return args.prompt
-    chosen = options.settings(args)
-    return read_prompts(chosen.data, reading_of(chosen), field_of_run(args.model))
-
-
-def _load(args: argparse.Namespace, prompts: list[str]) -> "Model":
-    from train.data.special import note_typed_token
-
-    model = options.load_model(args)
-    if args.chat is None:
-        args.chat = bool(model.details.get("chats"))
-        if not args.chat and model.tokenizer is not None and model.tokenizer.settings.get("chat_template"):
-            say("note: This model has a chat template, and the prompt is read as raw text. For an answer, add --chat.")
-    if model.tokenizer is not None and not args.chat:
-        for prompt in prompts:
-            model.tokenizer.check_characters(prompt)
-        note_typed_token(prompts, model.tokenizer)
-        if not model.config.encoder_layers:
-            _note_last_space(prompts, model.tokenizer)
-    return model
+def _settings(args: argparse.Namespace, model: "Model") -> dict[str, Any]:
+    """The arguments of `Model.generate`."""
+    given = {name: getattr(args, name) for name in SETTINGS} | template_variables(args)
+    given["early_stopping"] = EARLY_STOPPING.get(args.early_stopping)
+    if args.chat is None and (model.details.get("chats") or args.tools or args.enable_thinking is not None):
+        given["chat"] = True
+    return {name: value for name, value in given.items() if value is not None}
 
 
-def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    given = vars(args) | {"early_stopping": EARLY_STOPPING.get(args.early_stopping)}
-    return {name: given[name] for name in SETTINGS if given[name] is not None}
+def _hint_at_chat(model: "Model", settings: dict[str, Any]) -> None:
+    if "chat" not in settings and model.tokenizer is not None and model.tokenizer.settings.get("chat_template"):
+        say("note: This model has a chat template, and the prompt is read as raw text. For an answer, add --chat.")
 
 
-def _complete(model: "Model", prompts: list[str], args: argparse.Namespace) -> list["Completion"]:
-    """A file's blank input gets an empty result. Another stands in for it, so that the rest keep their numbers."""
-    from transformer.inference.completions import Completion
+def _answer_prompts(args: argparse.Namespace, model: "Model", is_for_reading: bool) -> Iterator["Result"]:
+    """For reading, a continuation follows its prompt, and a single one appears as it is written."""
+    from train.data.record import Record
+    from train.tools.generate import check_raw_prompts
 
-    blank = set() if args.prompt else {index for index, prompt in enumerate(prompts) if not prompt.strip()}
-    if blank:
-        message = f"{len(blank):,} inputs are blank and get an empty result; the first is input {min(blank) + 1}."
-        warnings.warn(message, stacklevel=2)
-    stand_in = min((prompt for index, prompt in enumerate(prompts) if index not in blank), key=len)
-    filled = [stand_in if index in blank else prompt for index, prompt in enumerate(prompts)]
-    completions = model.generate(filled, **_settings(args))
-    if args.max_new_tokens is None and (cut := sum(result.stop_reason == "length" for result in completions)):
-        say(f"note: {cut:,} of {len(completions):,} replies did not end by themselves. Raise --max-new-tokens.")
-    return [Completion("", [], "eos") if index in blank else result for index, result in enumerate(completions)]
-
-
-def _lines(completions: list["Completion"], as_json: bool) -> list[str]:
-    """Exactly one for each result."""
-    if as_json:
-        return [json.dumps(dataclasses.asdict(completion)) for completion in completions]
-    lines = [completion.text.translate(LINE_BREAKS) for completion in completions]
-    if changed := sum(line != completion.text for line, completion in zip(lines, completions, strict=True)):
-        warnings.warn(
-            f"{changed:,} results have line breaks, written as \\n. --json keeps the text exact.", stacklevel=2
-        )
-    return lines
-
-
-def _show_for_reading(model: "Model", prompts: list[str], args: argparse.Namespace) -> None:
-    """A continuation follows its prompt, and a single one appears as it is written."""
-    continues = not args.chat and not model.config.encoder_layers
-    if len(prompts) == 1:
-        pieces = model.stream(prompts[0], **_settings(args))
-        show(prompts[0] if continues else "", end="")
-        for piece in pieces:
+    settings, prompts = _settings(args, model), args.prompt
+    _hint_at_chat(model, settings)
+    if not settings.get("chat"):
+        check_raw_prompts(model, prompts)
+    continues = not settings.get("chat") and not model.config.encoder_layers
+    if is_for_reading and len(prompts) == 1:
+        pieces = model.stream(prompts[0], **settings)
+        for piece in itertools.chain([prompts[0] if continues else ""], pieces, ["\n"]):
             show(piece, end="")
-        show("")
         return
-    for number, (prompt, completion) in enumerate(zip(prompts, _complete(model, prompts, args), strict=True)):
-        show("\n" * (number > 0) + (prompt if continues else "") + completion.text)
+    completions = model.generate(prompts, **settings)
+    if args.max_new_tokens is None and (cut := sum(each.stop_reason == "length" for each in completions)):
+        say(f"note: {cut:,} of {len(completions):,} replies did not end by themselves. Raise --max-new-tokens.")
+    for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        if is_for_reading:
+            show("\n" * (number > 0) + (prompt if continues else "") + completion.text)
+        else:
+            yield Record({}, f"prompt {number + 1}"), completion
+
+
+def _answer_records(args: argparse.Namespace, source: "Source") -> tuple[list[str], Iterator["Result"]]:
+    """The file is read twice, so that a fault in its last line shows before the model is loaded."""
+    from train.data.corpus import has_template
+    from train.data.documents import read_prompts
+    from train.tools.generate import complete
+    from train.tools.record_files import columns_of
+
+    kinds: set[type] = set()
+
+    def fields() -> Iterator[dict[str, Any]]:
+        for record, prompt in read_prompts(source.tables(), has_template=True):
+            kinds.update([type(prompt)] if not isinstance(prompt, str) or prompt.strip() else [])
+            yield _kept_fields(record)
+
+    columns, total = columns_of(fields())
+    if not kinds:
+        raise UserError(f"{source.name} holds no text: it is empty, or its text field is.")
+    model = options.load_model(args)
+    settings = _settings(args, model)
+    if str in kinds:
+        _hint_at_chat(model, settings)
+    prompts = read_prompts(source.tables(), has_template(model.tokenizer) and args.chat is not False)
+    return columns, complete(model, prompts, total, settings)
+
+
+def _kept_fields(record: "Record") -> dict[str, Any]:
+    """The result's own fields keep their names, so the record's `text` becomes `input_text`."""
+    if record.is_bare and "text" in record.fields:
+        return {"prompt": record.fields["text"]}
+    return {f"input_{name}" if name in RESULT else name: value for name, value in record.fields.items()}
+
+
+def _lines(results: Iterable["Result"]) -> Iterator[str]:
+    """Exactly one for each result."""
+    from train.data.tally import tally
+
+    with tally() as note:
+        for record, completion in results:
+            if (line := completion.text.translate(LINE_BREAKS)) != completion.text:
+                note("{} results have line breaks, written as \\n. --json keeps the text exact", record.where)
+            yield line
 
 
 def run(args: argparse.Namespace) -> None:
+    from train.tools import record_files
     from transformer.storage.files import local_path, new_file
 
     _check_flags(args)
-    out = None if args.out is None else local_path(args.out)
-    as_json = args.json or (out is not None and out.suffix.lower() == ".jsonl")
-    with contextlib.nullcontext() if out is None else new_file(out) as file:
-        prompts = _read(args)
-        model = _load(args, prompts)
-        if args.prompt and file is None and not as_json:
-            _show_for_reading(model, prompts, args)
-            return
-        lines = _lines(_complete(model, prompts, args), as_json)
-        if file is not None:
-            file.writelines(f"{line}\n".encode() for line in lines)
-    show("\n".join(lines) if out is None else f"{out}: {len(lines):,} results")
+    source, out = (
+        None if args.prompt else options.open_source(args, fixed=["parse_special"]),
+        args.out and local_path(args.out),
+    )
+    suffix = out.suffix.lower() if out else ""
+    with new_file(out) if out else contextlib.nullcontext() as file:
+        if source is None:
+            columns: list[str] = []
+            results = _answer_prompts(args, options.load_model(args), is_for_reading=not out and not args.json)
+        else:
+            columns, results = _answer_records(args, source)
+        records = (_kept_fields(record) | dataclasses.asdict(completion) for record, completion in results)
+        if file is not None and suffix in record_files.SUFFIXES and not (args.json and suffix != ".jsonl"):
+            count = record_files.write_records(file, out, [*columns, *RESULT], records, source)
+        else:
+            count = 0
+            for line in map(record_files.as_json, records) if args.json else _lines(results):
+                if file is None:
+                    show(line)
+                else:
+                    file.write(f"{line}\n".encode(errors="backslashreplace"))
+                count += 1
+    if out:
+        show(f"{out}: {count:,} results")

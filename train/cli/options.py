@@ -2,12 +2,9 @@
 
 import argparse
 import dataclasses
-import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from train.data.files import find_files
 from train.recipe.parts import read_parts
 from train.recipe.reading import CODE_KEYS, PartNames, built_in, find_recipe, parse, read_typed
 from train.recipe.schema import FIELDS, Recipe
@@ -17,9 +14,10 @@ from transformer.settings import choices, is_per_layer, kinds, warn_idle
 from transformer.trees import unflatten
 
 if TYPE_CHECKING:
+    from train.data.read import Source
     from transformer.model import Model
 
-READING = ("text_field", "encoding", "data_format", "parse_special")
+READING = ("text_field", "encoding", "data_format", "sheet", "parse_special")
 DEVICES = ("cpu_devices", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.sequence", "mesh.expert")
 
 
@@ -55,13 +53,19 @@ def typed_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def settings(args: argparse.Namespace) -> Recipe:
     """The settings of a command that has no recipe, checked as a recipe's are."""
-    return Recipe().replace(**unflatten(parse(typed_settings(args), FIELDS), "."))
+    values = unflatten(parse(typed_settings(args), FIELDS), ".")
+    return Recipe(init=getattr(args, "model", None) if "objective" in values else None).replace(**values)
 
 
-def data_files(chosen: Recipe) -> list[Path]:
-    """A wrong path need not wait for the model. Reading the files gives their notices."""
-    with warnings.catch_warnings(action="ignore"):
-        return find_files(chosen.data, chosen.encoding)
+def open_source(args: argparse.Namespace, fixed: Iterable[str] = ()) -> "Source":
+    """The command's `--data`, read as the model's run read its own, but for `fixed`. It does not wait for the model."""
+    from train.data.read import Source, warn_of_choices
+    from train.tools.run_settings import reading_for
+
+    chosen = settings(args)
+    source = Source(chosen.data, reading_for(args.model, chosen, {*typed_settings(args), *fixed}))
+    warn_of_choices([source])
+    return source
 
 
 def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) -> None:
@@ -91,9 +95,9 @@ def recipe(args: argparse.Namespace) -> tuple[Recipe, PartNames]:
 
 
 def with_parts(args: argparse.Namespace, recipe: Recipe, names: PartNames) -> Recipe:
-    from train.start import parts
+    from train.recipe import stored_parts
 
-    return parts.with_parts(recipe, names, read_parts(args.parts), find_recipe(recipe_name(args)))
+    return stored_parts.with_parts(recipe, names, read_parts(args.parts), find_recipe(recipe_name(args)))
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from train.data.corpus import Source, choose_tokenizer
-    from train.data.records import reading_of
-    from train.data.shards import read_prepared
+    from train.data.corpus import Corpus
+    from train.data.read import Reading, warn_of_choices
+    from train.data.token_store import read_prepared
+    from train.data.tokenizer_choice import choose_tokenizer
     from train.data.vocabulary import KINDS
     from transformer.storage.files import any_path, claim_folder
 
@@ -28,12 +29,13 @@ def run(args: argparse.Namespace) -> None:
     if args.masked and kind not in KINDS:
         warnings.warn(f"--masked has no effect: {chosen.tokenizer} is used as it is.", stacklevel=2)
     with claim_folder(out):
-        source = Source(chosen.data, reading_of(chosen), in_processes=True)
+        source = Corpus(chosen.data, Reading.of(chosen))
+        source.in_processes = True
         if not source.is_text:
             raise UserError(f"{source.name} is already tokenised. Pass it to `transformer train --data`.")
+        warn_of_choices([source])
         tokenizer = choose_tokenizer(chosen.tokenizer, [source], chosen.model.vocab_size, args.masked)
         assert tokenizer is not None
         source.write(out, tokenizer)
-    with source.notices.gathered():
-        tokens, _ = read_prepared(out)
+    tokens, _ = read_prepared(out)
     show(f"{out}: {tokens.describe()}, vocabulary {tokenizer.vocab_size:,}")

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import errno
+import itertools
 import shlex
 import shutil
 import sys
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from train.cli import chat, options
+from train.cli import options
 from train.recipe.reading import find_recipe
 from train.recipe.schema import Recipe
 from train.terminal import say, show
@@ -79,10 +80,10 @@ def _train(recipe: Recipe) -> "Run":
     import jax
 
     from train.loop import run_recipe
-    from train.objectives.own import Own
+    from train.tasks.custom import Custom
 
     try:
-        return run_recipe(recipe, Own(), on_ready=_rehearse_sample)
+        return run_recipe(recipe, Custom(), on_ready=_rehearse_sample)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         is_connection = any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE"))
         if not is_connection or not jax.distributed.is_initialized():
@@ -117,12 +118,9 @@ def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> 
 
 def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: bool) -> str:
     """Show a sample of a language model, and return the command that gives more."""
-    from train.data.pairs import first_source
-    from train.data.texts import first_prompt
-
     out = shlex.quote(str(recipe.out))
     model.config = model.config.replace(attention="auto")  # a fused kernel chosen for training serves no cache
-    asked = first_source(recipe) if model.config.encoder_layers else first_prompt(recipe)
+    asked = _first_prompt(recipe, model)
     prompt = _readable(tokenizer, *asked, "The", "the", "a")
     if model.config.encoder_layers:
         if sample:
@@ -132,7 +130,7 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
         return f"trace {out} {shlex.quote(prompt)}"
     if model.details.get("chats"):
         if sample:
-            chat.show_sample(model, chat.first_question(recipe) or chat.GREETING)
+            _show_reply(model, _readable(tokenizer, *asked, "Hello!"))
         return f"chat {out}"
     if sample:
         opening = _readable(tokenizer, *asked, "The" if recipe.init else "\n", " ")
@@ -141,6 +139,22 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
     if "chat_template" in tokenizer.settings:
         return f"chat {out}"
     return f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
+
+
+def _first_prompt(recipe: Recipe, model: "Model") -> list[str]:
+    """A short one from the data, if it has any. It is only a suggestion."""
+    from train.data.corpus import Corpus, has_template
+    from train.data.pairs import PairCorpus
+    from train.data.read import Reading
+
+    with contextlib.suppress(UserError, OSError):
+        kind = PairCorpus if model.config.encoder_layers else Corpus
+        corpus = kind(recipe.val_data or recipe.data, Reading.of(recipe))
+        for first in itertools.islice(corpus.documents(has_template(model.tokenizer)), 1):
+            messages = [] if first.chat is None else first.chat.messages
+            prompts = [first.prompt, *(message["content"] for message in messages if message["role"] == "user")]
+            return [prompt for prompt in prompts if prompt and len(prompt) <= 200][:1]
+    return []
 
 
 def _sample(model: "Model", opening: str | list[int], count: int, seed: int) -> str:
@@ -167,6 +181,12 @@ def _show_pair(model: "Model", source: str) -> None:
     with contextlib.suppress(UserError):  # the source may be too long, and the run has ended well all the same
         (completion,) = model.generate(source, max_new_tokens=min(64, model.config.max_len - 1), temperature=0)
         show(f"\nSample:\nSource: {source}\nOutput: {completion.text}\n")
+
+
+def _show_reply(model: "Model", question: str) -> None:
+    with contextlib.suppress(UserError):  # it may not fit the context
+        (reply,) = model.generate(question, chat=True, temperature=0)
+        show(f"\nSample:\n> {question}\n{reply.text}\n")
 
 
 def _readable(tokenizer: "Tokenizer", *prompts: str) -> str:

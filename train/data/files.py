@@ -12,9 +12,12 @@ from typing import IO, Any
 
 from transformer.errors import UserError
 from transformer.storage.bucket import in_bucket
-from transformer.storage.files import any_path
+from transformer.storage.files import any_path, read_json
 
 TOKEN_SUFFIXES = (".bin", ".npy")
+ARROW_SUFFIXES = (".parquet", ".arrow")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+BINARY_TABLES = (*ARROW_SUFFIXES, *WORKBOOK_SUFFIXES)
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 MAX_RECORD = 2**26  # characters
 BLOCK = 2**16  # characters of a text file read at a time
@@ -32,9 +35,18 @@ def suffix(path: Path) -> str:
     return bare.suffix.lower()
 
 
-def listed(paths: Sequence[Path]) -> str:
+def listed(paths: Sequence[Any]) -> str:
     more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-    return ", ".join(map(str, paths[:5])) + more
+    return ", ".join(str(path)[:200] for path in paths[:5]) + more
+
+
+def size_of(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def is_prepared(path: Path) -> bool:
+    """Whether it is a folder from `transformer prepare`."""
+    return (path / "manifest.json").is_file() and (path / "tokenizer.json").is_file()
 
 
 def _compression(path: Path) -> str | None:
@@ -78,7 +90,7 @@ def _marked_encoding(head: bytes) -> str | None:
 
 
 def states_its_encoding(path: Path) -> bool:
-    return suffix(path) == ".parquet" or _marked_encoding(_head(path)) is not None
+    return suffix(path) in BINARY_TABLES or _marked_encoding(_head(path)) is not None
 
 
 @contextlib.contextmanager
@@ -133,8 +145,8 @@ def read_aligned_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _is_text(path: Path, encoding: str | None) -> bool:
-    if suffix(path) in (".parquet", *TOKEN_SUFFIXES):
-        return suffix(path) == ".parquet"
+    if suffix(path) in (*BINARY_TABLES, *TOKEN_SUFFIXES):
+        return suffix(path) in BINARY_TABLES and not path.name.startswith("~$")  # Excel's mark of an open workbook
     try:
         with open_text(path, encoding):
             return True
@@ -150,9 +162,23 @@ def matches(path: Any) -> list[Path]:
     return sorted(file for file in map(Path, glob.glob(search, recursive=True)) if file.is_file())
 
 
+def _without_dataset_files(members: list[Path]) -> list[Path]:
+    """A folder from the datasets library's `save_to_disk` lists the files that hold its records."""
+    for file in [file for file in members if file.name in ("dataset_dict.json", "state.json")]:
+        folder = file.parent
+        if file.name == "dataset_dict.json":
+            if len(splits := read_json(file).get("splits", ())) > 1:
+                raise UserError(f"{folder} holds the splits {listed(splits)}. Name one, as in {folder / splits[0]}.")
+            members.remove(file)
+        elif folder / "dataset_info.json" in members:
+            own = {entry["filename"] for entry in read_json(file).get("_data_files", ())}
+            members = [each for each in members if each.parent != folder or each.name in own]
+    return members
+
+
 def _members(path: Path, encoding: str | None) -> list[Path]:
     """The text files of a folder or a glob, or else its token files."""
-    members = matches(path)
+    members = _without_dataset_files(matches(path))
     if not members:
         raise UserError(f"{path} holds no files." if path.is_dir() else f"{path} does not exist, and matches no file.")
     usable = [file for file in members if _is_text(file, encoding)]
@@ -173,6 +199,8 @@ def find_files(patterns: Iterable[str], encoding: str | None = None) -> list[Pat
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16, cp1252 or latin-1.") from None
     found = []
     for path in map(any_path, patterns):
+        if str(path).endswith(" in memory>"):
+            raise UserError("This run was given its data in memory. Resume it from Python, with the same table.")
         if path.is_file():
             if path.stat().st_size == 0:
                 raise UserError(f"{path} is empty.")

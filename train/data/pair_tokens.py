@@ -2,15 +2,15 @@
 
 import hashlib
 import itertools
-import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Int
 
-from train.data.pairs import PairSource
+from train.data.documents import Document
 from train.data.special import TypedTokens, warn_unparsed
-from train.terminal import progress
+from train.data.tally import Note
 from transformer.errors import UserError
 from transformer.text.tokenizer import Tokenizer
 
@@ -71,27 +71,19 @@ class _Side:
             raise UserError(f"A length of {limit} leaves no room for a {name} beside its special tokens. Raise it.")
         self.blocks: list[np.ndarray] = []
         self.lengths: list[int] = []
-        self.cut = self.longest = 0
 
-    def add(self, texts: list[list[int]]) -> None:
+    def add(self, texts: list[list[int]], documents: list[Document], note: Note) -> None:
         block: list[int] = []
-        for ids in texts:
+        for ids, document in zip(texts, documents, strict=True):
             if len(ids) > self.room:
-                self.cut += 1
-                self.longest = max(self.longest, len(ids) + self.limit - self.room)
+                note(f"{{}} {self.name}s are over {self.limit} tokens, and are cut to that", document.where)
                 ids = ids[-self.room :] if self.keeps_end else ids[: self.room]
             wrapped = self.opening + ids + self.closing
             block += wrapped
             self.lengths.append(len(wrapped))
         self.blocks.append(np.array(block, np.int32))
 
-    def finish(self, data: str, setting: str) -> Texts:
-        if self.cut:
-            warnings.warn(
-                f"{self.cut:,} of the {len(self.lengths):,} {self.name}s in {data} are over {setting}={self.limit} "
-                f"tokens, and are cut to that. The longest has {self.longest:,}.",
-                stacklevel=2,
-            )
+    def finish(self) -> Texts:
         return Texts(np.concatenate(self.blocks), np.cumsum([0, *self.lengths]))
 
 
@@ -102,9 +94,11 @@ def end_token(tokenizer: Tokenizer) -> int:
     return end
 
 
-def tokenize_pairs(data: PairSource, tokenizer: Tokenizer, limit: int, setting: str = "model.max_len") -> PairTokens:
-    """Each side is cut to `limit` tokens, with a notice that names `setting`. A target always has an end token."""
-    closing, parse_special = tokenizer.wrapping[1], data.reading.parse_special
+def tokenize_pairs(
+    documents: Iterable[Document], tokenizer: Tokenizer, limit: int, parse_special: bool, note: Note
+) -> PairTokens:
+    """Each side is cut to `limit` tokens. A target always has an end token."""
+    closing, documents = tokenizer.wrapping[1], iter(documents)
     is_ended = bool(closing) and closing[-1] in tokenizer.end_ids
     sources = _Side("source", tokenizer, closing, limit)
     targets = _Side("target", tokenizer, closing if is_ended else [*closing, end_token(tokenizer)], limit)
@@ -112,18 +106,11 @@ def tokenize_pairs(data: PairSource, tokenizer: Tokenizer, limit: int, setting: 
 
     def encode(texts: list[str]) -> list[list[int]]:
         joined = "".join(typed.watch(["".join(texts)]))
-        tokenizer.check_characters(tokenizer.special_pattern.sub("", joined) if parse_special else joined, data.name)
+        tokenizer.check_characters(tokenizer.special_pattern.sub("", joined) if parse_special else joined, "the pairs")
         return tokenizer.encode_batch(texts, parse_special=parse_special)
 
-    size, done = sum(path.stat().st_size for path in data.paths), 0
-    with data.notices.gathered(), progress("Tokenising", size) as update:
-        documents = data.documents()
-        while some := list(itertools.islice(documents, AT_ONCE)):
-            source_texts = [document.prompt or "" for document in some]
-            target_texts = ["".join(document.blocks) for document in some]
-            sources.add(encode(source_texts))
-            targets.add(encode(target_texts))
-            done += sum(map(len, source_texts + target_texts))
-            update(done)
-        warn_unparsed(typed.unparsed, tokenizer)
-    return PairTokens(sources.finish(data.name, setting), targets.finish(data.name, setting))
+    while some := list(itertools.islice(documents, AT_ONCE)):
+        sources.add(encode([document.prompt or "" for document in some]), some, note)
+        targets.add(encode(["".join(document.blocks) for document in some]), some, note)
+    warn_unparsed(typed.unparsed, tokenizer)
+    return PairTokens(sources.finish(), targets.finish())

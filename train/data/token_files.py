@@ -85,7 +85,7 @@ def _read_npy(path: Path) -> Any:
     return np.frombuffer(map_file(path), dtype, shape[0], offset)
 
 
-def read_token_file(path: Path, legacy: bool) -> np.ndarray:
+def read_token_file(path: Path) -> np.ndarray:
     if path.suffix.lower() not in (".npy", ".bin"):
         raise UserError(f"{path} is compressed, and token files are memory-mapped. Decompress it first.")
     if path.suffix.lower() == ".npy":
@@ -94,8 +94,7 @@ def read_token_file(path: Path, legacy: bool) -> np.ndarray:
         magic, version, count = np.frombuffer(file.read(12).ljust(12, b"\0"), "<i4").tolist()  # a tiny file has less
     if magic not in {known for known, _ in LLMC_DTYPES}:
         array = map_array(path, "<u2")
-        if not legacy:
-            _check_width(path, array)
+        _check_width(path, array)
         return array
     if (magic, version) not in LLMC_DTYPES:
         raise UserError(f"{path} is an llm.c shard of version {version}, which is not supported.")

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from train.data.records import Document
+from train.data.documents import Document
 from transformer.convert.hf import hub
 from transformer.convert.hf.generation import GENERATION, end_ids, read_generation
 from transformer.convert.hf.keys import read_optional
@@ -34,7 +34,7 @@ def byte_symbols() -> list[str]:
     return [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
 
 
-def _texts(documents: Iterable[Document]) -> Iterator[str]:
+def texts_of(documents: Iterable[Document]) -> Iterator[str]:
     for document in documents:
         if document.prompt:
             yield document.prompt
@@ -65,7 +65,7 @@ def alphabet_of(documents: Iterable[Document]) -> Alphabet:
     found, texts = CharacterSet(), 0
     for document in documents:
         texts += 1 + (document.prompt is not None)
-        for text in _texts([document]):
+        for text in texts_of([document]):
             found.update(found.missing(text))
     return Alphabet(found.characters, texts)
 
@@ -91,8 +91,8 @@ def byte_tokenizer(masked: bool) -> Tokenizer:
     return _finish(_byte_level(model), _special_tokens(end=True, masked=masked))
 
 
-def bpe_pieces(documents: Iterable[Document]) -> Iterator[str]:
-    return (text[i : i + BPE_PIECE] for text in _texts(documents) for i in range(0, len(text), BPE_PIECE))
+def bpe_pieces(texts: Iterable[str]) -> Iterator[str]:
+    return (text[i : i + BPE_PIECE] for text in texts for i in range(0, len(text), BPE_PIECE))
 
 
 def sample(pieces: Iterable[T], length: Callable[[T], int]) -> list[T]:
@@ -109,7 +109,7 @@ def sample(pieces: Iterable[T], length: Callable[[T], int]) -> list[T]:
     return kept
 
 
-def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tokenizer:
+def bpe_tokenizer(texts: Iterable[str], size: int, masked: bool) -> Tokenizer:
     special = _special_tokens(end=True, masked=masked)
     if size < 256 + len(special):
         raise UserError(
@@ -117,7 +117,7 @@ def bpe_tokenizer(documents: Iterable[Document], size: int, masked: bool) -> Tok
         )
     backend = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(vocab_size=size - len(special), initial_alphabet=byte_symbols(), show_progress=False)
-    backend.train_from_iterator(sample(bpe_pieces(documents), len), trainer)
+    backend.train_from_iterator(texts, trainer)
     return _finish(backend, special)
 
 

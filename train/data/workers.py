@@ -11,20 +11,18 @@ import pickle
 import signal
 import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from train.data.files import size_of
+from train.data.read import Source
+from train.data.tally import recorded_warnings, warn_again
 from transformer.runtime import usable_cores
 
 LEAST_BYTES = 2**27  # a smaller corpus does not repay the second or two that each process takes to start
 GROUP_BYTES = 2**23
-
-
-def size_of(paths: Sequence[Path]) -> int:
-    return sum(path.stat().st_size for path in paths)
 
 
 def group_files(paths: Sequence[Path]) -> list[list[Path]]:
@@ -41,13 +39,13 @@ def group_files(paths: Sequence[Path]) -> list[list[Path]]:
 
 
 @contextlib.contextmanager
-def map_groups(function: Callable[..., Any], groups: Sequence[list[Path]], *more: Sequence[Any]) -> Iterator[Any]:
-    """Yields `map(function, groups, *more)`. The results come in order, and so do their warnings and errors.
+def map_parts(function: Callable[..., Any], parts: Sequence[Source], *more: Sequence[Any]) -> Iterator[Any]:
+    """Yields `map(function, parts, *more)`. The results come in order, and so do their warnings and errors.
 
     A worker imports the main program again, so this is for our own commands, and not for a user's script.
     """
-    cores, sizes = usable_cores(), [size_of(group) for group in groups]
-    # Twice the largest group's share of the cores, so that they stay busy when only a few groups are left.
+    cores, sizes = usable_cores(), [size_of(part.paths) for part in parts]
+    # Twice the largest part's share of the cores, so that they stay busy when only a few parts are left.
     threads = min(cores, math.ceil(2 * cores * max(sizes) / max(1, sum(sizes))))
     context = multiprocessing.get_context("spawn")  # a fork would copy the locks of other threads
     lifeline, held_end = context.Pipe(duplex=False)
@@ -55,14 +53,14 @@ def map_groups(function: Callable[..., Any], groups: Sequence[list[Path]], *more
         lifeline,
         held_end,
         tempfile.NamedTemporaryFile(prefix="transformer-") as job,
-        ProcessPoolExecutor(min(cores, len(groups)), context, _start, (lifeline, threads)) as pool,
+        ProcessPoolExecutor(min(cores, len(parts)), context, _start, (lifeline, threads)) as pool,
     ):
         # A tokenizer would fill the pool's pipe, and then Python before 3.11.5 hangs if a worker ends.
-        Path(job.name).write_bytes(pickle.dumps((function, list(zip(groups, *more, strict=True)))))
+        Path(job.name).write_bytes(pickle.dumps((function, list(zip(parts, *more, strict=True)))))
         try:
             # Not `pool.map`, which cancels futures. Python 3.11 stumbles over those when the workers end.
-            futures = collections.deque(pool.submit(_run, job.name, number) for number in range(len(groups)))
-            yield (_warn_again(*futures.popleft().result()) for _ in groups)
+            futures = collections.deque(pool.submit(_run, job.name, number) for number in range(len(parts)))
+            yield (_warn_again(*futures.popleft().result()) for _ in parts)
         except BrokenProcessPool:
             raise OSError(
                 "A worker process was killed, perhaps for lack of memory. Run on fewer cores, as with taskset."
@@ -91,12 +89,11 @@ def _read_job(file: str) -> tuple[Callable[..., Any], list[tuple[Any, ...]]]:
 
 def _run(job: str, number: int) -> tuple[Any, list[str]]:
     function, arguments = _read_job(job)
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+    with recorded_warnings() as messages:
         result = function(*arguments[number])
-    return result, list(dict.fromkeys(str(each.message) for each in caught))
+    return result, messages
 
 
 def _warn_again(result: Any, messages: list[str]) -> Any:
-    for message in messages:
-        warnings.warn(message, stacklevel=2)
+    warn_again(messages)
     return result

@@ -1,12 +1,12 @@
 """A Recipe from a file and flags, and back to flat settings and TOML."""
 
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tomli_w
 
+from train.data.memory import MemoryTable
 from train.recipe.parts import needs_parts
 from train.recipe.reading import read_typed
 from train.recipe.schema import FIELDS, Recipe
@@ -34,12 +34,6 @@ def to_flat(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def with_defaults(stored: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """A run's stored settings. One of `keys` that it lacks is newer than the run, and so had its default."""
-    defaults = {key: FIELDS[key].default for key in keys if key in FIELDS}
-    return json.loads(json.dumps(defaults)) | dict(stored)
-
-
 def by_name(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with each of a part's own under a key such as `model.score_mod.strength`."""
     settings = dict(stored)
@@ -64,7 +58,7 @@ def to_toml(recipe: Recipe) -> str:
             if getattr(recipe.model, name) == FIELDS[f"model.{name}"].default:
                 values.pop(f"model.{name}", None)
     for key in ("data", "val_data"):
-        values[key] = [absolute(path) for path in values[key]]
+        values[key] = [str(path) if isinstance(path, MemoryTable) else absolute(path) for path in values[key]]
     for key in ("init", "tokenizer"):
         if values.get(key, "char") not in ("char", "byte", "bpe") and os.path.exists(values[key]):
             values[key] = os.path.abspath(values[key])

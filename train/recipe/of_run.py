@@ -1,7 +1,5 @@
 """The recipe that a model was trained with, for commands that read data as its run did."""
 
-import warnings
-
 from train.recipe.file import read_recipe
 from train.recipe.schema import Recipe
 from transformer.storage.files import any_path
@@ -11,7 +9,4 @@ from transformer.storage.run_folder import RunFolder
 def recipe_of_run(model: str) -> Recipe | None:
     """None if `model` is not a run folder."""
     folder = RunFolder(any_path(model))
-    if not (folder.exists and folder.recipe.is_file()):
-        return None
-    with warnings.catch_warnings(action="ignore"):
-        return read_recipe(folder.recipe)
+    return read_recipe(folder.recipe) if folder.exists and folder.recipe.is_file() else None

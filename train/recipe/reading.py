@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from train.data.files import open_text
 from train.recipe.mix import typed_weights
+from train.recipe.objectives import FINE_TUNING
 from train.recipe.sections import SECTIONS, SHAPE
 from transformer.config import CODE
 from transformer.errors import UserError, suggest
@@ -30,7 +31,6 @@ ALWAYS_WRITTEN = """
     optimizer.name optimizer.learning_rate optimizer.weight_decay optimizer.beta1 optimizer.beta2 optimizer.clip
     optimizer.schedule optimizer.warmup_steps optimizer.decay_fraction optimizer.final_fraction
 """.split()  # noqa: SIM905
-TASKS = ("classify", "tag", "span", "contrastive", "preference")
 # A task has defaults of its own for these, so in a run's recipe even the usual default is a choice.
 SETTLED_BY_TASK = """
     steps batch_size checkpoint_every model.max_len model.dropout model.attention_dropout model.mlp_dropout
@@ -153,7 +153,7 @@ def _read_file(path: Path, fields: Fields) -> dict[str, Any]:
 
 
 def _settled(values: Mapping[str, Any]) -> set[str]:
-    if values.get("objective") not in TASKS:  # the data would choose the steps of a fine-tune
+    if values.get("objective") not in FINE_TUNING:  # the data would choose the steps of a fine-tune
         return values.keys() & {"steps"} if values.get("init") else set()
     validates = values.get("val_data") or values.get("val_fraction")
     return values.keys() & {*SETTLED_BY_TASK, *(("eval_every", "eval_batches") if validates else ())}

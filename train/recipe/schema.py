@@ -6,18 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from train.data.memory import MemoryTable
 from train.recipe.mix import cannot_mix, check_counts, checked_weights
+from train.recipe.objectives import FINE_TUNING, OBJECTIVES
 from train.recipe.parts import needs_parts
-from train.recipe.reading import TASKS, fields_of, read_typed, require_one_duration
+from train.recipe.reading import fields_of, read_typed, require_one_duration
 from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
 from transformer.config import Config
 from transformer.errors import UserError, suggest
 from transformer.settings import Settings, check_settings, given, is_listing, mark_given, replaced, setting, settings_of
 
+LONGEST_PATH = 4096
 Format = Literal["auto", "text", "jsonl", "json", "csv"]
-ObjectiveName = Literal[
-    "auto", "next_token", "masked", "pairs", "classify", "tag", "span", "contrastive", "preference"
-]  # fmt: skip
+ObjectiveName: Any = Literal[("auto", *OBJECTIVES)]  # type: ignore[assignment, misc]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Recipe(Settings):
     target_field: str | None = setting(None, "for an encoder-decoder; none: target, or completion")
     encoding: str | None = setting(None, "for text that is not UTF-8 and has no byte-order mark")
     data_format: Format = setting("auto", "how to read the files; auto goes by name and content")
+    sheet: str | None = setting(None, "of a workbook that has several")
     parse_special: bool = setting(False, "special tokens typed in the text become their ids, and can end a document")
     tokenizer: str | None = setting(None, "char, byte, bpe, a Hub name or a path; none: char, or init's")
     objective: ObjectiveName = setting("auto", "auto follows the model")
@@ -98,9 +100,9 @@ class Recipe(Settings):
             raise UserError(
                 "int8 weights cannot train, but adapters over them can. Add --lora-rank, or drop --quantize."
             )
-        if self.objective in TASKS and self.init is None:
+        if self.objective in FINE_TUNING and self.init is None:
             raise UserError(f"The {self.objective} objective fine-tunes a trained model. Name one with --init.")
-        if self.mix and self.objective in TASKS:
+        if self.mix and self.objective in FINE_TUNING:
             raise cannot_mix(self.objective)
         if self.mix and self.data:  # the data may be named later
             check_counts(self.mix, self.data, self.val_data)
@@ -150,11 +152,16 @@ def given_keys(recipe: Recipe) -> set[str]:
 
 
 def _paths(name: str, value: Any) -> tuple[str, ...]:
+    """A table in memory stands among them too."""
     if value is None:
         return ()
     paths = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(path, str | os.PathLike) and str(path) for path in paths):
-        raise UserError(f"{name} must be a path or a list of paths, got {value!r}.")
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        return (MemoryTable.of(value, name),)
+    for path in map(str, paths):
+        if not 0 < len(path) <= LONGEST_PATH or "\n" in path or any(len(part) > 255 for part in path.split("/")):
+            advice = "Give texts in memory as records, as in [{'text': ...}]."
+            raise UserError(f"{name} must be a path or a list of paths, and holds {path[:40]!r}. {advice}")
     return tuple(map(os.fspath, paths))
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from train.recipe import idle
-from train.recipe.file import by_name, to_flat, with_defaults
+from train import base_model
+from train.migrate import stored_identity
+from train.recipe import unused_settings
+from train.recipe.file import by_name, to_flat
 from train.run.own_code import changed_code
-from train.start import origin
 from train.trainer import Trainer
-from transformer.config import CODE_SETTINGS, to_record
+from transformer.config import to_record
 from transformer.errors import UserError
 from transformer.trees import flatten
 
@@ -35,23 +36,21 @@ def identity_of(trainer: Trainer) -> dict[str, Any]:
     return json.loads(json.dumps(identity))  # as it will be read back, with lists for tuples
 
 
-def require_same(path: Path, before: Mapping[str, Any], trainer: Trainer, probes: Mapping[str, Any]) -> None:
-    """`before` is the run.json of the run in `path`, and `probes` is what the caller's own code gives now."""
-    recipe, new = trainer.recipe, identity_of(trainer)
-    old = with_defaults(before["identity"], new)
-    for key in CODE_SETTINGS.values():
-        if f"model.{key}" not in old:  # the first release recorded a part's name alone, so any settings will do
-            new.pop(f"model.{key}", None)
-    old, new = by_name(old), by_name(new)
+def require_same(path: Path, trainer: Trainer, probes: Mapping[str, Any]) -> None:
+    """`probes` is what the caller's own code gives now."""
+    recipe, before, new = trainer.recipe, trainer.stored.record, identity_of(trainer)
+    old, new = by_name(stored_identity(trainer.stored, recipe, new)), by_name(new)
     # Whoever heeds a notice, and drops a setting that did nothing, still has the same run.
     # A window is idle by its own value, so the old one may not have been.
-    harmless = idle.idle_settings(recipe, trainer.initial.config, trainer.own.given).keys() - {"model.window"}
+    harmless = unused_settings.idle_settings(recipe, trainer.initial.config, trainer.own.given).keys() - {
+        "model.window"
+    }
     changes = [
         f"  {key}: was {old.get(key)}, now {new.get(key)}"
         for key in old | new
         if old.get(key) != new.get(key) and key not in harmless
     ]
-    if not origin.is_same(before, recipe.init):
+    if not base_model.is_same(before, recipe.init):
         changes.append(f"  init: was {before['init']}, now {recipe.init}")
     if changes := changes or changed_code(before.get("own_code", {}), probes):
         heading = f"{path} holds a different run. Choose another --out, or undo the difference:"

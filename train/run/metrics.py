@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from train.objectives.metrics import OUR_NAMES, finite
+from train.tasks.metrics import OUR_NAMES, finite
 from train.terminal import duration
 
 Row = dict[str, Any]

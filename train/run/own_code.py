@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from train.objectives.metrics import finite
+from train.tasks.metrics import finite
 from train.trainer import Trainer
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # relative; another mesh or machine rounds differently
@@ -24,7 +24,7 @@ def probe_own_code(trainer: Trainer, before: Mapping[str, Any]) -> dict[str, Any
     """JSON values. `before` holds those of the run that resumes, whose probe is repeated."""
     given, probes = trainer.own.given, {}
     if given & {"loss", "batches"}:
-        rows = before.get("loss", {}).get("rows") or trainer.batch_size // trainer.objective.micro_batches()
+        rows = before.get("loss", {}).get("rows") or trainer.batch_size // trainer.task.micro_batches()
         first, again = _losses(trainer, min(rows, trainer.batch_size))
         if first == again:  # code that draws its own random numbers cannot be recognised
             probes["loss"] = {"rows": rows, "dtype": trainer.config.dtype, "values": [first]}

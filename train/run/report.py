@@ -12,12 +12,10 @@ import jax
 
 from train import terminal
 from train.devices import cost, hosts
-from train.objectives.own_batches import OwnData
 from train.recipe.file import to_flat
 from train.run.metrics import Meter, Row, describe_validation
 from train.run.tracker import Tracker
 from train.run.writer import RunWriter
-from train.start.mixture import Mixture
 from train.trainer import Trainer
 from transformer.config import to_record
 from transformer.storage.run_folder import RunFolder
@@ -33,7 +31,6 @@ class Report:
         self.trainer, self.writer, self.on_metrics = trainer, writer, on_metrics
         self.steps = trainer.recipe.steps
         self.rows = [] if writer is None else writer.folder.metrics()
-        self.mixture = _trained_mixture(trainer)
         self.meter = Meter(_peak_tokens_per_second(trainer), self._epochs)
         self.seconds_validating = 0.0
         self.tracker: Tracker | None = None
@@ -46,7 +43,7 @@ class Report:
             terminal.say(message)
 
     def _epochs(self, step: int) -> dict[str, float]:
-        return {} if self.mixture is None else self.mixture.epochs(step * self.trainer.batch_size)
+        return self.trainer.data.epochs(step * self.trainer.batch_size)
 
     def introduce(self, step: int) -> None:
         trainer, config, mesh = self.trainer, self.trainer.config, self.trainer.mesh
@@ -64,9 +61,8 @@ class Report:
         self.say(f"Model: {weights}; {layers} of width {config.d_model}; {config.dtype}")
         if trainer.data.summary is not None:
             self.say(f"Data: {trainer.data.summary}")
-        if self.mixture is not None:
-            for line in self.mixture.describe_sources(self.steps * trainer.batch_size):
-                self.say(f"  {line}")
+        for line in trainer.data.describe_sources(self.steps * trainer.batch_size):
+            self.say(f"  {line}")
         self.say(f"Steps: {self._describe_steps()}")
         sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
         library = f"; matmuls by {trainer.cpu.library}" if trainer.cpu.library else ""
@@ -81,7 +77,7 @@ class Report:
         text = f"{self.steps:,}, each of {trainer.batch_size:,} rows of up to {length:,} tokens"
         if parts > 1:
             text += f", in {parts} micro-batches"
-        if trainer.own.batches is None and self.mixture is None:
+        if trainer.own.batches is None and not trainer.recipe.mix:
             text += f"; {self.steps * trainer.batch_size / trainer.data.train_rows:,.2f} epochs"
         return text
 
@@ -167,14 +163,6 @@ class Report:
         if best.metric is not None and step != last_step:
             score = f"{best.best_by}, {best.metric:.4f}, on the rows that rank checkpoints"
             self.say(f"Step {step} has the best validation {score}. Use it with --step best.")
-
-
-def _trained_mixture(trainer: Trainer) -> Mixture | None:
-    """Beside the user's own batches, a mixture only validates."""
-    data = trainer.data
-    if isinstance(data, OwnData) and data.batches is None:
-        return data.fallback if isinstance(data.fallback, Mixture) else None
-    return data if isinstance(data, Mixture) else None
 
 
 def _peak_tokens_per_second(trainer: Trainer) -> float | None:

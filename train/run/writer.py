@@ -5,23 +5,24 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 
+from train import base_model
 from train.devices import failures, hosts
+from train.migrate import DATA_RULES, open_run
 from train.recipe.file import to_toml
 from train.run.frozen import FrozenWeights
 from train.run.identity import extra_shapes, identity_of, require_same
 from train.run.logs import Logs, open_logs
 from train.run.metrics import Row
 from train.run.own_code import probe_own_code
-from train.start import origin
-from train.start.stored import settled_in
 from train.step import State
+from train.stored_run import tokenizer_source
 from train.terminal import say
 from train.trainer import Trainer
 from train.validation import ranking_metric
@@ -49,7 +50,7 @@ class RunWriter:
         self.best = Standing()
         self.frozen = FrozenWeights(folder, trainer)
         # Here, since every host must take part.
-        self.probes = probe_own_code(trainer, folder.read().get("own_code", {}) if folder.exists else {})
+        self.probes = probe_own_code(trainer, trainer.stored.record.get("own_code", {}))
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Self]:
@@ -82,9 +83,11 @@ class RunWriter:
 
     def _open(self) -> int:
         folder, recipe, tokenizer = self.folder, self.recipe, self.trainer.initial.tokenizer
-        before = folder.read() if folder.exists else None
+        if self.trainer.stored.is_new:  # another trainer may have begun it before this one had the lock
+            self.trainer.stored = open_run(folder, recipe)
+        before = self.trainer.stored.record or None
         if before is not None:
-            require_same(folder.path, before, self.trainer, self.probes)
+            require_same(folder.path, self.trainer, self.probes)
         step = self._last_whole_step()
         if step > recipe.steps:
             raise UserError(f"{folder.path} is already at step {step}. Raise --steps, or choose another --out.")
@@ -101,7 +104,7 @@ class RunWriter:
         self.logs = open_logs(folder, [row for row in folder.metrics() if row["step"] <= step])
         return step
 
-    def _record(self, before: dict[str, Any] | None, step: int) -> dict[str, Any]:
+    def _record(self, before: Mapping[str, Any] | None, step: int) -> dict[str, Any]:
         """run.json."""
         trainer, recipe = self.trainer, self.recipe
         config, tokenizer = trainer.initial.config, trainer.initial.tokenizer
@@ -112,13 +115,14 @@ class RunWriter:
             "identity": identity_of(trainer),
             "execution": execution,
             **({"own_code": self.probes} if self.probes else {}),
-            "data_rules": settled_in(self.folder).data_rules,
+            "data_rules": DATA_RULES,
+            **{key: before[key] for key in ("separates_equals", "keeps_tokenizer") if before and key in before},
             "steps": recipe.steps,
             "best_by": ranking_metric(trainer),
             "parameters": count_params(config) + count_spec(trainer.functions.extra_spec),
-            **origin.describe(recipe.init, before if step else None),
+            **base_model.describe(recipe.init, before if step else None),
             "tokenizer": None if tokenizer is None else tokenizer.settings,
-            "tokenizer_source": [recipe.tokenizer, recipe.model.vocab_size, recipe.model.causal],
+            "tokenizer_source": tokenizer_source(recipe),
             **({} if self.tracker_id is None else {"tracker_id": self.tracker_id}),
         }
 
@@ -165,7 +169,7 @@ class RunWriter:
         return state, frozen
 
     def _restore_frozen(self, path: Path, manifest: dict[str, Any]) -> Params:
-        if checkpoint.FROZEN not in manifest:  # before version 3, each checkpoint held them
+        if checkpoint.FROZEN not in manifest:  # the checkpoint holds them itself
             return self.frozen.read(path)
         weights = self.frozen.restore(manifest[checkpoint.FROZEN])
         with self._saving_errors():

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from train.recipe.file import by_name, with_defaults
+from train.migrate import with_defaults
+from train.recipe.file import by_name
 from train.tools.setting_names import readable, typed_names
 from transformer.errors import UserError
 from transformer.storage.files import any_path

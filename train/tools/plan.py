@@ -3,26 +3,27 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from train.data.corpus import Source, choose_tokenizer, open_sources
-from train.data.pairs import open_recipe_pairs
-from train.data.records import reading_of
-from train.data.shards import is_prepared
+from train.data.corpus import Corpus
+from train.data.files import is_prepared
+from train.data.mixture import for_tokenizer
+from train.data.read import Reading
+from train.data.tokenizer_choice import choose_tokenizer, sized
+from train.data.validation_files import open_sources
 from train.data.vocabulary import BPE_SIZE
 from train.devices import cost
 from train.devices.layout import Layout, make_layout
 from train.devices.prefetch import MaxSegments
-from train.objectives.choice import choose_objective
+from train.initial_model import open_initial_model
+from train.migrate import open_run
 from train.recipe.schema import Recipe
-from train.start.feed import sized
-from train.start.model import open_initial_model
 from train.step import StepFunctions
+from train.tasks.base import choose_task
 from train.tools.hlo import Compiled
 from train.tools.plan_generation import plan_generation
 from train.tools.step_time import estimate_step
@@ -50,22 +51,17 @@ PART_NAMES = {
 
 def planned_model(recipe: Recipe, chip: Chip, folder: RunFolder | None = None) -> tuple[Config, int]:
     """A recipe's Config and window. The data is read only if the vocabulary's size depends on it."""
-    initial = open_initial_model(recipe, chip, folder)
+    initial = open_initial_model(recipe, chip, open_run(folder, recipe))
     config = initial.config
-    choose_objective(recipe, config).check(config)
+    task = choose_task(recipe, config)
+    task.check(config)
     prepared = any(is_prepared(files.any_path(path)) for path in recipe.data)
     if config.vocab_size is None and recipe.tokenizer == "bpe" and not prepared:
         config = config.replace(vocab_size=BPE_SIZE)
     elif config.vocab_size is None:
-        sources = _sources(recipe, config)
-        config = sized(config, choose_tokenizer(recipe.tokenizer, sources, None, not config.causal))
+        corpora = for_tokenizer(*open_sources(recipe, task.reads))  # type: ignore[arg-type]
+        config = sized(config, choose_tokenizer(recipe.tokenizer, corpora, None, not config.causal))
     return config, initial.length
-
-
-def _sources(recipe: Recipe, config: Config) -> Sequence[Source]:
-    if config.encoder_layers:
-        return open_recipe_pairs(recipe)
-    return open_sources(recipe.data, recipe.val_data, reading_of(recipe))
 
 
 def _part_of(path: str) -> str:
@@ -90,7 +86,7 @@ def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, Any
 def _is_packed(recipe: Recipe) -> bool:
     """Whether a row may hold several documents. Text is not read, and data that is not here yet counts as text."""
     try:
-        tokens = Source(recipe.data, reading_of(recipe), quiet=True).ready
+        tokens = Corpus(recipe.data, Reading()).ready_tokens()
     except UserError:
         return True
     return tokens is None or tokens.starts is not None
@@ -156,10 +152,10 @@ def make_plan(
     chip = chip_of_device(devices[0])
     config, length = planned_model(recipe, chip, folder)
     backend, reason = cost.training_backend(config, length, chip)
-    objective = choose_objective(recipe, config)
-    may_fill = objective.takes_fillers(config)
+    task = choose_task(recipe, config)
+    may_fill = task.takes_fillers(config)
     layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices, may_fill)
-    functions = StepFunctions(recipe, config, layout.mesh, objective)
+    functions = StepFunctions(recipe, config, layout.mesh, task)
     limit = cost.device_memory(layout.mesh) if target is None else target.bytes
     weights = bytes_per_device(functions.abstract["weights"])
     memory = {
@@ -176,7 +172,7 @@ def make_plan(
         batch = abstract_batch(layout, length, config)
         if not config.encoder_layers and not _is_packed(recipe):
             del batch["segment_ids"]
-        elif objective.takes_max_segments and "cudnn" in backend:
+        elif task.takes_max_segments and "cudnn" in backend:
             batch["max_segments"] = MaxSegments(usual_segments(length))
         compiled, text = _compile(functions, batch, options)
         if compiled:

@@ -4,17 +4,19 @@ import csv
 import io
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from train.data.tasks.names import as_number
+from train.data import files
+from train.data.labels import as_number
+from train.data.read import Source
 from transformer.errors import UserError
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*SEPARATORS, ".jsonl", ".json")
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
-Records = Sequence[dict[str, Any]]
+Fields = dict[str, Any]
 
 
 def check_suffix(path: Path) -> None:
@@ -35,20 +37,19 @@ def as_json(value: Any) -> str:
     return json.dumps(_finite(value), ensure_ascii=False, default=str)
 
 
-def columns_of(records: Records) -> list[str]:
-    """All the records' fields. The last ones of the first record stay last."""
-    columns = list(records[0])
+def columns_of(records: Iterable[Fields]) -> tuple[list[str], int]:
+    """All the records' fields, each after the one that it first followed, and how many records there are."""
+    columns: list[str] = []
+    count = 0
     for record in records:
-        names = list(record)
-        if names == columns:
-            continue
-        place = len(columns)
-        for name in reversed(names):
-            if name in columns:
-                place = columns.index(name)
-            else:
-                columns.insert(place, name)
-    return columns
+        count += 1
+        if (names := list(record)) != columns:
+            place = 0
+            for name in names:
+                if name not in columns:
+                    columns.insert(place, name)
+                place = columns.index(name) + 1
+    return columns, count
 
 
 def as_cell(value: Any) -> str:
@@ -63,22 +64,36 @@ def _inert(cell: str) -> str:
     return f"'{cell}" if is_formula and as_number(cell) is None else cell
 
 
-def _table(records: Records, separator: str) -> str:
-    columns = columns_of(records)
+def _table_line(cells: Sequence[str], separator: str) -> str:
+    # A spreadsheet that splits at semicolons would otherwise find a formula after one.
+    hides_formula = any(";" in cell and any(start in cell for start in FORMULA_STARTS) for cell in cells)
+    quoting: Any = csv.QUOTE_ALL if hides_formula and separator == "," else csv.QUOTE_MINIMAL
     text = io.StringIO()
-    for cells in (columns, *([as_cell(record.get(name)) for name in columns] for record in records)):
-        # A spreadsheet that splits at semicolons would otherwise find a formula after one.
-        hides_formula = any(";" in cell and any(start in cell for start in FORMULA_STARTS) for cell in cells)
-        quoting: Any = csv.QUOTE_ALL if hides_formula and separator == "," else csv.QUOTE_MINIMAL
-        csv.writer(text, delimiter=separator, quoting=quoting).writerow(map(_inert, cells))
+    csv.writer(text, delimiter=separator, quoting=quoting).writerow(map(_inert, cells))
     return text.getvalue()
 
 
-def encode_records(records: Records, path: Path, marked: bool = False) -> bytes:
-    """In the format that `path` names. A `marked` table has the byte-order mark by which Excel knows UTF-8."""
-    suffix = path.suffix.lower()
+def write_records(
+    file: BinaryIO, path: Path, columns: Sequence[str], records: Iterable[Fields], source: Source | None
+) -> int:
+    """In the format that `path` names. Returns how many there were."""
+    suffix, count = path.suffix.lower(), 0
+
+    def write(text: str) -> None:
+        file.write(text.encode(errors="backslashreplace"))
+
     if suffix in SEPARATORS:
-        return _table(records, SEPARATORS[suffix]).encode("utf-8-sig" if marked else "utf-8", "backslashreplace")
-    lines = [as_json(record) for record in records]
-    text = "[\n" + ",\n".join(lines) + "\n]" if suffix == ".json" else "\n".join(lines)
-    return f"{text}\n".encode(errors="backslashreplace")
+        first = None if source is None else source.paths[0]
+        if first is not None and files.suffix(first) not in files.ARROW_SUFFIXES and files.states_its_encoding(first):
+            write(files.MARK)  # the input is from Excel, which knows UTF-8 only by this
+        write(_table_line(columns, SEPARATORS[suffix]))
+    for record in records:
+        if suffix in SEPARATORS:
+            write(_table_line([as_cell(record.get(name)) for name in columns], SEPARATORS[suffix]))
+        elif suffix == ".json":
+            write((",\n" if count else "[\n") + as_json(record))
+        else:
+            write(as_json(record) + "\n")
+        count += 1
+    write("\n]\n" if suffix == ".json" else "")
+    return count

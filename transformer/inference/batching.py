@@ -70,34 +70,51 @@ def tuned(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
     return call
 
 
+def map_batches(
+    function: Callable[[Params, list[int], int, int], Array],
+    lengths: Sequence[int],
+    copies: list[Params],
+    mesh: Mesh | None,
+) -> list[np.ndarray]:
+    """`function(params, indices, rows, length)` on batches of like length, with its rows back in the input's order.
+
+    It pads the sequences of these `indices` to that many rows of that length.
+    """
+    budget = CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
+    multiple = 1 if mesh is None else math.prod(mesh.shape.get(name, 1) for name in RULES["batch"])
+    queue = 4 * len(copies)
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    pending: list[tuple[list[int], Array]] = []
+    for length, members in itertools.groupby(order, lambda i: bucket(lengths[i])):
+        group = list(members)
+        wanted = min(max(1, budget // length), power_of_two(len(group)))
+        rows = multiple * math.ceil(wanted / multiple)
+        for start in range(0, len(group), rows):
+            indices = group[start : start + rows]
+            pending.append((indices, function(copies[len(pending) % len(copies)], indices, rows, length)))
+            if len(pending) > queue:  # bound the queue, so that an interrupt is heard
+                _, oldest = pending[-queue - 1]
+                oldest.block_until_ready()
+    results = {index: row for indices, batch in pending for index, row in zip(indices, np.asarray(batch), strict=False)}
+    return [results[index] for index in range(len(lengths))]
+
+
+def split_by_rows(batch: Any, mesh: Mesh | None) -> Any:
+    if mesh is None:
+        return batch
+    return jax.device_put(batch, NamedSharding(mesh, partition(mesh, (mesh.size,), ("batch",))))
+
+
 def map_sequences(
     function: Callable[[Params, Int[Array, "B T"], list[int]], Array],
     sequences: Sequence[Ids],
     copies: list[Params],
     mesh: Mesh | None,
 ) -> list[np.ndarray]:
-    """`function(params, tokens, indices)` on batches of like length, with its rows back in the input's order.
+    """`map_batches` of `function(params, tokens, indices)`, whose tokens are padded on the left with -1."""
 
-    Tokens are padded on the left with -1. `indices` says which sequence each row holds.
-    """
-    budget = CPU_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_TOKENS
-    by_rows = None if mesh is None else NamedSharding(mesh, partition(mesh, (mesh.size,), ("batch",)))
-    multiple = 1 if mesh is None else math.prod(mesh.shape.get(name, 1) for name in RULES["batch"])
-    queue = 4 * len(copies)
-    order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
-    pending: list[tuple[list[int], Array]] = []
-    for length, members in itertools.groupby(order, lambda i: bucket(len(sequences[i]))):
-        group = list(members)
-        wanted = min(max(1, budget // length), power_of_two(len(group)))
-        rows = multiple * math.ceil(wanted / multiple)
-        for start in range(0, len(group), rows):
-            indices = group[start : start + rows]
-            tokens = pad_left([sequences[index] for index in indices], rows, length)
-            placed: Any = tokens if by_rows is None else jax.device_put(tokens, by_rows)
-            params = copies[len(pending) % len(copies)]
-            pending.append((indices, function(params, placed, indices)))
-            if len(pending) > queue:  # bound the queue, so that an interrupt is heard
-                _, oldest = pending[-queue - 1]
-                oldest.block_until_ready()
-    results = {index: row for indices, batch in pending for index, row in zip(indices, np.asarray(batch), strict=False)}
-    return [results[index] for index in range(len(sequences))]
+    def run(params: Params, indices: list[int], rows: int, length: int) -> Array:
+        tokens = pad_left([sequences[index] for index in indices], rows, length)
+        return function(params, split_by_rows(tokens, mesh), indices)
+
+    return map_batches(run, list(map(len, sequences)), copies, mesh)

@@ -1,8 +1,9 @@
 """The host's side of generation: batches, stop strings, streaming and the context limit."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,14 +65,15 @@ class Decoder:
     edits: tuple[Edit, ...]
     kept: KeptCache | None = None  # for one reply at a time, each of which begins much as the last did
 
-    def complete(self, replies: list[Reply]) -> list[Completion]:
+    def complete(self, replies: list[Reply], report: Callable[[int], None] = lambda count: None) -> list[Completion]:
+        """`report` is told the size of each batch that has ended."""
+        stride = 8 if self.stops else 2**30  # only the host can see a stop string
         for batch in self._batches(replies):
             if self.options.has_beams:
                 self._search(batch)
-                continue
-            stride = 8 if self.stops else 2**30  # only the host can see a stop string
-            for _ in self._grow(batch, stride):
-                pass
+            else:
+                collections.deque(self._grow(batch, stride), maxlen=0)
+            report(len(batch))
         return [Completion("".join(r.pieces), r.tokens, r.stop_reason or "length") for r in replies]
 
     def stream(self, reply: Reply) -> Iterator[str]:

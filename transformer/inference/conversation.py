@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Generator
+from typing import Any
 
 from transformer.errors import UserError
 from transformer.inference.completions import Decoder
@@ -17,14 +18,14 @@ Messages = list[dict[str, str]]
 class Conversation:
     """Each reply is the one that `generate` gives for all the messages so far. `notify` takes notices."""
 
-    def __init__(self, decoder: Decoder, system: str | None, notify: Callable[[str], None]) -> None:
+    def __init__(self, decoder: Decoder, system: str | None, notify: Callable[[str], None], **variables: Any) -> None:
         if decoder.config.encoder_layers:
             raise UserError("A chat needs a decoder alone, and this model has an encoder. Use `transformer generate`.")
         default_template(decoder.tokenizer.settings)
         self.decoder = dataclasses.replace(decoder, kept=KeptCache())
         self.system: Messages = [] if system is None else [{"role": "system", "content": system}]
         self.turns: Messages = []  # questions and their replies
-        self.notify = notify
+        self.notify, self.variables = notify, variables  # the latter are the template's
         self.was_cut = False  # whether the latest reply ran out of tokens
         self._ids([{"role": "user", "content": ""}])  # a template that takes no system text says so now
 
@@ -45,7 +46,7 @@ class Conversation:
             self.was_cut = reply.stop_reason == "length"
 
     def _ids(self, turns: Messages) -> list[int]:
-        ids = self.decoder.tokenizer.encode_chat(self.system + turns)
+        ids = self.decoder.tokenizer.encode_chat(self.system + turns, **self.variables)
         return checked_ids(ids, self.decoder.config.vocab_size or 0)
 
     def _fitted(self, turns: Messages) -> tuple[Messages, list[int]]:

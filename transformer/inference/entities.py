@@ -1,7 +1,7 @@
 """From a tagger's logits to a tag for each word, and from tags to entities."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,15 +26,20 @@ class Entity:
     probability: float  # the mean over its words
 
 
-def group_tags(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each entity's kind, its first word and the word after its last, as CoNLL's scorer counts them.
+def has_entities(labels: Iterable[str]) -> bool:
+    """Whether a tagger's labels mark spans among other words, which parts of speech do not."""
+    return any(label == OUTSIDE or label.startswith(("B-", "I-")) for label in labels)
 
-    Tags may be BIO, BIOES or BILOU, and a stray I- begins an entity. One with no prefix, such as NOUN, stands alone.
+
+def group_tags(tags: Sequence[str], joins_bare: bool = True) -> list[tuple[str, int, int]]:
+    """Each entity's kind, its first word and the word after its last, as seqeval and CoNLL's scorer count them.
+
+    Tags may be BIO, BIOES or BILOU, and a stray I- begins an entity. With `joins_bare`, PER PER is one entity.
     """
     groups: list[tuple[str, int, int]] = []
     open_kind = None
     for index, tag in enumerate(tags):
-        prefix, kind = _split(tag)
+        prefix, kind = _split(tag, joins_bare)
         if prefix in CONTINUING and kind == open_kind:
             groups[-1] = (kind, groups[-1][1], index + 1)
         elif tag != OUTSIDE:
@@ -43,11 +48,12 @@ def group_tags(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return groups
 
 
-def _split(tag: str) -> tuple[str, str]:
+def _split(tag: str, joins_bare: bool) -> tuple[str, str]:
     if tag in OPEN:  # data with one kind of entity may leave it unnamed
         return tag, "_"
-    found = PREFIXED.fullmatch(tag)
-    return (found[1], found[2]) if found else ("S", tag)
+    if found := PREFIXED.fullmatch(tag):
+        return found[1], found[2]
+    return "I" if joins_bare and tag != OUTSIDE else "S", tag
 
 
 def logits_by_word(
@@ -70,7 +76,7 @@ def find_entities(
     """`spans` holds each word's characters."""
     chances = softmax(logits).max(-1)
     entities = []
-    for kind, first, after in group_tags([labels[index] for index in logits.argmax(-1)]):
+    for kind, first, after in group_tags([labels[index] for index in logits.argmax(-1)], has_entities(labels)):
         start, end = without_spaces(text, int(spans[first, 0]), int(spans[after - 1, 1]))
         entities.append(Entity(kind, text[start:end], start, end, float(chances[first:after].mean())))
     return entities

@@ -1,9 +1,8 @@
 """One vector for a whole text, from its tokens' hidden states."""
 
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +15,13 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.checks import check_range
+from transformer.functional.encoder import encoder_params
 from transformer.functional.forward import forward
 from transformer.functional.heads import pool_tokens
 from transformer.inference.batching import map_sequences, tuned
+from transformer.inference.sources import require_own_encoder
 from transformer.parts import Params
+from transformer.plan import encoder_of
 from transformer.text.tokenizer import Tokenizer
 from transformer.text.truncation import kept_ids
 
@@ -63,6 +65,13 @@ def with_prompt(details: Mapping[str, Any], name: str) -> dict[str, Any]:
     return {**details, "pooling": pooling | {"default_prompt_name": name}}
 
 
+class Vectors(NamedTuple):
+    array: Float[np.ndarray, "N D"]
+    cut: list[int]  # the indices of the texts that were cut to `limit` tokens
+    empty: list[int]  # of those with no token to pool, which get zeros
+    limit: int
+
+
 def embed_texts(
     texts: Sequence[str],
     tokenizer: Tokenizer,
@@ -70,21 +79,13 @@ def embed_texts(
     details: Mapping[str, Any],
     copies: list[Params],
     mesh: Mesh | None,
-) -> Float[np.ndarray, "N D"]:
-    """A row for each text, as `details["pooling"]` says. A text with no token to pool gets zeros."""
+) -> Vectors:
+    """As `details["pooling"]` says. An encoder-decoder model pools its encoder's states."""
+    require_own_encoder(config)
+    if config.encoder_layers:
+        config, copies = encoder_of(config), [encoder_params(copy, config) for copy in copies]
     pooling = details.get("pooling", PLAIN_MEAN)
     rows, cut, skip = embedding_rows(texts, tokenizer, config, details)
-    if cut:
-        limit = _limit(tokenizer, config, details)
-        message = f"{len(cut)} of {len(rows)} texts were cut to {limit} tokens; the first is text {cut[0] + 1}."
-        warnings.warn(message, stacklevel=3)
-    empty = [number for number, row in enumerate(rows, 1) if len(row) <= skip]
-    if empty:
-        message = (
-            f"{len(empty)} of {len(rows)} texts have no tokens and get a row of zeros; the first is text {empty[0]}."
-        )
-        warnings.warn(message, stacklevel=3)
-
     filled = [index for index, row in enumerate(rows) if len(row) > skip]
     pooled = tuned(pool, "config", "mode", "normalize", "skip")
     results = map_sequences(
@@ -97,7 +98,8 @@ def embed_texts(
     vectors = np.zeros((len(rows), width), np.float32)
     for index, vector in zip(filled, results, strict=True):
         vectors[index] = vector[:width]
-    return vectors
+    empty = [index for index, row in enumerate(rows) if len(row) <= skip]
+    return Vectors(vectors, cut, empty, _limit(tokenizer, config, details))
 
 
 def embedding_rows(

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from transformer.arguments import as_list, whole_number
 from transformer.config import SEQUENCE_HEADS, TASK_METHODS, Config
@@ -82,9 +82,6 @@ class Predictor:
         for number, row in enumerate(rows, 1):
             if not len(row.tokens):
                 raise UserError(f"Text {number} has no tokens, and this tokenizer has no special one to stand for it.")
-        return self.labels(rows)
-
-    def labels(self, rows: Sequence[Row]) -> list[Label]:
         is_log_odds = bool(self.details.get("reranker"))
         return [read_label(logits, self.config, is_log_odds) for logits in self.logits(rows)]
 
@@ -94,14 +91,6 @@ class Predictor:
         return [
             find_entities(text, spans, logits_by_word(len(spans), windows, logits, labels), labels)
             for text, (windows, spans), logits in zip(texts, read, all_logits, strict=True)
-        ]
-
-    def word_logits(self, sentences: Sequence[Sequence[str]]) -> list[Float[np.ndarray, "_ C"]]:
-        """For each list of words, a row of logits for each word."""
-        read = self.encoder.words(sentences)
-        return [
-            logits_by_word(len(words), windows, logits, self.config.labels)
-            for words, windows, logits in zip(sentences, read, self.window_logits(read), strict=True)
         ]
 
     def answer(
@@ -131,6 +120,10 @@ class Predictor:
         padded = map_sequences(batch, [row.tokens for row in rows], self.copies, self.mesh)
         if config.head not in SEQUENCE_HEADS:
             padded = [logits[len(logits) - len(row.tokens) :] for row, logits in zip(rows, padded, strict=True)]
-        if not all(np.isfinite(logits).all() for logits in padded):
-            raise UserError("The model's logits are not all finite. Its weights are damaged, or its training diverged.")
+        require_finite(padded)
         return padded
+
+
+def require_finite(outputs: Sequence[np.ndarray]) -> None:
+    if not all(np.isfinite(each).all() for each in outputs):
+        raise UserError("The model's logits are not all finite. Its weights are damaged, or its training diverged.")

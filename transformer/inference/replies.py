@@ -1,5 +1,6 @@
 """One prompt's reply as it grows, and how long it may be."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,8 +32,10 @@ class Reply:
         return latest if len(latest) < limit else latest[-half:]
 
 
-def plan_replies(prompts: list[list[int]], options: Options, config: Config, slide: bool) -> list[Reply]:
-    """Refuse what does not fit the context, unless the caller asked to slide."""
+def plan_replies(
+    prompts: list[list[int]], options: Options, config: Config, slide: bool, numbers: Sequence[int] | None = None
+) -> list[Reply]:
+    """Refuse what does not fit the context, unless the caller asked to slide. `numbers` choose the random streams."""
     if config.encoder_layers:
         check_sources(prompts, config)
         if slide:
@@ -41,7 +44,7 @@ def plan_replies(prompts: list[list[int]], options: Options, config: Config, sli
         raise UserError("A beam search keeps its whole context, so it cannot slide. Leave out slide, or beams.")
 
     replies = []
-    for number, ids in enumerate(prompts):
+    for number, ids in zip(numbers or range(len(prompts)), prompts, strict=True):
         prompt, source = (start_of(config), ids) if config.encoder_layers else (ids, [])
         least = max(options.min_new_tokens or 0, (options.min_length or 0) - len(prompt))
         budget = _wanted(len(prompt), least, options)

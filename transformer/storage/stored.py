@@ -168,6 +168,16 @@ def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params
         return checkpoint.restore(folder, {EXTRA: targets(spec, "float32", mesh)})[EXTRA]
 
 
+def read_reference(run: RunFolder, config: Config, mesh: Mesh | None) -> Params:
+    """The model that a run began with, which it keeps if it learns from preferences."""
+    folder = run.find("latest")
+    manifest = checkpoint.read_manifest(folder)
+    spec, path = lora.frozen_spec(config), frozen.find(folder, manifest[checkpoint.FROZEN])
+    is_int8 = checkpoint.QUANTIZE in manifest
+    wanted = int8_targets(spec, config, config.dtype, mesh) if is_int8 else targets(spec, config.dtype, mesh)
+    return checkpoint.restore(path, {"params": wanted})["params"]
+
+
 def write_extra_file(folder: Path, extra: Params | None) -> None:
     """Beside a format that has no place for them."""
     if extra:

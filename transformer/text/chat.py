@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from transformer.errors import UserError
-
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates read one of the first two
+from transformer.text.messages import standard_message, standard_tools
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -50,13 +50,15 @@ def _compile(template: str) -> jinja2.Template:
     return sandbox.from_string(template)
 
 
-def default_template(settings: Mapping[str, Any]) -> str:
+def default_template(settings: Mapping[str, Any], has_tools: bool = False) -> str:
     template = settings.get("chat_template")
     if not template:
         raise UserError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
     if isinstance(template, str):
         return template
     named = template if isinstance(template, Mapping) else {entry["name"]: entry["template"] for entry in template}
+    if has_tools and "tool_use" in named:
+        return named["tool_use"]
     if "default" not in named:
         raise UserError(f"This model has no chat template named 'default', only: {', '.join(named)}.")
     return named["default"]
@@ -75,42 +77,33 @@ def _plain(value: Any, escape: Callable[[str], str], where: str) -> Any:
     raise UserError(f"{where} holds a {type(value).__name__}. Use texts, numbers, lists and dicts.")
 
 
-def _message(given: Any, escape: Callable[[str], str], where: str) -> dict[str, Any]:
-    example = "as in {'role': 'user', 'content': 'Hello'}"
-    if not isinstance(given, Mapping):
-        raise UserError(f"{where} is a {type(given).__name__}. Each is a dict, {example}.")
-    message = {key: value for key, value in _plain(given, escape, where).items() if value is not None}
-    if not isinstance(message.get("role"), str):
-        raise UserError(f"{where} has no 'role' that is a text, {example}.")
-    if "content" not in message and "tool_calls" not in message:
-        raise UserError(f"{where} has no 'content', {example}. It has: {', '.join(map(str, message))}.")
-    if not isinstance(message.get("content", ""), str | list):
-        raise UserError(f"{where} has a {type(message['content']).__name__} as its 'content'. Give a text.")
-    reasoning = [message[key] for key in REASONING_KEYS if key in message]
-    if reasoning:
-        return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    return message
-
-
 def render_chat(
     messages: Sequence[Mapping[str, Any]],
     settings: Mapping[str, Any],
     named_tokens: Mapping[str, str],
     escape: Callable[[str], str],
-    opens_reply: bool = True,
+    opens_reply: bool,
+    variables: Mapping[str, Any],
 ) -> str:
-    """The conversation, and with `opens_reply` the assistant's header. `escape` is applied to each text in it."""
-    checked = [_message(message, escape, f"Message {number}") for number, message in enumerate(messages, 1)]
-    template = default_template(settings)
-    variables = {"messages": checked, "tools": None, "documents": None, "add_generation_prompt": opens_reply}
+    """The conversation, and with `opens_reply` the assistant's header. `escape` is applied to each text in it.
+
+    `variables` are the template's further ones, such as `tools` and `enable_thinking`.
+    """
+    given = {name: value for name, value in variables.items() if value is not None}
+    if tools := standard_tools(given.pop("tools", [])):
+        given["tools"] = tools
+    template = default_template(settings, bool(tools))
+    for name in given:
+        if name not in template:
+            warnings.warn(f"The model's chat template has no place for {name!r}, which it leaves out.", stacklevel=1)
+    checked = []
+    for number, original in enumerate(messages, 1):
+        message = _plain(standard_message(original, f"Message {number}"), escape, f"Message {number}")
+        if message["role"] == "developer" and "developer" not in template:  # OpenAI's newer name for it
+            message["role"] = "system"
+        checked.append(message)
+    known = {"tools": None, "documents": None, **named_tokens, **_plain(given, escape, "A template's variable")}
     try:
-        text = _compile(template).render({**named_tokens, **variables})
+        return _compile(template).render(known | {"messages": checked, "add_generation_prompt": opens_reply})
     except Exception as error:  # a template can fail in any way that Python can
         raise UserError(f"The model's chat template failed: {error}") from None
-    for number, message in enumerate(checked, 1):
-        content = message.get("content")
-        if content and isinstance(content, list) and str(content) in text:  # printed as Python prints a list
-            raise UserError(
-                f"Message {number} has a list of parts as its 'content'. This model's template takes a text."
-            )
-    return text

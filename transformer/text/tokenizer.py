@@ -34,6 +34,9 @@ TRUNCATIONS = (False, True, "longest_first", "only_first", "only_second")
 NO_LIMIT = 1e20  # a model_max_length above this stands for none
 
 
+PARSE_SPECIAL = "parses special tokens"  # a key of `settings` that no file has, for a task that was asked to
+
+
 class CharacterSet:
     """Finds the characters that a text adds to those seen before, several times as fast as `set(text)` does."""
 
@@ -58,7 +61,7 @@ class Tokenizer:
     def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
         self.definition = definition
         self.settings = dict(settings or {})
-        self.backend = self._build(parse_special=False)
+        self.backend = self._build(parse_special=self.settings.get(PARSE_SPECIAL, False))
         self._checked = CharacterSet()
         self._cutting_backends: dict[bool, tokenizers.Tokenizer] = {}  # `batch` alone uses these, and sets them
 
@@ -236,17 +239,22 @@ class Tokenizer:
         name = getattr(self.backend.model, "unk_token", None)
         return self.backend.token_to_id(name) if name else None
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids of a conversation up to the assistant's turn. Only the template can write special tokens."""
-        return self._encode_rendered(self._render_chat(messages))
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The ids of a conversation up to the assistant's turn. Only the template can write special tokens.
 
-    def _render_chat(self, messages: Sequence[Mapping[str, Any]], opens_reply: bool = True) -> str:
+        `variables`, such as `tools` and `enable_thinking`, go to the template.
+        """
+        return self._encode_rendered(self._render_chat(messages, variables))
+
+    def _render_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], opens_reply: bool = True
+    ) -> str:
         """The template's text, with an alias for each special token that is typed in a message."""
 
         def to_alias(text: str) -> str:
             return self.special_pattern.sub(lambda found: self._aliases[found[0]], text)
 
-        return render_chat(messages, self.settings, self._named_tokens(), to_alias, opens_reply)
+        return render_chat(messages, self.settings, self._named_tokens(), to_alias, opens_reply, variables)
 
     def _encode_rendered(self, text: str) -> list[int]:
         names, typed = self._aliased

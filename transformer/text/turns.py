@@ -36,11 +36,14 @@ class Example:
 class _Encoder:
     """Tokenises a text that keeps growing, without reading its earlier turns again."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
+        self.tokenizer, self.variables = tokenizer, variables
         self.text = ""  # up to and including an end token, before which nothing depends on what follows
         self.ids: list[int] = []
         self.end = ""
+
+    def render(self, messages: Sequence[Message], opens_reply: bool = True) -> str:
+        return self.tokenizer._render_chat(messages, self.variables, opens_reply)
 
     def encode(self, text: str) -> list[int]:
         ids = self._from_known(text) or self.tokenizer._encode_rendered(text)
@@ -74,10 +77,10 @@ def is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def encode_turns(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Example]:
+def encode_turns(tokenizer: Tokenizer, messages: Sequence[Message], **variables: Any) -> list[Example]:
     """Usually one example. A template that rewrites earlier turns, as Qwen3's does, needs a new one at each rewrite."""
     examples: list[Example] = []
-    encoder = _Encoder(tokenizer)
+    encoder = _Encoder(tokenizer, variables)
     for number, message in enumerate(messages):
         if not is_answer(message):
             continue
@@ -90,41 +93,44 @@ def encode_turns(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Exam
     return examples
 
 
-def encode_answer(tokenizer: Tokenizer, history: Sequence[Message], message: Message) -> tuple[list[int], list[int]]:
+def encode_answer(
+    tokenizer: Tokenizer, history: Sequence[Message], message: Message, **variables: Any
+) -> tuple[list[int], list[int]]:
     """The ids that generation feeds after `history`, and those that it should then write, with the end token."""
-    return _encode_answer(_Encoder(tokenizer), history, message)
+    return _encode_answer(_Encoder(tokenizer, variables), history, message)
 
 
 def _encode_answer(encoder: _Encoder, history: Sequence[Message], message: Message) -> tuple[list[int], list[int]]:
     tokenizer = encoder.tokenizer
-    if message.get("tool_calls") and "tool_calls" not in default_template(tokenizer.settings):
+    template = default_template(tokenizer.settings, bool(encoder.variables.get("tools")))
+    if message.get("tool_calls") and "tool_calls" not in template:
         raise UserError(f"Message {len(history) + 1} has tool_calls, which this model's chat template leaves out.")
-    prompt_text = _prompt_text(tokenizer, history)
-    answer_text = _answer_text(tokenizer, history, message, prompt_text)
+    prompt_text = _prompt_text(encoder, history)
+    answer_text = _answer_text(encoder, history, message, prompt_text)
     prompt, whole = encoder.encode(prompt_text), encoder.encode(prompt_text + answer_text)
     is_parted = whole[: len(prompt)] == prompt
     answer = whole[len(prompt) :] if is_parted else _ids_apart(tokenizer, answer_text)
-    return prompt, _through_end(tokenizer, answer, [*history, message])
+    return prompt, _through_end(encoder, answer, [*history, message])
 
 
-def _prompt_text(tokenizer: Tokenizer, history: Sequence[Message]) -> str:
+def _prompt_text(encoder: _Encoder, history: Sequence[Message]) -> str:
     if history:
-        return tokenizer._render_chat(history)
+        return encoder.render(history)
     # Generation never opens a conversation, and many templates cannot render an empty one.
-    marked = tokenizer._render_chat([{"role": "assistant", "content": MARK}], opens_reply=False)
+    marked = encoder.render([{"role": "assistant", "content": MARK}], opens_reply=False)
     return marked.partition(MARK)[0].rstrip(" ")
 
 
-def _answer_text(tokenizer: Tokenizer, history: Sequence[Message], message: Message, prompt_text: str) -> str:
+def _answer_text(encoder: _Encoder, history: Sequence[Message], message: Message, prompt_text: str) -> str:
     """What the template adds to the prompt for this answer."""
-    whole = tokenizer._render_chat([*history, message], opens_reply=False)
+    whole = encoder.render([*history, message], opens_reply=False)
     if whole.startswith(prompt_text):
         return whole.removeprefix(prompt_text)
     # Some templates write the system text only while a question is the last message, as Mistral's does.
     question = [earlier for earlier in history if earlier["role"] == "user"][-1:]
     if question:
-        prompt_text = tokenizer._render_chat(question)
-        whole = tokenizer._render_chat([*question, message], opens_reply=False)
+        prompt_text = encoder.render(question)
+        whole = encoder.render([*question, message], opens_reply=False)
         if whole.startswith(prompt_text):
             return whole.removeprefix(prompt_text)
     raise UserError(
@@ -142,13 +148,13 @@ def _ids_apart(tokenizer: Tokenizer, text: str) -> list[int]:
     raise UserError(f"The tokenizer cannot part the answer {text[:40]!r} from the header before it.")
 
 
-def _through_end(tokenizer: Tokenizer, answer: list[int], messages: Sequence[Message]) -> list[int]:
+def _through_end(encoder: _Encoder, answer: list[int], messages: Sequence[Message]) -> list[int]:
     """The answer as far as the token at which generation stops."""
-    ends = tokenizer.end_ids
+    tokenizer, ends = encoder.tokenizer, encoder.tokenizer.end_ids
     for length, token in enumerate(answer, 1):
         if token in ends:
             return answer[:length]
-    opener = _next_turns_opener(tokenizer, messages)
+    opener = _next_turns_opener(encoder, messages)
     if opener and opener[0] in ends:  # as in GLM, where the user's header ends the answer
         return answer + opener
 
@@ -168,10 +174,10 @@ def _through_end(tokenizer: Tokenizer, answer: list[int], messages: Sequence[Mes
     return answer
 
 
-def _next_turns_opener(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+def _next_turns_opener(encoder: _Encoder, messages: Sequence[Message]) -> list[int]:
     """The first token that a further question would add, if there is one."""
-    closed = tokenizer._render_chat(messages, opens_reply=False)
-    continued = tokenizer._render_chat([*messages, {"role": "user", "content": MARK}])
+    closed = encoder.render(messages, opens_reply=False)
+    continued = encoder.render([*messages, {"role": "user", "content": MARK}])
     if not continued.startswith(closed):
         return []
-    return tokenizer._encode_rendered(continued.removeprefix(closed))[:1]
+    return encoder.tokenizer._encode_rendered(continued.removeprefix(closed))[:1]

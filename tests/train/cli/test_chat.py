@@ -53,12 +53,12 @@ def kept(monkeypatch):
 
 def test_replies_are_those_of_generate_and_only_new_tokens_are_read(kept):
     model, questions = lettered(max_len=64), ["Hello there", "Why", "x" * 19]
-    conversation = Conversation(model._decoder(**SAMPLING), None, pytest.fail)
+    conversation = Conversation(model.decoder(**SAMPLING), None, pytest.fail)
     assert ["".join(conversation.reply(text)) for text in questions] == replies_of(model, questions, **SAMPLING)
     assert kept == [(12 + 5, 32), (23 + 5, 64)]  # the last prompt, and its reply but for the token that was never fed
 
     # Were the earlier tokens read again, spoiling their values would change nothing.
-    conversation = Conversation(model._decoder(**SAMPLING), None, pytest.fail)
+    conversation = Conversation(model.decoder(**SAMPLING), None, pytest.fail)
     "".join(conversation.reply("Hello there"))
     state = conversation.decoder.kept.state
     ((keys, values),) = state.cache.layers
@@ -69,7 +69,7 @@ def test_replies_are_those_of_generate_and_only_new_tokens_are_read(kept):
 
 def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_text():
     model, notices = lettered(max_len=64), []
-    conversation = Conversation(model._decoder(**SAMPLING), "Be so", notices.append)
+    conversation = Conversation(model.decoder(**SAMPLING), "Be so", notices.append)
     texts = []
     for question in ["a" * 14, "b" * 12, "c" * 10]:
         texts += [question, "".join(conversation.reply(question))]
@@ -82,7 +82,7 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_text():
 
 def test_a_stopped_reply_counts_as_far_as_it_was_shown():
     model = lettered(max_len=64)
-    conversation = Conversation(model._decoder(**SAMPLING), None, pytest.fail)
+    conversation = Conversation(model.decoder(**SAMPLING), None, pytest.fail)
     pieces = conversation.reply("Hello")
     shown = next(pieces) + next(pieces)
     pieces.close()
@@ -114,7 +114,7 @@ def test_a_model_without_a_template_is_refused_at_once(cli, tmp_path):
 def test_the_cache_serves_a_mesh_windows_and_a_template_that_rewrites_turns(template, tmp_path):
     chat_model(template, positions="rotary", window=(9, None), num_layers=2).save(tmp_path / "model")
     model = tj.load(tmp_path / "model", mesh=tj.make_mesh(4, 1, 2) if template is HEADED else None)
-    conversation, questions = Conversation(model._decoder(**SAMPLING), "Be so", pytest.fail), ["Hi", "Why"]
+    conversation, questions = Conversation(model.decoder(**SAMPLING), "Be so", pytest.fail), ["Hi", "Why"]
     assert ["".join(conversation.reply(text)) for text in questions] == replies_of(
         model, questions, "Be so", **SAMPLING
     )

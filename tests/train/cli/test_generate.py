@@ -5,8 +5,8 @@ import json
 import pytest
 from helpers import byte_model, scripted
 
-from train.data.prompts import read_prompts
-from train.data.records import Reading
+from train.data.documents import read_prompts
+from train.data.read import Reading, Source
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,8 @@ from train.data.records import Reading
 @pytest.mark.filterwarnings("error")
 def test_each_line_or_record_is_one_prompt(name, content, field, tmp_path):
     (path := tmp_path / name).write_bytes(content.encode())
-    assert read_prompts([str(path)], Reading(), field) == ["one", "", "two"]
+    tables = Source([str(path)], Reading(source_field=field)).tables()
+    assert [prompt for _, prompt in read_prompts(tables, has_template=False)] == ["one", "", "two"]
 
 
 def test_prompts_come_from_one_place(cli):
@@ -39,7 +40,7 @@ def test_a_result_with_line_breaks_stays_one_result(cli, tmp_path):
     words = ["generate", model, "--data", data, "--temperature", 0]
     printed = cli(*words)
     assert printed.out.splitlines() == [r"a\nb\u2028", "", r"a\nb\u2028"]
-    assert "2 results have line breaks" in printed.err and "the first is input 2" in printed.err
+    assert "2 results have line breaks" in printed.err and "in.txt, line 2" in printed.err
     cli(*words, "--out", out := tmp_path / "out.jsonl")
     assert [json.loads(line)["text"] for line in out.read_text().splitlines()] == ["a\nb\u2028", "", "a\nb\u2028"]
     assert "already exists" in cli(*words, "--out", out, status=2).err

@@ -1,6 +1,7 @@
 """predict and eval for task heads: each record keeps its place and its fields, and gets what the library gives."""
 
 import csv
+import io
 import json
 
 import numpy as np
@@ -10,7 +11,7 @@ from helpers import close, random_params
 from task_files import RECORDS, labelled, questions, tagged, write_records
 
 import transformer as tj
-from train.tools.record_files import encode_records
+from train.tools.record_files import write_records as write_table
 
 HEADS = {"classifier": ("green", "grass"), "tagger": ("O", "B-PLANT", "I-PLANT"), "span": ()}
 
@@ -60,7 +61,8 @@ def test_a_table_keeps_blank_rows_and_its_own_columns_and_holds_no_formula(model
 @pytest.mark.parametrize("cell", ["=1+1", " +a", "-a", "@a", "\ta", "\uff1d1"])
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
 def test_no_cell_or_heading_begins_a_formula(cell, name, separator, tmp_path):
-    text = encode_records([{cell: cell}], tmp_path / name).decode()
+    write_table(file := io.BytesIO(), tmp_path / name, [cell], [{cell: cell}], None)
+    text = file.getvalue().decode()
     assert list(csv.reader(text.splitlines(), delimiter=separator)) == [[f"'{cell}"]] * 2
 
 

@@ -2,17 +2,17 @@
 
 import json
 
-import numpy as np
 import pytest
 import reference
 from helpers import SMALL, close, random_params, recipe
 from tiny_tokenizers import LLAMA
 
 import transformer as tj
-from train import fit
-from train.data.records import Reading
+from train import Recipe, fit
+from train.data.documents import read_texts
+from train.data.read import Source
 from train.recipe.file import to_toml
-from train.tools.eval_reading import reading_for
+from train.tools.run_settings import reading_for
 
 REVIEWS = "text,review\nx,a café<|endoftext|>it is\n"
 
@@ -22,26 +22,22 @@ def test_other_files_take_only_those_of_a_runs_choices_that_suit_them(tmp_path):
     (tmp_path / "held.csv").write_text(REVIEWS)
     (tmp_path / "other.jsonl").write_text('{"text": "a"}')
     (tmp_path / "prose.txt").write_text("Some prose.")
-    np.save(tmp_path / "ids.npy", np.arange(9))
     settings = dict(text_field="review", encoding="latin-1", data_format="csv", parse_special=True)
     (run := tmp_path / "run").mkdir()
     (run / "run.json").write_text("{}")
     (run / "recipe.toml").write_text(to_toml(recipe([str(own), str(tmp_path / "gone.csv")], **settings)))
 
-    def taken(name, **typed):
-        with pytest.warns(UserWarning, match="as the run read its own"):
-            reading = reading_for(str(run), [str(tmp_path / name)], Reading(**typed), typed)
-        assert reading == Reading(
-            **{key: settings[key] for key in reading.inherited}, **typed, inherited=reading.inherited
-        )
-        return reading.inherited
+    def read(name, **typed):
+        with pytest.warns(UserWarning, match="as the run read its own") as notices:
+            chosen = Recipe(data=tmp_path / name, **typed)
+            source = Source(chosen.data, reading_for(str(run), chosen, typed))
+            texts = [text for _, text in read_texts(source.tables())]
+        return texts, source.reading.parse_special, " ".join(str(each.message) for each in notices)
 
-    assert taken("own.dat") == settings.keys()
-    assert taken("own.dat", text_field="text", parse_special=False) == {"encoding", "data_format"}
-    assert taken("held.csv") == {"text_field", "parse_special"}
-    with pytest.warns(UserWarning, match="read the field 'review'. This data has none"):
-        assert taken("other.jsonl") == taken("prose.txt") == {"parse_special"}
-    assert reading_for(str(run), [str(tmp_path / "ids.npy")], Reading(), ()) == Reading()
+    assert read("own.dat")[:2] == read("held.csv")[:2] == (["a café<|endoftext|>it is"], True)
+    assert read("own.dat", text_field="text", parse_special=False)[:2] == (["x"], False)
+    assert read("other.jsonl")[0] == ["a"] and "The run read 'review'" in read("other.jsonl")[2]
+    assert read("prose.txt")[0] == ["Some prose."]
 
 
 @pytest.mark.slow

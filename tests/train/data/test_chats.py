@@ -15,11 +15,11 @@ from chats import HEADED, JOINING, chat, chat_model, write_records
 from helpers import close, metrics
 
 import transformer as tj
-from train.data.corpus import Source
-from train.data.records import Reading, read_documents
-from train.data.texts import read_texts
+from train.data import documents
+from train.data.corpus import Corpus
+from train.data.read import Reading
 from train.data.windows import Windows
-from train.objectives.language import next_token_batch
+from train.tasks.language import next_token_batch
 
 CHATS = [chat("Who?", "Me, é.", "Why?", 'It\'s "so".', system="Be brief"), chat("Hi", "Yes\nno")]
 SHARED = {"user": "human", "assistant": "gpt"}
@@ -46,11 +46,15 @@ def saved(model, tmp_path_factory):
 
 
 def read(path, **choices):
-    return [document.messages for document in read_documents([path], Reading(**choices))]
+    return [document.chat.messages for document in Corpus([str(path)], Reading(**choices)).documents(True)]
+
+
+def read_texts(paths, reading):
+    return [text for _, text in documents.read_texts(Corpus(paths, reading).tables())]
 
 
 def tokens_of(model, path, records):
-    return Source([str(write_records(path, records))], Reading()).tokens(model.tokenizer)
+    return Corpus([str(write_records(path, records))], Reading()).tokens(model.tokenizer)
 
 
 def scored_texts(model, tokens, length):
@@ -96,12 +100,12 @@ def test_texts_in_a_field_named_messages_stay_texts(tmp_path):
         ({"messages": [{"role": "asistant", "content": "a"}]}, "message 1 has the role 'asistant'. Did you mean 'ass"),
         ({"messages": [{"content": "a"}]}, "message 1 has no 'role'"),
         ({"messages": chat("q", None)}, "message 2 has no 'content'"),
-        ({"messages": chat("q", 4)}, "message 2 holds 4, which is no text"),
-        ({"messages": chat("q", "\ud800")}, "message 2 holds half of a surrogate"),
+        ({"messages": chat("q", 4)}, "message 2 has 4 as its 'content', which is no text"),
+        ({"messages": chat("q", "\ud800")}, "message 2: the text holds half of a surrogate"),
         ({"messages": chat([{"type": "image"}], "a")}, "message 1 has a part that is no text"),
         ({"messages": [*chat("q"), "a"]}, "message 2 is 'a'"),
         ({"messages": json.dumps(chat("q", "a"))[:-9]}, "not valid JSON"),
-        ({"messages": "Hello"}, "expected a list of messages, as in line 1"),
+        ({"messages": "Hello"}, "expected a list of messages, as in .*line 1"),
         ({"messages": CHATS[0], "system": "Be long"}, "two system texts"),
         ({"messages": [*chat("q"), {"role": "assistant", "tool_calls": [{}]}]}, "Message 2 has tool_calls"),
     ],
@@ -114,10 +118,10 @@ def test_a_bad_chat_is_named_with_its_line(model, tmp_path, record, problem):
 @pytest.mark.parametrize(
     ("record", "notice"),
     [
-        ({"messages": chat("q", "a<close>")}, "holds <close>. In a message it stays plain text"),
-        ({"messages": chat("q", " ")}, "1 assistant turns in .* are empty"),
-        ({"messages": chat("q", "a"), "tools": [{"name": "f"}]}, "'tools' of 1 chats"),
-        ({"messages": chat("q", "a"), "text": "q a"}, "pass --text-field messages"),
+        ({"messages": chat("q", "a<close>")}, "hold <close>. In a message it stays plain text"),
+        ({"messages": chat("q", " ")}, "1 assistant turns are empty"),
+        ({"messages": chat("q", "a"), "tools": [{"name": "f"}]}, "no place for 'tools'"),
+        ({"messages": chat("q", "a"), "text": "q a"}, "and not 'messages'"),
         ({"role": "user", "content": "q"}, "write each chat as one record"),
     ],
 )
@@ -136,7 +140,7 @@ def test_chats_mix_with_pairs_and_texts(model, tmp_path):
     write_records(tmp_path / "b.jsonl", [{"messages": chat("q", "A", "r", "B")}])
     write_records(tmp_path / "c.jsonl", [{"prompt": chat("q", "old", "r"), "completion": chat("", "new")[1:]}])
     (tmp_path / "d.txt").write_text("prose")
-    tokens = Source([str(tmp_path)], Reading()).tokens(model.tokenizer)
+    tokens = Corpus([str(tmp_path)], Reading()).tokens(model.tokenizer)
     assert scored_texts(model, tokens, 128) == ["C<|endoftext|>A<close>B<close>new<close>rose<|endoftext|>"]
 
 
@@ -152,10 +156,10 @@ def test_a_long_chat_loses_its_end_and_never_its_questions(model, tmp_path):
 def test_tokens_belong_to_their_template(cli, model, saved, tmp_path):
     data = write_records(tmp_path / "a.jsonl", [{"messages": each} for each in CHATS])
     other = chat_model(JOINING).tokenizer
-    cached = [Source([str(data)], Reading()).tokens(tokenizer) for tokenizer in (model.tokenizer, other)]
+    cached = [Corpus([str(data)], Reading()).tokens(tokenizer) for tokenizer in (model.tokenizer, other)]
     assert other.decode(cached[1].shards[0]).startswith("system: Be brief")
     cli("prepare", "--data", data, "--tokenizer", saved, "--out", tmp_path / "ready")
-    prepared = Source([str(tmp_path / "ready")], Reading())
+    prepared = Corpus([str(tmp_path / "ready")], Reading())
     assert prepared.tokens(model.tokenizer).describe() == cached[0].describe()
     with pytest.raises(tj.UserError, match="another chat template"):
         prepared.tokens(other)
@@ -173,7 +177,7 @@ def test_prepare_takes_the_end_tokens_from_a_folders_generation_settings(cli, mo
 
 def test_only_a_folder_with_chats_needs_version_2(cli, tmp_path):
     shutil.unpack_archive(Path(__file__).parents[2] / "frozen" / "chats.tar.gz", tmp_path, filter="data")
-    source = Source([str(tmp_path / "chats")], Reading())
+    source = Corpus([str(tmp_path / "chats")], Reading())
     model = tj.Model(*(getattr(chat_model(), name) for name in ("params", "config")), source.tokenizer)
     assert scored_texts(model, source.tokens(None), 128) == ['Me, é.<close>It\'s "so".<close>Yes\nno<close>']
     cli("prepare", "--data", write_records(tmp_path / "a.jsonl", [{"text": "a"}]), "--out", tmp_path / "texts")

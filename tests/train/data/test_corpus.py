@@ -11,13 +11,17 @@ import pytest
 from helpers import byte_model, close, command, prose, recipe
 
 from train import fit
-from train.data.corpus import Source, choose_tokenizer, open_sources
-from train.data.records import Reading
-from train.data.texts import first_prompt, read_texts
+from train.cli.train import _first_prompt
+from train.data.corpus import Corpus
+from train.data.documents import read_texts
+from train.data.read import Reading
+from train.data.tokenizer_choice import choose_tokenizer
+from train.data.validation_files import open_sources
 from train.data.vocabulary import byte_tokenizer
-from train.objectives.language import NextToken
+from train.initial_model import InitialModel
 from train.recipe.file import read_recipe
-from train.start.model import InitialModel
+from train.stored_run import NEW_RUN
+from train.tasks.language import NextToken
 from train.trainer import Trainer
 from transformer import Tokenizer, UserError
 from transformer.storage import files
@@ -50,7 +54,7 @@ def test_training_files_are_left_out_of_a_wider_validation_set(tmp_path):
     for name in ("a", "b"):
         (tmp_path / name).write_text(name * 99)
     with pytest.warns(UserWarning, match="Left out of validation"):
-        train, val = open_sources([str(tmp_path / "a")], [str(tmp_path)], Reading())
+        (train,), (val,) = open_sources(recipe(tmp_path / "a", val_data=tmp_path), Corpus)
     assert (train.paths, val.paths) == ([tmp_path / "a"], [tmp_path / "b"])
     with pytest.raises(UserError, match="All of the training data is validation data too"):
         Trainer(recipe(tmp_path, val_data=tmp_path))
@@ -70,7 +74,7 @@ def test_prepared_tokens_refuse_another_tokenizer(cli, corpus, saved, tmp_path, 
 def test_a_built_in_recipes_tokenizer_gives_way_to_prepared_tokens(cli, corpus, tmp_path):
     cli("prepare", "--data", corpus, "--out", tmp_path / "ready")
     large = read_recipe("llama-7b", {"data": str(tmp_path / "ready")})
-    _, start = NextToken(large).open(InitialModel(large.model, 16), None)
+    _, start = NextToken(large).open(InitialModel(large.model, 16), NEW_RUN)
     assert large.tokenizer == "bpe" and len(start.tokenizer.encode("The cat")) == 7
 
 
@@ -91,7 +95,7 @@ def test_each_notice_is_given_once_with_or_without_the_cache(tmp_path):
     (tmp_path / "a.csv").write_text(f"{tmp_path.name}\n\nid,text\n1,a<|endoftext|>\n2,\n")
     for _ in range(2):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            Source([str(tmp_path / "a.csv")], Reading()).tokens(byte_tokenizer(False))
+            Corpus([str(tmp_path / "a.csv")], Reading()).tokens(byte_tokenizer(False))
         starts = sorted(str(each.message)[:10] for each in caught)
         assert starts == ["Skipped 1 ", "The data h", "The header"]
 
@@ -99,7 +103,7 @@ def test_each_notice_is_given_once_with_or_without_the_cache(tmp_path):
 @pytest.mark.parametrize("kind", ["char", "bpe"])
 def test_a_new_tokenizer_has_the_end_token_that_the_text_spells_out(tmp_path, kind):
     (tmp_path / "a.txt").write_text("A cat.<|endoftext|>" * 9)
-    source = Source([str(tmp_path / "a.txt")], Reading(parse_special=True))
+    source = Corpus([str(tmp_path / "a.txt")], Reading(parse_special=True))
     tokenizer = choose_tokenizer(kind, [source], None, False)
     tokens = source.tokens(tokenizer)
     assert len(tokens.starts) == 9 and tokens.shards[0][-1] == tokenizer.role_id("eos_token")
@@ -108,8 +112,8 @@ def test_a_new_tokenizer_has_the_end_token_that_the_text_spells_out(tmp_path, ki
 
 def test_the_first_prompt_is_only_a_suggestion(corpus, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "2+2=", "completion": "4"}))
-    assert first_prompt(recipe(tmp_path / "a.jsonl")) == ["2+2="]
-    assert first_prompt(recipe(corpus)) == first_prompt(recipe(tmp_path / "gone")) == []
+    assert _first_prompt(recipe(tmp_path / "a.jsonl"), MODEL) == ["2+2="]
+    assert _first_prompt(recipe(corpus), MODEL) == _first_prompt(recipe(tmp_path / "gone"), MODEL) == []
 
 
 @pytest.mark.parametrize(
@@ -124,8 +128,7 @@ def test_the_first_prompt_is_only_a_suggestion(corpus, tmp_path):
 )
 def test_a_blank_line_or_record_keeps_its_place(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    with pytest.warns(UserWarning, match="Each still has its row"):
-        assert read_texts([str(tmp_path / name)], Reading(), keep_blank=True) == ["a", "", "b"]
+    assert [text for _, text in read_texts(Corpus([str(tmp_path / name)], Reading()).tables())] == ["a", "", "b"]
 
 
 def test_embed_writes_a_row_for_each_line_and_alone(cli, saved, tmp_path):
@@ -162,19 +165,19 @@ def test_embed_on_a_full_disk(saved, tmp_path):
 def test_a_file_that_is_named_twice_gets_a_notice(tmp_path):
     (book := tmp_path / "book.txt").write_text("Some prose.")
     with pytest.warns(UserWarning, match="more than once.*book.txt"):
-        assert len(Source([str(tmp_path), str(book)], Reading()).paths) == 2
+        assert len(open_sources(recipe([tmp_path, book]), Corpus)[0][0].paths) == 2
 
 
 def test_tokens_prepared_under_other_rules_are_refused_except_in_a_stored_run(tmp_path):
     (tmp_path / "book.txt").write_text("Some prose.")
-    Source([str(tmp_path / "book.txt")], Reading()).write(tmp_path / "tokens", byte_tokenizer(False))
+    Corpus([str(tmp_path / "book.txt")], Reading()).write(tmp_path / "tokens", byte_tokenizer(False))
     lowering = Tokenizer(
         json.dumps(json.loads(byte_tokenizer(False).definition) | {"normalizer": {"type": "Lowercase"}})
     )
     with pytest.raises(UserError, match="same tokens but other rules.*Prepare it again"):
-        Source([str(tmp_path / "tokens")], Reading()).tokens(lowering)
+        Corpus([str(tmp_path / "tokens")], Reading()).tokens(lowering)
     with pytest.warns(UserWarning, match="same tokens but other rules"):
-        Source([str(tmp_path / "tokens")], Reading()).tokens(lowering, refuses=False)
+        Corpus([str(tmp_path / "tokens")], Reading()).tokens(lowering, refuses=False)
 
 
 @pytest.mark.slow

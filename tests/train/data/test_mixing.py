@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train.data.mixing import counts_before, even_parts, locate, shares_of
+from train.data.mixture import counts_before, even_parts, locate, shares_of
 
 WEIGHTS = st.lists(st.just(0.0) | st.floats(1e-4, 1e3), min_size=1, max_size=9).filter(any)
 

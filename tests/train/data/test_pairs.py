@@ -16,7 +16,9 @@ import transformer as tj
 from train import Recipe
 from train.data.packing import PairRows, row_widths
 from train.data.pair_tokens import PairTokens, Texts, tokenize_pairs
-from train.data.pairs import open_recipe_pairs
+from train.data.pairs import PairCorpus
+from train.data.tally import tally
+from train.data.validation_files import open_sources
 from train.data.vocabulary import byte_tokenizer
 from transformer.inference.sources import target_ids
 
@@ -33,6 +35,11 @@ def write(files):
         with open(name, "wb") as file:
             file.write(content if isinstance(content, bytes) else content.encode())
     return list(files)
+
+
+def open_recipe_pairs(recipe):
+    train, val = open_sources(recipe, PairCorpus)
+    return train + val
 
 
 def texts(source):
@@ -118,9 +125,9 @@ def test_lines_that_look_like_records_are_text_if_the_user_says_so():
         ),
         ({"a.csv": "en,de\nx,y\n"}, {"source_field": "en", "target_field": "EN"}, "both the field 'en'"),
         ({"a.jsonl": '{"source": "x", "target": "y"}\n{"source": "x"}'}, {}, "line 2"),
-        ({"a.jsonl": '{"source": "x", "target": 1}'}, {}, "expected text, found int"),
+        ({"a.jsonl": '{"source": "x", "target": [1]}'}, {}, "expected text in 'target'"),
         ({"a.json": '["x", "y"]'}, {}, "not a pair"),
-        ({"a.json": '{"source": ["x"], "target": ["y"]}'}, {}, "a list of sources and a list of targets"),
+        ({"a.json": '{"source": ["x"], "target": ["y"]}'}, {}, "write a record for each row"),
     ],
 )
 def test_mistakes_in_the_data_are_named(files, settings, message):
@@ -144,7 +151,8 @@ def wrapping(template):
 
 def tokenized(tokenizer, limit):
     (source,) = open_recipe_pairs(Recipe(data=write({"a.en": "ab\nabcdefg", "a.de": "xyz\nx"})))
-    pairs = tokenize_pairs(source, tokenizer, limit)
+    with tally() as note:
+        pairs = tokenize_pairs(source.documents(), tokenizer, limit, False, note)
     return [[side.text(number).tolist() for number in range(2)] for side in (pairs.sources, pairs.targets)]
 
 
@@ -160,7 +168,7 @@ def test_a_source_has_the_special_tokens_and_a_target_one_end_token(template, op
 
 
 def test_a_long_text_is_cut_with_a_notice_and_keeps_its_special_tokens():
-    with pytest.warns(UserWarning, match="1 of the 2 sources .* over model.max_len=5 .* longest has 9"):
+    with pytest.warns(UserWarning, match="1 sources are over 5 tokens.*a.en, line 2"):
         sources, targets = tokenized(wrapping("<s> $A <|endoftext|>"), 5)
     assert sources[1] == [257, *b"abc", 256] and targets[0] == [257, *b"xyz", 256]
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from train import Recipe
 from train.data import files
-from train.data.files import find_files
-from train.data.records import Reading, read_documents
+from train.data.corpus import Corpus
+from train.data.read import Reading
 from train.recipe.file import read_recipe, to_toml
 from train.recipe.reading import built_in
 from transformer import UserError
@@ -48,15 +48,18 @@ def table(texts=TEXTS, separator=","):
     return out.getvalue()
 
 
+def read_documents(path, **options):
+    return Corpus([str(path)], Reading(**options)).documents()
+
+
 def read(path, **options):
-    documents = read_documents(find_files([str(path)], options.get("encoding")), Reading(**options))
-    return ["".join(document.blocks) for document in documents]
+    return ["".join(document.blocks) for document in read_documents(path, **options)]
 
 
 def read_quietly(path, **options):
-    """The texts, with any prompts, and the notices."""
+    """The texts, with any prompts, and the warnings."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        documents = list(read_documents([path], Reading(**options)))
+        documents = list(read_documents(path, **options))
     texts = ["".join(d.blocks) if d.prompt is None else (d.prompt, *d.blocks) for d in documents]
     return texts, " ".join(str(each.message) for each in caught)
 
@@ -143,7 +146,6 @@ def test_a_file_with_one_plain_reading(tmp_path, name, content, texts, notice):
         ("a.csv", "message,type\nhi,text\nsee,image\n", "line 1 or line 2", "message", ["hi", "see"]),
         ("a.csv", "Document,Q3\nname,text\nx,good\ny,bad\n", "line 1 or line 2", "text", ["good", "bad"]),
         ("a.csv", "Document,Q3\nid,review\n1,good\n2,bad\n", "line 1 or line 2", "review", ["good", "bad"]),
-        ("a.csv", "Export\nid,review\n1,good\n", "--text-field from: Export, id, review", "review", ["good"]),
         ("a.csv", "Export\nbody\nIt is good.\n", "line 1 or line 2", "body", ["It is good."]),
         ("a.csv", "word\ntext\ncat\n", "line 1 or line 2", "word", ["text", "cat"]),
         ("a.csv", "Text,Q3\nid,text\n1,good\n2,bad\n", "line 1 or line 2", None, None),
@@ -152,8 +154,8 @@ def test_a_file_with_one_plain_reading(tmp_path, name, content, texts, notice):
         ("a.csv", EXCEL + "\ufefftext,id\r\nbad,2\r\n", "line 3: a table with other columns", None, None),
         ("a.tsv", 'text\n"Stop\ngo\n6 feet 2"\n', "line 2: the quotation marks", None, None),
         ("a.tsv", 'id\ttext\n1\t"Stop"\n2\tgo\n', "line 2: the quotation marks", None, None),
-        ("a.jsonl", '{"id":"a1"}\n{"id":"a2","text":"real"}\n', "line 2: this record has other", "id", ["a1", "a2"]),
-        ("a.jsonl", '{"completion": "a"}\n' + PAIRS, "Give every record a prompt", "completion", ["a", "b"]),
+        ("a.jsonl", '{"id":"a1"}\n{"id":"a2","text":"real"}\n', "line 1: the record has no 'text'", "id", ["a1", "a2"]),
+        ("a.jsonl", '{"completion": "a"}\n' + PAIRS, "line 1: the record has no 'prompt'", "completion", ["a", "b"]),
         ("a.json", '{"lines": ["a"], "authors": [{"name": "Ann"}]}', "which key", "lines", ["a"]),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "which key", "train", ["a"]),
     ],
@@ -229,7 +231,7 @@ def test_memory_does_not_grow_with_the_records(tmp_path, form):
         rows = [[str(n), '"word" ' * 100] for n in range(count)]
         path = write_records(tmp_path, form, ["id", "text"], rows, random.Random(1))
         tracemalloc.start()
-        assert sum(1 for _ in read_documents([path], Reading())) == count
+        assert sum(1 for _ in read_documents(path)) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -287,13 +289,12 @@ def test_folders_and_globs_skip_binary_files_with_a_notice(tmp_path):
         ("a.txt", b" \n", "empty"),
         ("a.json", b'[{"text": "a"},]', "line 1: not valid JSON.* near .*},]"),
         ("a.jsonl", b'```json\n{"text": "a"}\n```', "line 1: not valid JSON.* near '```json'"),
-        ("a.txt", b"name,age\nAnn,3\nBob,4\n", "is a table.*--text-field from: name, age"),
         ("a.txt.gz", gzip.compress(b"hello" * 99)[:-9], "truncated"),
         ("a.txt.zst", compressed("zstd", b"hello" * 99)[:-3], "truncated"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2: the record has no 'text'"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}\n', "message 1 has no 'content'"),
-        ("a.jsonl", b'{"text": 3}\n', "record 1: expected text"),
+        ("a.jsonl", b'{"text": true}\n', "record 1: expected text"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "surrogate"),
         ("a.jsonl", b'{"body": "a", "content": "b"}\n', "--text-field"),
         ("a.json", b"[" * 200_000, "nested too deeply"),
@@ -406,8 +407,10 @@ def test_a_value_of_any_type_is_taken_or_named(tmp_path_factory, key, value):
         ("a.tsv", '"id"\t"text"\n1\t"say \\"hi\\" now"\n2\t"b"\n', "Check its quotes"),
         ("a.txt", "#,text,price ($)\n1,hello,3\n2,bye,4\n", ["hello", "bye"]),
         ("a.json", '{"posts": {"1": {"text": "a"}}, "languages": ["en", "fr"]}', "which key"),
-        ("a.json", '{"document": "Q3 export", "rows": [{"text": "a"}]}', "which key"),
-        ("a.json", '{"text": "a b", "segments": [{"text": "a"}, {"text": "b"}]}', ["a b"]),
+        ("a.json", '{"document": "Q3 export", "rows": [{"text": "a"}]}', ["a"]),
+        ("a.json", '{"text": "My reviews", "reviews": [{"text": "a"}]}', "which key"),
+        ("a.json", '{"text": "a", "keywords": ["b"], "authors": [{"name": "c"}]}', ["a"]),
+        ("a.csv", "Export\nid,review,label\n1,good,yes\n", ["good"]),
     ],
 )
 def test_a_file_with_a_misleading_cell_or_key_is_read_rightly_or_asked_about(tmp_path, name, content, expected):

@@ -1,23 +1,24 @@
 import dataclasses
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 import tokenizers
-from helpers import prose, python, recipe
+from helpers import prose, python, recipe, write_prepared
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train.data import shards, tokenizing, vocabulary
+from train.data import token_store, token_writer, tokenize, vocabulary
 from train.data.bucket_arrays import BucketArray
-from train.data.corpus import Source
-from train.data.records import Document, Reading
-from train.data.shards import Tokens, read_token_files
+from train.data.corpus import Corpus
+from train.data.documents import Document
+from train.data.read import Reading
+from train.data.token_store import Tokens, read_token_files
 from train.data.windows import Windows, permute, read_rows, scramble
-from train.objectives.language import Masked, next_token_batch
+from train.tasks.language import next_token_batch
+from train.tasks.masked import Masked
 from train.trainer import Trainer
 from transformer import Tokenizer, UserError
 from transformer.storage.transfer import at_once
@@ -27,7 +28,7 @@ WORDS = ["The", " cat", "'s", "  ", "\n", "\n\n", " é", "😀", "123456", "!!",
 
 
 def document(text):
-    return [Document(Path("text"), [text])]
+    return [Document("text", [text])]
 
 
 def _sentencepiece_like():
@@ -42,7 +43,7 @@ def _sentencepiece_like():
 TOKENIZERS = [
     vocabulary.alphabet_tokenizer([vocabulary.alphabet_of(document("".join(WORDS)) * 2)], False),
     vocabulary.byte_tokenizer(False),
-    vocabulary.bpe_tokenizer(document("".join(WORDS) * 9), 300, False),
+    vocabulary.bpe_tokenizer(["".join(WORDS) * 9], 300, False),
     _sentencepiece_like(),
 ]
 
@@ -51,10 +52,10 @@ TOKENIZERS = [
 def test_pieces_give_the_tokens_of_one_pass(seed, tokenizer, piece):
     text = "".join(np.random.default_rng(seed).choice(WORDS, 400))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenizing, "PIECE", piece)
-        patch.setattr(tokenizing, "BATCH", 2 * piece)
+        patch.setattr(tokenize, "PIECE", piece)
+        patch.setattr(tokenize, "BATCH", 2 * piece)
         blocks = [text[i : i + 77] for i in range(0, len(text), 77)]
-        parts = [ids for _, ids in tokenizing.tokenize([Document(Path("text"), blocks)], tokenizer)]
+        parts = [ids for _, ids in tokenize.tokenize([Document("text", blocks)], tokenizer)]
     ids = np.concatenate(parts).tolist()
     assert len(parts) > 3 and ids == tokenizer.backend.encode(text).ids
     if tokenizer is not TOKENIZERS[-1]:
@@ -81,7 +82,7 @@ def test_the_cache_follows_content_and_mends_itself(tmp_path, monkeypatch):
 
     def ids(name, text):
         (tmp_path / name).write_text(text)
-        return Source([str(tmp_path / name)], Reading()).tokens(TOKENIZERS[1]).shards[0].tolist()
+        return Corpus([str(tmp_path / name)], Reading()).tokens(TOKENIZERS[1]).shards[0].tolist()
 
     assert ids("a.txt", "one") == ids("b.txt", "one") == [*b"one"]
     (shard,) = tmp_path.glob("cache/tokens/*/tokens-*")
@@ -94,7 +95,7 @@ def test_the_cache_follows_content_and_mends_itself(tmp_path, monkeypatch):
 def test_a_prepared_folder_gives_the_same_batches(cli, tmp_path, monkeypatch):
     (data := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": prose(3, n)}) for n in range(40)))
     direct = Trainer(recipe(data, tokenizer="bpe", model={"vocab_size": 280}))
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 100)
+    monkeypatch.setattr(token_writer, "SHARD_TOKENS", 100)
     cli("prepare", "--data", data, "--out", tmp_path / "ready", "--tokenizer", "BPE", "--model.vocab-size", 280)
     assert len(list(tmp_path.glob("ready/tokens-*"))) > 3
     data.unlink()
@@ -106,8 +107,8 @@ def test_a_prepared_folder_gives_the_same_batches(cli, tmp_path, monkeypatch):
 
 def test_ids_past_16_bits(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 70_000}, []))
-    shards.write_prepared(tmp_path / "out", document("ab"), Tokenizer(backend.to_str()), lambda done: None)
-    assert shards.read_prepared(tmp_path / "out")[0].shards[0].tolist() == [0, 70_000]
+    write_prepared(tmp_path / "out", document("ab"), Tokenizer(backend.to_str()))
+    assert token_store.read_prepared(tmp_path / "out")[0].shards[0].tolist() == [0, 70_000]
 
 
 def test_ready_token_files(tmp_path):
@@ -116,7 +117,7 @@ def test_ready_token_files(tmp_path):
     ids.tofile(tmp_path / "a.bin")
     (tmp_path / "b.BIN").write_bytes(header.tobytes() + ids.tobytes())
     np.save(tmp_path / "c.npy", ids.astype(np.int64))
-    tokens = Source([str(tmp_path)], Reading()).tokens(None)
+    tokens = Corpus([str(tmp_path)], Reading()).tokens(None)
     assert tokens.read(np.arange(300)).tolist() == [*range(100)] * 3
     with pytest.raises(UserError, match="id 99, outside the vocabulary of 50"):
         Trainer(recipe(tmp_path, model={"vocab_size": 50}))
@@ -134,7 +135,6 @@ def test_a_bin_of_wider_ids_is_refused(tmp_path, dtype, name, vocabulary_size):
     ids.astype(dtype).tofile(tmp_path / "a.bin")
     with pytest.raises(UserError, match=f"seems to hold {name}"):
         read_token_files([tmp_path / "a.bin"])
-    assert len(read_token_files([tmp_path / "a.bin"], legacy=True)) == 100 * np.dtype(dtype).itemsize
 
 
 @given(st.integers(0, 999), st.sampled_from([1, 2, 4, 65, 256, 50_257]), st.integers(100, 104), st.integers(0, 200))
@@ -210,15 +210,17 @@ def test_1000_shards_are_written_and_read_with_64_open_files(tmp_path):
         """if True:
         import resource, numpy as np
         from pathlib import Path
-        from train.data import records, shards, vocabulary
+        from train.data import token_store, token_writer, vocabulary
+        from train.data.documents import Document
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        shards.SHARD_TOKENS, text = 7, "abcdefghij" * 700
-        documents = [records.Document(Path("text"), [text])]
-        shards.write_prepared(Path("out"), documents, vocabulary.byte_tokenizer(False), lambda done: None)
-        prepared, _ = shards.read_prepared(Path("out"))
+        token_writer.SHARD_TOKENS, text = 7, "abcdefghij" * 700
+        documents = [Document("text", [text])]
+        with token_writer.new_prepared(Path("out"), vocabulary.byte_tokenizer(False), False) as writer:
+            writer.write(documents, vocabulary.byte_tokenizer(False), lambda done: None)
+        prepared, _ = token_store.read_prepared(Path("out"))
         for number, shard in enumerate(prepared.shards):
             np.save(f"{number:04}.npy", shard)
-        for tokens in (prepared, shards.read_token_files(sorted(Path().glob("*.npy")))):
+        for tokens in (prepared, token_store.read_token_files(sorted(Path().glob("*.npy")))):
             assert len(tokens.shards) == 1000 and tokens.read(np.arange(7000)).tolist() == [*text.encode()]
         """,
         cwd=tmp_path,
@@ -237,10 +239,11 @@ def test_a_map_lasts_as_long_as_any_view_of_it(tmp_path):
 
 
 def test_a_large_folder_is_described_by_its_manifest(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SCAN_ITEMS", 10)
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 50)
-    shards.write_prepared(tmp_path / "out", document(prose(9)) * 2, TOKENIZERS[1], lambda done: None)
-    tokens, _ = shards.read_prepared(tmp_path / "out")
+    for module in (token_store, token_writer):
+        monkeypatch.setattr(module, "SCAN_ITEMS", 10)
+    monkeypatch.setattr(token_writer, "SHARD_TOKENS", 50)
+    write_prepared(tmp_path / "out", document(prose(9)) * 2, TOKENIZERS[1])
+    tokens, _ = token_store.read_prepared(tmp_path / "out")
     assert tokens.described == dataclasses.replace(tokens, described=None).describe()
 
 

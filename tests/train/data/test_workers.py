@@ -3,10 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import time
-import warnings
 
 import psutil
 import pyarrow
@@ -14,9 +14,11 @@ import pyarrow.parquet
 import pytest
 from helpers import command, prose
 
-from train.data import shards, vocabulary, workers
-from train.data.corpus import Source, choose_tokenizer
-from train.data.records import Reading
+from train.data import token_writer, vocabulary, workers
+from train.data.corpus import Corpus
+from train.data.read import Reading
+from train.data.tally import recorded_warnings
+from train.data.tokenizer_choice import choose_tokenizer
 from transformer import Tokenizer
 
 END = "<|endoftext|>"
@@ -47,8 +49,8 @@ CORPORA = {
 def _a_group_for_each_file(monkeypatch):
     monkeypatch.setattr(workers, "LEAST_BYTES", 1)
     monkeypatch.setattr(workers, "GROUP_BYTES", 1)
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 17)
-    monkeypatch.setattr(shards, "COPY_BYTES", 24)
+    monkeypatch.setattr(token_writer, "SHARD_TOKENS", 17)
+    monkeypatch.setattr(token_writer, "COPY_BYTES", 24)
     monkeypatch.setattr(vocabulary, "BPE_SAMPLE", 3000)
     monkeypatch.setattr(vocabulary, "BPE_SIZE", 280)
 
@@ -58,21 +60,24 @@ def contents(folder):
 
 
 def prepared(data, out, kind, reading, in_processes):
-    source = Source([str(data)], reading, in_processes=in_processes)
-    assert bool(source.groups) == in_processes
+    source = Corpus([str(data)], reading)
+    source.in_processes = in_processes
+    assert bool(source.parts()) == in_processes
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRANSFORMER_CACHE_DIR", f"{out}-cache")  # so that each learns its own BPE
         tokenizer = choose_tokenizer(kind, [source], None, False)
-    with warnings.catch_warnings(action="ignore"):
-        notices = source.write(out, Tokenizer(tokenizer.definition, {"chat_template": TEMPLATE}))
-    return contents(out), notices
+    with recorded_warnings() as notices:
+        source.write(out, Tokenizer(tokenizer.definition, {"chat_template": TEMPLATE}))
+    return contents(out), {
+        re.sub(r"\d+|\. The first.*", "", notice) for notice in notices
+    }  # each process counts its own
 
 
 @pytest.mark.parametrize("parse_special", [False, True])
 @pytest.mark.parametrize("kind", ["char", "byte", "bpe"])
 @pytest.mark.parametrize("corpus_name", CORPORA)
 def test_joined_groups_are_the_folder_of_one_pass(tmp_path, monkeypatch, corpus_name, kind, parse_special):
-    monkeypatch.setattr(workers, "map_groups", lambda *arguments: contextlib.nullcontext(map(*arguments)))
+    monkeypatch.setattr(workers, "map_parts", lambda *arguments: contextlib.nullcontext(map(*arguments)))
     monkeypatch.setattr(vocabulary, "BPE_PIECE", 7)
     monkeypatch.setattr(vocabulary, "BPE_SAMPLE", 60)
     (data := tmp_path / "data").mkdir()
@@ -100,7 +105,7 @@ def test_processes_write_the_same_folder_and_notices(tmp_path, kind):
         texts = [prose(40 // (1 + number), n) + "é日😀 x"[number] for n in range(9)] + [None, END]
         pyarrow.parquet.write_table(pyarrow.table({"text": texts}), data / f"{number}.parquet")
     one, many = (prepared(data, tmp_path / f"out-{each}", kind, Reading(), each) for each in (False, True))
-    assert one == many and len(one[1]) == 6
+    assert one == many and len(one[1]) == 2
 
 
 @pytest.mark.slow

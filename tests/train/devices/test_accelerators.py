@@ -17,7 +17,7 @@ from train import fit
 from train.devices import hosts
 from train.devices.cost import peak_flops, training_backend
 from train.devices.prefetch import Prefetch, SegmentBound
-from train.start.model import open_initial_model
+from train.initial_model import open_initial_model
 from train.trainer import Trainer
 from transformer import runtime
 from transformer.devices import Chip, chip_of_device

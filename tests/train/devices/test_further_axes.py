@@ -12,7 +12,7 @@ from test_sharding import curve, on_one_device
 import transformer as tj
 from train import Recipe, fit
 from train.devices.cost import flops_per_token
-from train.start.model import open_initial_model
+from train.initial_model import open_initial_model
 from train.trainer import Trainer
 
 MODEL = dict(d_model=32, num_heads=4, num_kv_heads=2, num_layers=2, d_ff=16, max_len=32, scan=True, positions="rotary")

@@ -9,8 +9,8 @@ from helpers import FLAGS, MODERN, SMALL, close, random_params, random_tokens, r
 import transformer as tj
 from train import Recipe, fit
 from train.devices.cost import flops_per_token
-from train.objectives.language import NextToken
 from train.step import StepFunctions
+from train.tasks.language import NextToken
 from train.trainer import Trainer
 from transformer.profiling import bytes_per_device
 from transformer.runtime import batch_options

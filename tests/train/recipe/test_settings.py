@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 import transformer as tj
 from train import Recipe
+from train.initial_model import open_initial_model
 from train.recipe import idle
 from train.recipe.file import read_recipe, to_toml
 from train.recipe.reading import built_in
 from train.recipe.schema import FIELDS, given_keys
-from train.start.model import open_initial_model
 from transformer.devices import Chip
 from transformer.settings import given
 from transformer.trees import unflatten

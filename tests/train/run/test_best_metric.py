@@ -7,7 +7,7 @@ from helpers import recipe, same_bits
 
 import transformer as tj
 from train import fit
-from train.objectives.language import NextToken
+from train.tasks.language import NextToken
 from transformer.storage.standing import Standing
 
 

@@ -16,10 +16,10 @@ from servers import buckets, default_gcs_client, free_port
 
 import transformer as tj
 from train import fit
-from train.data import shards
-from train.data.corpus import Source
+from train.data import token_store, token_writer
+from train.data.corpus import Corpus
 from train.data.files import find_files
-from train.data.records import Reading
+from train.data.read import Reading
 from transformer.storage import bucket, files, lease, transfer
 from transformer.storage.run_folder import RunFolder
 
@@ -228,8 +228,9 @@ def test_a_listing_of_several_pages_is_whole_and_in_a_disks_order(root, relay):
 
 
 def test_large_corpora_are_read_by_range(root, relay, tmp_path, cli, monkeypatch):
-    for name, value in {"SHARD_TOKENS": 30_000, "SCAN_ITEMS": 1000}.items():
-        monkeypatch.setattr(shards, name, value)
+    monkeypatch.setattr(token_writer, "SHARD_TOKENS", 30_000)
+    for module in (token_store, token_writer):
+        monkeypatch.setattr(module, "SCAN_ITEMS", 1000)
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": prose(50, n)}) + "\n" for n in range(100)))
     cli("prepare", "--data", tmp_path / "text.jsonl", "--out", tmp_path / "tokens")
     ids = np.random.default_rng(0).integers(50_000, size=200_000)
@@ -239,17 +240,17 @@ def test_large_corpora_are_read_by_range(root, relay, tmp_path, cli, monkeypatch
 
     requests = []
     relay.watch = lambda data: requests.append(data)
-    remote, local = (Source([f"{place}/tokens"], Reading()).ready for place in (root, tmp_path))
+    remote, local = (Corpus([f"{place}/tokens"], Reading()).ready_tokens() for place in (root, tmp_path))
     assert remote.describe() == local.describe() and len(remote.shards) > 3
     offsets = np.array([[5], [29_990], [len(local) - 20]]) + np.arange(20)
     np.testing.assert_array_equal(remote.read(offsets), local.read(offsets))
     reads = [data for data in requests if b".u16" in data and b"ange: bytes" in data]
     assert len(reads) == 4
     for name in ("ids.npy", "ids.bin"):
-        np.testing.assert_array_equal(Source([f"{root}/{name}"], Reading()).ready.read(offsets), ids[offsets])
+        np.testing.assert_array_equal(Corpus([f"{root}/{name}"], Reading()).ready_tokens().read(offsets), ids[offsets])
     (root / "tokens/tokens-00001.u16").write_bytes(b"\0\0")
     with pytest.raises(tj.UserError, match="truncated"):
-        Source([f"{root}/tokens"], Reading())
+        Corpus([f"{root}/tokens"], Reading())
 
 
 def test_a_missing_bucket_or_right_is_one_message_before_the_first_step(root, relay, corpus, cli):

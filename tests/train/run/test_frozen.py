@@ -68,7 +68,7 @@ def test_a_copied_run_loads_and_resumes_with_its_base_gone(runs, copy, corpus):
     shutil.rmtree(copy / "base")
     written = largest(copy / "run/frozen").stat().st_mtime_ns
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("train.start.origin.open_model", None)
+        patch.setattr("train.base_model.open_model", None)
         run = fit(tuning(corpus, copy, init=runs[0] / "base"))
     assert same_bits(run.model.params, runs[1].model.params) and losses(run.metrics) == losses(runs[1].metrics)
     close(tj.load(copy / "run").params, run.model.params, 1e-6)

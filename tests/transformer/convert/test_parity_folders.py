@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from test_parity_hf import GPT2, GROUPED, MINILM, SIZES, assert_same_outputs, theirs
 
 import transformer as tj
-from train.data.records import Document
+from train.data.documents import Document
 from train.data.vocabulary import alphabet_of, alphabet_tokenizer, byte_tokenizer, fetch_tokenizer
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:The tokenizer does not know")]

@@ -58,7 +58,7 @@ def test_a_stream_and_a_chat_are_the_same(twice):
     model.tokenizer.settings["chat_template"] = "{% for m in messages %}{{ m.content }}|{% endfor %}"
 
     def talk():
-        chat = Conversation(model._decoder(max_new_tokens=5, temperature=0), None, pytest.fail)
+        chat = Conversation(model.decoder(max_new_tokens=5, temperature=0), None, pytest.fail)
         replies = ["".join(chat.reply(text)) for text in ("Hi", "Why")]
         return replies, "".join(scripted("né 😀 END more").stream(">", temperature=0, stop="END"))
 
@@ -75,7 +75,7 @@ def test_the_pure_function_is_the_same_with_a_full_context(twice):
 
 def batches(monkeypatch, room, prompts, **options):
     monkeypatch.setattr(memory, "free_bytes", lambda params, mesh: room)
-    decoder = MODEL._decoder(max_new_tokens=4, **options)
+    decoder = MODEL.decoder(max_new_tokens=4, **options)
     found = list(decoder._batches(MODEL._replies(prompts, decoder.options, chat=False, slide=False)))
     assert len({reply.number for batch in found for reply in batch}) == len(prompts)
     return [len(batch) for batch in found]

@@ -118,10 +118,10 @@ def test_a_callers_settings_replace_a_folders(declared, given, expected):
 )
 def test_only_our_own_language_models_sample_unasked(base, details, temperature):
     model = tj.Model(base.params, base.config, base.tokenizer, details=details)
-    assert model._decoder().options.temperature == temperature
-    assert model._decoder(folder_settings=False).options.temperature == 1
+    assert model.decoder().options.temperature == temperature
+    assert model.decoder(folder_settings=False).options.temperature == 1
     with contextlib.nullcontext() if temperature else pytest.warns(UserWarning, match="seed has no effect"):
-        model._decoder(seed=3)
+        model.decoder(seed=3)
 
 
 def test_notices_name_only_what_is_left_out():

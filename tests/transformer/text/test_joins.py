@@ -7,18 +7,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
-from helpers import SMALL, close, random_params
+from helpers import SMALL, close, random_params, write_prepared
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_tokenizers import BYTE_LEVEL, LLAMA, SORTS, WORDPIECE, WORDS, in_transformers, library
 
 import transformer as tj
-from train.data import shards, tokenizing
-from train.data.corpus import Source
-from train.data.records import Document, Reading
+from train import Recipe
+from train.data import token_store, tokenize
+from train.data.corpus import Corpus
+from train.data.documents import Document
+from train.data.read import Reading
+from train.data.sliding_windows import SlidingWindows
 from train.data.vocabulary import byte_tokenizer
-from train.tools.eval_windows import EvalWindows
-from train.tools.evaluate import evaluate
+from train.evaluate import Request
+from train.tasks.base import choose_task
 from transformer.text.joins import encode_joins
 
 TEXTS = st.lists(st.sampled_from(WORDS), max_size=12).map("".join)
@@ -26,16 +29,20 @@ BYTES = byte_tokenizer(False)
 
 
 def plain(*texts):
-    return [Document(Path("text"), [text]) for text in texts]
+    return [Document("text", [text]) for text in texts]
 
 
 def prepared(documents, tokenizer, **options):
     with tempfile.TemporaryDirectory() as folder:
-        shards.write_prepared(Path(folder, "out"), documents, tokenizer, lambda done: None, **options)
-        tokens = shards.read_prepared(Path(folder, "out"))[0]
+        write_prepared(Path(folder, "out"), documents, tokenizer, **options)
+        tokens = token_store.read_prepared(Path(folder, "out"))[0]
         starts = [0] if tokens.starts is None else tokens.starts.tolist()
         answers = None if tokens.answers is None else tokens.answers.tolist()
         return tokens.shards[0].tolist(), starts, answers
+
+
+def evaluate(model, corpus, *window_and_stride):
+    return choose_task(Recipe(), model.config).evaluate(model, corpus, Request(*window_and_stride))
 
 
 def model_with(tokenizer):
@@ -93,17 +100,11 @@ def test_training_joins_as_score_does_in_pieces_of_any_size(seed, tokenizer, pie
     rng = np.random.default_rng(seed)
     prompt, completion = ("".join(rng.choice(WORDS, rng.choice([0, 3, 300]))) + end for end in ("", "is"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenizing, "PIECE", piece)
-        ids, _, answers = prepared([Document(Path("pairs"), [completion], prompt)], tokenizer)
+        patch.setattr(tokenize, "PIECE", piece)
+        ids, _, answers = prepared([Document("pairs", [completion], prompt)], tokenizer)
     ((first, rest),) = encode_joins([(prompt, completion)], tokenizer.encode_batch)
     opening, closing = tokenizer.wrapping
     assert ids == opening + first + rest + (closing or tokenizer.end_ids) and answers == [len(opening + first)]
-
-
-def test_a_version_1_run_keeps_its_pairs_apart():
-    ids, _, answers = prepared([Document(Path("pairs"), ["green"], "Answer: ")], LLAMA, legacy=True)
-    prompt = library(LLAMA).encode("Answer: ").ids
-    assert ids == [*prompt, *library(LLAMA).encode("green").ids[1:], 2] and answers == [len(prompt)]
 
 
 def test_eval_and_score_give_each_pair_its_whole_prompt(tmp_path):
@@ -114,7 +115,7 @@ def test_eval_and_score_give_each_pair_its_whole_prompt(tmp_path):
         ids = [*library(LLAMA).encode(prompt + completion).ids, 2]
         assert len(ids) <= 33
         tails.append(reference.log_probs(model.params, ids, model.config)[len(LLAMA.encode(prompt.rstrip())) :])
-    result = evaluate(model, Source([str(tmp_path / "a.jsonl")], Reading()))
+    result = evaluate(model, Corpus([str(tmp_path / "a.jsonl")], Reading()))
     close(result["loss"], -np.concatenate(tails).mean())
     close([score.logprob for score in model.score(*zip(*pairs, strict=True))], [tail[:-1].sum() for tail in tails])
 
@@ -137,15 +138,13 @@ def test_a_typed_end_token_parts_documents_as_records_do(texts, tokenizer, block
     end = tokenizer.role("eos_token")
     text = end.join(texts) + end
     blocks = [text[i : i + block] for i in range(0, len(text), block)]
-    assert prepared([Document(Path("text"), blocks)], tokenizer, parse_special=True) == prepared(
-        plain(*texts), tokenizer
-    )
+    assert prepared([Document("text", blocks)], tokenizer, parse_special=True) == prepared(plain(*texts), tokenizer)
 
 
 def test_typed_tokens_are_not_doubled_and_leave_a_pair_whole():
     assert prepared(plain("a<|endoftext|>b"), BYTES, parse_special=True) == ([97, 256, 98], [0, 2], None)
     assert prepared(plain("a<|endoftext|>", "b"), BYTES, parse_special=True) == ([97, 256, 98, 256], [0, 2], None)
-    pair = Document(Path("pairs"), ["c<|endoftext|>"], "a<|endoftext|>b")
+    pair = Document("pairs", ["c<|endoftext|>"], "a<|endoftext|>b")
     assert prepared([pair], BYTES, parse_special=True) == ([97, 256, 98, 99, 256], [0], [3])
     for tokenizer, text in ((LLAMA, "<s>the</s><s>is</s>"), (WORDPIECE, "[CLS] the [MASK] [SEP]")):
         expected = library(tokenizer).encode(text, add_special_tokens=False).ids
@@ -154,11 +153,11 @@ def test_typed_tokens_are_not_doubled_and_leave_a_pair_whole():
 
 def test_an_unparsed_special_token_gets_a_notice_from_the_cache_too(tmp_path):
     with pytest.warns(UserWarning, match="endoftext.*plain text.*--parse-special"):
-        assert prepared([Document(Path("text"), ["a<|endo", "ftext|>"])], BYTES)[0] == [*b"a<|endoftext|>"]
+        assert prepared([Document("text", ["a<|endo", "ftext|>"])], BYTES)[0] == [*b"a<|endoftext|>"]
     (tmp_path / "a.txt").write_text("One.<|endoftext|>Two.")
     for _ in range(2):
         with pytest.warns(UserWarning, match="end token is </s>"):
-            Source([str(tmp_path / "a.txt")], Reading()).tokens(LLAMA)
+            Corpus([str(tmp_path / "a.txt")], Reading()).tokens(LLAMA)
 
 
 @pytest.mark.parametrize("stride", [8, 3])
@@ -170,7 +169,7 @@ def test_every_eval_window_opens_with_bos(tmp_path, stride):
         window = [1, *ids[begin + 1 : begin + 9]]
         for place, value in enumerate(reference.log_probs(model.params, window, model.config), begin + 1):
             scored.setdefault(place, value)
-    result = evaluate(model, Source([str(tmp_path / "a.txt")], Reading()), 8, stride)
+    result = evaluate(model, Corpus([str(tmp_path / "a.txt")], Reading()), 8, stride)
     assert result["tokens"] == len(ids) - 1 > 16
     close(result["loss"], -np.mean(list(scored.values())))
 
@@ -181,7 +180,9 @@ def test_windows_are_wrapped_and_score_each_token_once(lengths, window, stride, 
     words = iter(range(10, 1000))
     documents = [[*opening, *(next(words) for _ in range(length)), *closing] for length in lengths]
     ids, starts = np.concatenate(documents), np.cumsum([0, *map(len, documents)])[:-1]
-    windows = EvalWindows(shards.Tokens("ids", [ids], starts), window, min(stride, window), causal, opening, closing)
+    windows = SlidingWindows(
+        token_store.Tokens("ids", [ids], starts), window, min(stride, window), causal, opening, closing
+    )
     rows = windows.read(np.arange(windows.count + 2), window + causal)
     assert [i for i in rows.ids[rows.scored] if i >= 10] == [i for i in ids if i >= 10]
     assert not rows.real[windows.count :].any()
@@ -191,5 +192,5 @@ def test_windows_are_wrapped_and_score_each_token_once(lengths, window, stride, 
 
 def test_bits_per_byte_counts_part_of_a_character_as_its_bytes(tmp_path):
     (tmp_path / "a.txt").write_text("한한 the grass")
-    result = evaluate(model_with(BYTES), Source([str(tmp_path / "a.txt")], Reading()), 8)
+    result = evaluate(model_with(BYTES), Corpus([str(tmp_path / "a.txt")], Reading()), 8)
     assert result["bits_per_byte"] == pytest.approx(result["loss"] / np.log(2))

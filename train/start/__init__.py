@@ -1,1 +1,0 @@
-"""What a run begins with: its model and its data."""

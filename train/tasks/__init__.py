@@ -1,0 +1,1 @@
+"""What a model learns. Each task is one file, with its fields, encoding, loss, prediction and score."""
