@@ -10,6 +10,7 @@ from helpers import byte_model
 
 from train import Recipe, fit
 from train.data import equal_documents
+from train.data.datasets import WindowDataset
 from train.data.windows import Windows
 from train.devices import cost
 from train.recipe.file import to_toml
@@ -69,7 +70,7 @@ def numbers_in(trainer, batches):
 
 
 def trained(trainer, steps=None):
-    windows = getattr(trainer.data, "train", None)
+    windows = trainer.data.train[0] if isinstance(trainer.data, WindowDataset) else None
     if isinstance(windows, Windows) and windows.spans is None:  # windows of plain text would cut numbers in two
         return numbers_in(trainer, [{"tokens": windows.tokens.read(np.arange(windows.stop))}])
     rows = np.arange(trainer.batch_size)
@@ -223,7 +224,7 @@ def test_what_is_left_gives_the_batches_of_a_file_without_the_rest(tuning, kind)
 
 def test_one_record_many_times_is_not_held_out(tuning):
     with pytest.warns(UserWarning, match="nothing validates"):
-        assert Trainer(tuning("chats", [1] * 30)).data.val is None
+        assert not Trainer(tuning("chats", [1] * 30)).data.val
 
 
 def test_a_large_corpus_is_not_searched(tuning, monkeypatch):
@@ -244,7 +245,7 @@ def test_a_stored_run_keeps_its_steps_its_length_and_its_records(tuning, kind, t
     assert (resumed.recipe.steps, resumed.recipe.model.max_len) == (9, length)
     assert 3 in trained(resumed, 30)
     store(resumed, tmp_path / "run")  # it would refuse another run
-    assert folder.read()["data_rules"] == 2
+    assert 3 in trained(Trainer(recipe, folder=folder), 30)
 
 
 @pytest.mark.filterwarnings("ignore:optimizer.warmup_steps")

@@ -97,7 +97,7 @@ def test_a_mixture_of_one_is_that_corpus(data):
 
 def test_without_weights_the_paths_stay_one_corpus(data):
     corpus, _ = opened(mixed(data, "book.txt", "other.txt", mix=()))
-    assert corpus.train.stop == int(1802 * 0.9) and "mix" not in corpus.identity
+    assert corpus.train[0].stop == int(1802 * 0.9) and "mix" not in corpus.identity
 
 
 def test_a_new_tokenizer_learns_from_every_source(data):

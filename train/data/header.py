@@ -155,6 +155,8 @@ def _is_record(header: Header, file: str, typed: Collection[str]) -> bool:
         return True
     if own:
         return False
+    if any(len(name.split()) > 2 and name.endswith((".", "!")) for name in row.names):
+        return True
     if any(map(DECIMAL.fullmatch, row.names)) or any(name.isdigit() for name in typed):
         return True
     if any(" " in name for name in row.names):

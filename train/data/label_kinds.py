@@ -105,7 +105,7 @@ class LabelSurvey(LabelCounts):
             )
         if head == "classifier":
             self._check_classes(names, refuses)
-        self._check_strays(names, refuses)
+        self._check_strays(names, refuses, counts_matter=head == "classifier")
         return Labels(head, names)
 
     def _head(self, scattered: str | None) -> str:
@@ -141,7 +141,7 @@ class LabelSurvey(LabelCounts):
         )
         return "regression"
 
-    def _check_strays(self, names: tuple[str, ...], refuses: bool) -> None:
+    def _check_strays(self, names: tuple[str, ...], refuses: bool, counts_matter: bool) -> None:
         """A slip of the hand makes a class of its own: "good." beside "good", a word among numbers, or one N/A."""
         known = set(map(folded, names))
         strays = {name: f"beside {bare!r}" for name in known if (bare := name.rstrip(".,;:")) != name and bare in known}
@@ -154,7 +154,7 @@ class LabelSurvey(LabelCounts):
             for label, count in self.counts.items():
                 totals[folded(label)] += count
             for name, count in totals.items():
-                if count <= RARE_COUNT and count < RARE_SHARE * self.size:
+                if counts_matter and count <= RARE_COUNT and count < RARE_SHARE * self.size:
                     strays.setdefault(name, f"though only {count} of {self.size:,} records have it")
         if stray := next((label for label in self.first if folded(label) in strays), None):
             problem = f"{self.first[stray]}: {stray[:60]!r} is read as a class of its own, {strays[folded(stray)]}."

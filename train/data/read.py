@@ -98,6 +98,8 @@ class Table:
             case "workbook":
                 return tables.read_workbook(path, reading.sheet, reading.typed_fields)
             case "csv":
+                if reading.data_format == "auto" and files.suffix(path) not in FORMATS:
+                    warnings.warn(f"{path} is read as a table. If it is prose, pass --data-format text.", stacklevel=1)
                 return tables.read_csv(path, reading.encoding, reading.typed_fields)
             case "json" | "jsonl":
                 return read_json(path, reading.encoding, reading.typed_fields, by_line=self.format == "jsonl")

@@ -82,9 +82,7 @@ def looks_like_table(path: Path, head: str, typed: Collection[str]) -> bool:
         is_table = (is_tight and not has_title) or (is_even and (is_tight or has_numbers or own == Naming.TYPED))
     else:
         is_table = is_tight and is_even and len(below) > 1 and all(each.values != row.values for each in below)
-    if are_names and is_table:
-        warnings.warn(f"{path} is read as a table. If it is prose, pass --data-format text.", stacklevel=1)
-    elif are_names and own and is_even:
+    if are_names and not is_table and own and is_even:
         warnings.warn(f"{path} is read as prose. If it is a table, pass --data-format csv.", stacklevel=1)
     return are_names and is_table
 

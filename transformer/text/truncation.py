@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import tokenizers
 
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.tokenizer import PARSE_SPECIAL, Tokenizer
 
 WINDOW, MARGIN = 2**14, 2**9  # characters; the margin is several times the longest usual token
 WIDEST = 2**18  # only one unbroken word can make a window grow this far, and it is then cut there
@@ -19,6 +19,8 @@ Token = tuple[int, int]  # where it starts in the text, and its id
 
 def check_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> None:
     """`check_characters`, with one notice for them all."""
+    if tokenizer.settings.get(PARSE_SPECIAL):
+        texts = [tokenizer.special_pattern.sub("", text) for text in texts]
     tokenizer.check_characters("".join(set().union(*texts)))
 
 
@@ -87,7 +89,7 @@ def _following(tokenizer: Tokenizer, text: str, window: list[Token], start: int,
 
 def _encode(tokenizer: Tokenizer, text: str, start: int, end: int) -> list[Token]:
     piece = text[start:end]
-    tokenizer.check_characters(piece)
+    check_texts(tokenizer, [piece])
     encoding = tokenizer.backend.encode(piece, add_special_tokens=False)
     return [(start + first, number) for (first, _), number in zip(encoding.offsets, encoding.ids, strict=True)]
 

@@ -80,7 +80,7 @@ def test_a_text_without_tokens_gets_a_row_of_zeros():
 
 def test_a_text_is_cut_at_the_tokenizers_limit(tmp_path):
     model = tj.load(add_pooling(make_folder(tmp_path, "bert", "bert", model_max_length=4), pooling_mode="mean"))
-    with pytest.warns(UserWarning, match="cut to 4 tokens"):
+    with pytest.warns(UserWarning, match="cut to fit 4 tokens"):
         vector = model.embed("the grass is green " * 2000)[0]
     close(vector, mean_of(model, model.tokenizer.encode("the grass", add_special=True)))
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import transformer as tj
 from train import Recipe
 from train.initial_model import open_initial_model
-from train.recipe import idle
+from train.recipe import unused_settings
 from train.recipe.file import read_recipe, to_toml
 from train.recipe.reading import built_in
 from train.recipe.schema import FIELDS, given_keys
@@ -114,9 +114,9 @@ def test_other_notices(tmp_path, values, notice):
 )
 def test_what_the_callers_own_code_replaces_gets_a_notice(values, own, notice):
     recipe = Recipe(**values)
-    (said,) = notices(idle.report_unused, recipe, recipe.model, own, 2)
+    (said,) = notices(unused_settings.report_unused, recipe, recipe.model, own, 2)
     assert notice in said
-    idle.report_unused(recipe.replace(out="run"), recipe.model, [], 2)
+    unused_settings.report_unused(recipe.replace(out="run"), recipe.model, [], 2)
 
 
 @pytest.mark.parametrize("name", built_in())
@@ -128,7 +128,7 @@ def test_what_a_built_in_recipe_or_a_run_folder_sets_is_not_given(name, tmp_path
     (tmp_path / "run.json").write_text("{}")
     for each in (recipe, Recipe.load(tmp_path)):
         assert open_initial_model(each, TPU).config.dtype == "bfloat16"
-        idle.report_unused(each, each.model, ["loss"], each.batch_size)
+        unused_settings.report_unused(each, each.model, ["loss"], each.batch_size)
 
 
 def test_a_copy_of_every_setting_gives_only_what_differs_from_the_defaults(base, tmp_path):

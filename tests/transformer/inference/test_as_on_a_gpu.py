@@ -8,6 +8,7 @@ from helpers import byte_model, close, scripted
 import transformer as tj
 from transformer.inference import completions, control, memory, programs
 from transformer.inference.conversation import Conversation
+from transformer.inference.replies import plan_replies
 
 MODEL = byte_model(num_layers=1)
 PROMPTS = ["a much longer one", "a", "hello"]
@@ -76,7 +77,8 @@ def test_the_pure_function_is_the_same_with_a_full_context(twice):
 def batches(monkeypatch, room, prompts, **options):
     monkeypatch.setattr(memory, "free_bytes", lambda params, mesh: room)
     decoder = MODEL.decoder(max_new_tokens=4, **options)
-    found = list(decoder._batches(MODEL._replies(prompts, decoder.options, chat=False, slide=False)))
+    replies = plan_replies(list(map(MODEL.encode_prompt, prompts)), decoder.options, MODEL.config, slide=False)
+    found = list(decoder._batches(replies))
     assert len({reply.number for batch in found for reply in batch}) == len(prompts)
     return [len(batch) for batch in found]
 

@@ -150,10 +150,10 @@ def test_a_typed_special_token_changes_no_other_token_of_a_chat(text, tokenizer)
         ([{"role": "user", "content": None}], "no 'content'"),
         ([{"role": "user", "content": "a"}, {"content": "b"}], "Message 2 has no 'role'"),
         (["a", {"role": "user", "content": "a"}], "Message 1 is a str"),
-        ([{"role": "user", "content": 5}], "int as its 'content'"),
-        ([{"role": "user", "content": b"a"}], "holds a bytes"),
+        ([{"role": "user", "content": 5}], "5 as its 'content', which is no text"),
+        ([{"role": "user", "content": b"a"}], "which is no text"),
         ([{"role": "User", "content": "a"}], "wrote nothing"),
-        ([{"role": "user", "content": [{"type": "text", "text": "a"}]}], "list of parts"),
+        ([{"role": "user", "content": [{"type": "image", "url": "a"}]}], "image"),
     ],
 )
 def test_a_malformed_message_is_named(messages, problem):
