@@ -14,8 +14,8 @@ from transformer.explicit import any_mesh
 from transformer.functional.forward import unembed
 from transformer.kernels.elementwise import peak_and_total
 from transformer.kernels.products import spread
-from transformer.kernels.shares import shares_of
 from transformer.kernels.tables import GPU_ROWS, copy_for_shares
+from transformer.kernels.token_shards import shares_of
 from transformer.parts import Params
 from transformer.sharding import constrain, splitting
 from transformer.weights.typed import as_arrays

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from transformer.devices import chip_of
 from transformer.kernels.grouped import grouped_matmul
-from transformer.kernels.shares import shares_of
 from transformer.kernels.tiles import choose_tiling, lay_out, tiled_matmul
+from transformer.kernels.token_shards import shares_of
 from transformer.parts import Params
 from transformer.sharding import RULES, mesh_of, splitting
 from transformer.weights.typed import as_arrays

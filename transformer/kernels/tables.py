@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from transformer.devices import chip_of, mesh_around
 from transformer.kernels.integers import int8_product
 from transformer.kernels.products import as_rows, matmul, spread, wide_einsum
-from transformer.kernels.shares import Shares, shares_of
+from transformer.kernels.token_shards import Shares, shares_of
 from transformer.sharding import constrain, splitting
 from transformer.weights.typed import Int8, Int8Table, PaddedTable, Transposed
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformer.config import CODE, Config, idle_fields, pooling_of, to_record
-from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma, mixtures
+from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma, moe
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.rotary import BY_LAYER, with_yarn_context
@@ -22,7 +22,7 @@ FAMILIES = {
         *(encoders.BERT, encoders.ROBERTA, encoders.XLM_ROBERTA, encoders.DISTILBERT),
         *(gemma.GEMMA2, gemma.GEMMA3, encoders.MPNET, encoders.MODERNBERT),
         *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART, encoder_decoders.BLENDERBOT),
-        *(mixtures.MIXTRAL, mixtures.QWEN3_MOE),
+        *(moe.MIXTRAL, moe.QWEN3_MOE),
     )
 }
 OWN_FORMAT = "Save it with format='orbax', or export it with --format orbax."
