@@ -6,14 +6,16 @@ import functools
 import glob
 import io
 import posixpath
-import re
 import time
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
+
+from pathlib_abc import JoinablePath
 
 from transformer.errors import UserError
 from transformer.storage import bucket_errors
@@ -68,49 +70,30 @@ def _stat(info: dict[str, Any]) -> Stat:
 
 
 @dataclass(frozen=True, order=True)
-class BucketPath:
-    """An object, or the prefix of some. A write is whole or absent. There is no rename, append or empty folder."""
+class BucketPath(JoinablePath):
+    """An object, or the prefix of some. A write is whole or absent. There is no rename, append or empty folder.
+
+    UPath has the same base, but its `is_file` takes an outage for an absence, and it reads `::` in a key as a protocol.
+    """
 
     scheme: str
     bucket: str
     key: str
+    parser = posixpath
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self._full}"
 
     __fspath__ = __str__
 
-    def __truediv__(self, name: str) -> "BucketPath":
-        return self._at(posixpath.join(self.key, name))
-
-    def _at(self, key: str) -> "BucketPath":
-        return BucketPath(self.scheme, self.bucket, key.strip("/"))
-
-    @property
-    def _full(self) -> str:
+    def __vfspath__(self) -> str:
         return f"{self.bucket}/{self.key}".rstrip("/")
 
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self._full)
+    _full = property(__vfspath__)
 
-    @property
-    def stem(self) -> str:
-        return PurePosixPath(self.name).stem
-
-    @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.name).suffix
-
-    @property
-    def parent(self) -> "BucketPath":
-        return self._at(posixpath.dirname(self.key))
-
-    def with_name(self, name: str) -> "BucketPath":
-        return self.parent / name
-
-    def with_suffix(self, suffix: str) -> "BucketPath":
-        return self.with_name(self.stem + suffix)
+    def with_segments(self, *segments: str) -> "BucketPath":
+        _, _, key = posixpath.join(*segments).partition("/")
+        return BucketPath(self.scheme, self.bucket, key.strip("/"))
 
     def resolve(self) -> "BucketPath":
         return self
@@ -180,8 +163,7 @@ class BucketPath:
             names = self._ask(lambda client: client.ls(self._full, detail=False))
         except FileNotFoundError:
             names = []
-        entries = {self._at(name.removeprefix(self.bucket)) for name in names}
-        return iter(sorted(entries - {self}))
+        return iter(sorted(set(map(self.with_segments, names)) - {self}))
 
     def glob(self, pattern: str) -> Iterator["BucketPath"]:
         """Among a folder's own entries."""
@@ -196,14 +178,11 @@ class BucketPath:
 
     def matches(self) -> list["BucketPath"]:
         """The files of this folder or glob. As on a disk, hidden ones are left out."""
-        from fsspec.utils import glob_translate
-
         root, is_folder = self, self.is_dir()
         while not is_folder and glob.has_magic(root.key):
             root = root.parent
-        pattern = re.compile(glob_translate(self.key) if root != self else "")
         visible = (root / name for name in root.objects() if "/." not in f"/{name}")
-        return [path for path in visible if pattern.match(path.key)]
+        return [path for path in visible if root == self or path.full_match(self._full)]
 
     def read_range(self, start: int, stop: int) -> bytes:
         data = self._ask(lambda client: client.cat_file(self._full, start=start, end=stop)) if stop > start else b""
@@ -218,8 +197,13 @@ class BucketPath:
         return self.read_bytes().decode(encoding, errors)
 
     def open(self, mode: str, buffering: int = BUFFER) -> io.BufferedReader:
+        """Each read is a request of its own, so an outage in the middle of a file loses nothing."""
+        from fsspec.spec import AbstractBufferedFile
+
         assert mode == "rb"
-        return io.BufferedReader(_Reader(self), buffering)
+        size = self.stat().st_size
+        ranges = types.SimpleNamespace(cat_file=lambda path, start, end: self.read_range(start, min(end, size)))
+        return io.BufferedReader(AbstractBufferedFile(ranges, str(self), size=size, cache_type="none"), buffering)
 
     def write_bytes(self, data: bytes, exclusive: bool = False) -> None:
         mode = "create" if exclusive else "overwrite"
@@ -237,27 +221,3 @@ class BucketPath:
             self._ask(lambda client: client.rm_file(self._full))
         except FileNotFoundError:
             return
-
-
-class _Reader(io.RawIOBase):
-    """Each read is a request of its own, so an outage in the middle of a file loses nothing."""
-
-    def __init__(self, path: BucketPath) -> None:
-        self.path, self.size, self.position = path, path.stat().st_size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        stop = max(self.position, min(self.position + len(buffer), self.size))
-        data = self.path.read_range(self.position, stop)
-        buffer[: len(data)] = data
-        self.position = stop
-        return len(data)
