@@ -19,7 +19,10 @@ ROOT = Path(__file__).parent.parent
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis"]
 # The image's CUDA libraries and its PyTorch are built to go with these, so they are never replaced.
 IMAGES_OWN = {"jax", "jaxlib", "numpy"}
-UNUSED = {"gcsfs"}  # Orbax asks for it, but reads it only for buckets, and it would bring 20 MiB
+UNUSED = {
+    "gcsfs",  # Orbax asks for it, but reads it only for buckets, and it would bring 20 MiB
+    *("grpcio", "markdown", "pillow", "setuptools", "tensorboard-data-server", "werkzeug"),  # for TensorBoard's viewer
+}
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 29))]
 MOST_MIB = 56  # they travel with the working tree, and a machine may take no more than 64 MiB
 
