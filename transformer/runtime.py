@@ -7,14 +7,22 @@ import math
 import os
 import platform
 import re
+import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+from etils import epath
 
 from transformer.caches import cache_folder, trim_cache
 from transformer.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 # What multiplies matrices on a CPU, by the compiler options that ask for it. XLA's default is YNNPACK.
 NO_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
@@ -27,6 +35,8 @@ KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # jax 0.10 w
 TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
+CACHE_SCHEME = "file://"  # JAX takes it for a local folder
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def usable_cores() -> int:
@@ -39,16 +49,28 @@ def usable_cores() -> int:
         return cores
 
 
+def _processor_facts() -> dict[str, str]:
+    """Empty except on Linux."""
+    try:
+        return dict(re.findall(r"^(\w[\w ]*\w)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
+    except OSError:
+        return {}
+
+
 def processor_name() -> str:
     """Its model's name. A virtual machine may hide the generation there, so Linux's numbers for it follow."""
     try:
-        facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
-        return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
-    except (OSError, KeyError):
+        return "{model name} (family {cpu family}, model {model})".format_map(_processor_facts())
+    except KeyError:
         return platform.processor() or platform.machine()
 
 
+def processor_has(flag: str) -> bool:
+    return flag in _processor_facts().get("flags", "").split()
+
+
 def has_started() -> bool:
+    """JAX has no public way to ask this without starting."""
     from jax._src import xla_bridge
 
     return xla_bridge.backends_are_initialized()
@@ -86,18 +108,36 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+class _CachePath(type(Path())):  # type: ignore[misc]
+    """JAX writes zstd, where it has that, without a checksum, and so would run a damaged entry. Its zlib has one."""
+
+    def write_bytes(self, data: bytes) -> int:
+        if data.startswith(ZSTD_MAGIC) and self.name.endswith("-cache"):
+            data = zstd.compress(zstd.decompress(data), options={zstd.CompressionParameter.checksum_flag: True})
+        return super().write_bytes(data)
+
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        """Under a size limit, jax 0.10 measures the entries in epath's way."""
+        return epath.Path(self).glob(pattern)
+
+
+class _CacheUrl:
+    """JAX opens its cache through epath, which lets us choose the class for a scheme."""
+
+    def __new__(cls, url: str) -> Any:
+        return _CachePath(url.removeprefix(CACHE_SCHEME))
+
+
 def use_compilation_cache() -> None:
     """Keep compiled programs on disk, unless JAX's own settings say otherwise."""
-    from jax._src import compilation_cache
-
-    # JAX writes zstd without a checksum, so it would run a damaged entry. Its fallback, zlib, has one.
-    for compressor in ("zstd", "zstandard"):
-        if hasattr(compilation_cache, compressor):
-            setattr(compilation_cache, compressor, None)
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if folder is None:
+        folder = str(cache_folder() / "compiled")
         trim_cache("compiled")
+    if folder and "://" not in folder:
+        epath.register_path_cls(CACHE_SCHEME)(_CacheUrl)
+        jax.config.update("jax_compilation_cache_dir", CACHE_SCHEME + folder)
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -18,6 +18,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from train.terminal import say
 from transformer.errors import UserError
+from transformer.runtime import CACHE_SCHEME
 from transformer.storage.bucket import in_bucket
 from transformer.storage.files import INNER_SCRATCH
 
@@ -126,7 +127,7 @@ def agreed_compilation_cache() -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
-    location = jax.config.values["jax_compilation_cache_dir"] or ""
+    location = (jax.config.values["jax_compilation_cache_dir"] or "").removeprefix(CACHE_SCHEME)
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
     _enable_cache(False)  # the check itself compiles
     try:

@@ -9,9 +9,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Int8, Int32, UInt8
-from numpy._core._multiarray_umath import __cpu_features__
 
-HAS_VNNI = bool(__cpu_features__.get("AVX512VNNI"))
+from transformer.runtime import processor_has
+
+HAS_VNNI = processor_has("avx512_vnni")
 _product = Primitive("unsigned_product")
 
 
