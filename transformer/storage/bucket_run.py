@@ -22,7 +22,7 @@ class BucketRunFolder(RunFolder):
         if not self.exists and (self.path.is_file() or files.contents(self.path)):
             raise UserError(f"{self.path} is not empty, and is not a run folder. Choose another --out.")
         with lease.hold(self.path, f"Another trainer is writing to {self.path}. Stop it, or choose another --out."):
-            files.clear_bucket_folder(self.path)
+            files.clear_unfinished(self.path)
             yield
 
     def _discard(self, folder: Path) -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from transformer.config import CODE
 from transformer.errors import UserError
@@ -86,19 +87,36 @@ def start_save(
     return finish
 
 
-@contextlib.contextmanager
-def _folder_for_each_host() -> Iterator[None]:
-    from unittest import mock
+def _start_on_each_host(folder: Path, trees: Mapping[str, Any]) -> Callable[[], None]:
+    """Each host writes its shards to a `folder` of its own. The returned function waits for that.
 
-    context = _orbax().Context()
-    context.multiprocessing.primary_host = None
-    context.asynchronous.create_directories_asynchronously = False  # or one host's would signal for all
-    context.array.saving.use_replica_parallel = False
-    context.array.saving.use_ocdbt = False  # whose index would need all the hosts' files in one place
-    # Even so Orbax wants one path on all hosts, which processes on one machine cannot have.
-    check = "orbax.checkpoint.experimental.v1._src.saving.execution._check_directory_consistency"
-    with context, mock.patch(check) if jax.process_count() > 1 else contextlib.nullcontext():
-        yield
+    This is Orbax's older interface, since v1 insists on one path for all hosts. v1 reads the result.
+    """
+    notes = _orbax().Context().array.saving.array_metadata_store  # without it, a random key comes back as integers
+    import orbax.checkpoint as ocp
+
+    every_host = ocp.options.MultiprocessingOptions(primary_host=None)
+    in_turn = ocp.AsyncOptions(create_directories_asynchronously=False)  # or one host's would signal for all
+    shards = ocp.type_handlers.ArrayHandler(
+        primary_host=None, replica_id=None, use_replica_parallel=False, array_metadata_store=notes
+    )
+    arrays = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, shards), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    )
+    handlers = ocp.DefaultCheckpointHandlerRegistry()
+    for name in trees:
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,  # whose index would need all the hosts' files in one place
+            use_zarr3=True,
+            multiprocessing_options=every_host,
+            type_handler_registry=arrays,
+        )
+        handlers.add(name, ocp.args.PyTreeSave, handler)
+    options = ocp.CompositeOptions(multiprocessing_options=every_host, async_options=in_turn)
+    composite = ocp.CompositeCheckpointHandler(handler_registry=handlers, composite_options=options)
+    saver = ocp.AsyncCheckpointer(composite, async_options=in_turn, multiprocessing_options=every_host)
+    saver.save(folder, ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}))
+    return saver.close
 
 
 def _start_upload(
@@ -107,12 +125,11 @@ def _start_upload(
     scratch = tempfile.TemporaryDirectory(prefix="transformer-", ignore_cleanup_errors=True)
     staged = Path(scratch.name, "checkpoint")
     own_shards = bucket_checkpoint.first_replicas(trees)
-    with _folder_for_each_host():
-        response = _orbax().save_checkpointables_async(staged, dict(trees))
+    wait = _start_on_each_host(staged, trees)
 
     def finish() -> None:
         with scratch:
-            response.result()
+            wait()
             if jax.process_index() != 0:
                 bucket_checkpoint.send_share(staged, path, own_shards)
                 return
@@ -128,8 +145,8 @@ def _save_in_bucket(
     with contextlib.ExitStack() as stack:
         if jax.process_index() == 0:  # Orbax holds the others back until this one joins them
             stack.enter_context(files.claim_folder(path))
-            beside = ["_CHECKPOINT_METADATA", "tokenizer.json", bucket_checkpoint.RECEIPTS, MANIFEST]
-            stack.enter_context(files.uploading(path, [*trees, *beside]))
+            beside = ["_CHECKPOINT_METADATA", "commit_success.txt", "tokenizer.json", bucket_checkpoint.RECEIPTS, MANIFEST]
+            stack.enter_context(files.arriving(path, [*trees, *beside]))
         finish = _start_upload(path, trees, record, tokenizer)
         finish()
 

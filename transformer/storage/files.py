@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import glob
 import hashlib
 import io
 import json
@@ -127,7 +126,9 @@ def sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if in_bucket(path):
+        transfer.remove(path)
+    elif path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
@@ -146,13 +147,6 @@ def _half_moved(folder: Path) -> set[str]:
         return set()
 
 
-def clear_bucket_folder(path: Path) -> None:
-    """Remove what an unfinished upload left. Only for the holder of its claim."""
-    for name in _half_moved(path):
-        transfer.remove(path / name)
-    (path / MOVING).unlink()
-
-
 def require_empty(path: Path) -> None:
     if path.exists() and (not path.is_dir() or contents(path)):
         raise UserError(f"{path} already exists and is not empty. Choose a new folder; nothing was overwritten.")
@@ -168,19 +162,16 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def _clear_unfinished(path: Path) -> None:
+def clear_unfinished(path: Path) -> None:
     """Remove what a writer of `path` left. Only for the holder of its claim."""
     if path.is_dir():
-        half_moved = _half_moved(path)
+        leftovers = {*_half_moved(path), INNER_SCRATCH, _beside(path / MOVING).name}
         for entry in list(path.iterdir()):
-            if entry.name in half_moved or entry.name == INNER_SCRATCH:
+            if entry.name in leftovers:
                 _remove(entry)
-        _remove(path / MOVING)
-        _remove(_beside(path / MOVING))
-    # Orbax adds a suffix of its own, and the first release put eight hex digits in the name.
-    for pattern in (".partial", ".partial.orbax-*", f".{'[0-9a-f]' * 8}.partial"):
-        for leftover in path.parent.glob(f".{glob.escape(path.name)}{pattern}"):
-            _remove(leftover)
+        (path / MOVING).unlink(missing_ok=True)  # last, in case this is cut short too
+    if not in_bucket(path):
+        _remove(_beside(path))
 
 
 @contextlib.contextmanager
@@ -189,56 +180,45 @@ def claim(path: Path) -> Iterator[None]:
 
     The claim ends with the process, however that ends. In a bucket, that of a killed one takes a minute to expire.
     """
-    with _claim_in_bucket(path) if in_bucket(path) else _claim_on_disk(path):
-        yield
-
-
-@contextlib.contextmanager
-def _claim_in_bucket(path: Path) -> Iterator[None]:
-    if lease.is_ours(path):
-        yield
-        return
-    with lease.hold(path, _busy(path)):
-        clear_bucket_folder(path)
-        yield
-
-
-def _busy(path: Path) -> str:
-    return f"Another command is writing {path}. Wait for it, or choose another name."
-
-
-@contextlib.contextmanager
-def _claim_on_disk(path: Path) -> Iterator[None]:
     target = path.resolve()
     holder = (threading.get_ident(), target)
     if holder in _claimed:
         yield
         return
-    with contextlib.ExitStack() as stack:
-        for parent in reversed(target.parents):
-            if not parent.exists():
-                with writing(path):
-                    parent.mkdir(exist_ok=True)
-                stack.callback(_tidy, parent.rmdir)  # fails, rightly, once the output is in it
-        own, outer = (Path(f"{scratch}.lock") for scratch in (scratch_of(target), _beside(target)))
-        stack.enter_context(_locked(own, path))
-        if outer != own and outer.exists():  # of a writer that began before the folder was made
-            stack.enter_context(_locked(outer, path))
+    refusal = f"Another command is writing {path}. Wait for it, or choose another name."
+    with lease.hold(target, refusal) if in_bucket(path) else _hold_on_disk(path, refusal):
+        clear_unfinished(target)
         _claimed.add(holder)
-        stack.callback(_claimed.remove, holder)
-        _clear_unfinished(target)
-        stack.callback(_tidy, _clear_unfinished, target)
+        try:
+            yield
+        finally:
+            _claimed.remove(holder)
+
+
+@contextlib.contextmanager
+def _hold_on_disk(path: Path, refusal: str) -> Iterator[None]:
+    target = path.resolve()
+    with contextlib.ExitStack() as stack:
+        with writing(path):
+            for parent in reversed(target.parents):
+                if not parent.exists():
+                    parent.mkdir(exist_ok=True)
+                    stack.callback(_tidy, parent.rmdir)  # fails, rightly, once the output is in it
+            own, outer = (Path(f"{scratch}.lock") for scratch in (scratch_of(target), _beside(target)))
+            stack.enter_context(_locked(own, refusal))
+            if outer != own and outer.exists():  # of a writer that began before the folder was made
+                stack.enter_context(_locked(outer, refusal))
+        stack.callback(_tidy, clear_unfinished, target)
         yield
 
 
 @contextlib.contextmanager
-def _locked(lock_file: Path, output: Path) -> Iterator[None]:
+def _locked(lock_file: Path, refusal: str) -> Iterator[None]:
     lock = filelock.FileLock(lock_file)
     try:
-        with writing(output):
-            lock.acquire(blocking=False)
+        lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(_busy(output)) from None
+        raise UserError(refusal) from None
     try:
         yield
     finally:
@@ -266,7 +246,7 @@ def write_new_text(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """Claim `path`, which must not exist. It appears once the block has written it."""
-    if path.is_dir():
+    if path.is_dir():  # so that a refusal touches nothing in it
         require_new(path)
     with claim(path):
         require_new(path)
@@ -287,59 +267,50 @@ def claim_folder(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A scratch folder whose files become those of `path` once the block has filled it."""
-    with _new_in_bucket(path) if in_bucket(path) else _new_on_disk(path) as scratch:
-        yield scratch
+    if in_bucket(path):
+        with claim_folder(path), tempfile.TemporaryDirectory(prefix="transformer-") as name:
+            with writing(scratch := Path(name)):
+                yield scratch
+            _upload(scratch, path)
+        return
+    with claim_folder(path), writing(path):
+        (scratch := scratch_of(path)).mkdir()
+        try:
+            yield scratch
+            _move_into_place(scratch, path)
+        finally:
+            _remove(scratch)
 
 
 @contextlib.contextmanager
-def uploading(path: Path, names: Iterable[str]) -> Iterator[None]:
-    """These entries of a claimed folder in a bucket count as left-overs until the block has ended."""
+def arriving(path: Path, names: Iterable[str]) -> Iterator[None]:
+    """These entries of a claimed folder come one by one, and count as left-overs until the block has ended."""
     write_json(path / MOVING, sorted(names))
     yield
     (path / MOVING).unlink()
 
 
-@contextlib.contextmanager
-def _new_in_bucket(path: Path) -> Iterator[Path]:
-    with claim_folder(path), tempfile.TemporaryDirectory(prefix="transformer-") as name:
-        scratch = Path(name)
-        with writing(scratch):
-            yield scratch
-        names = transfer.names_in(scratch)
-        with uploading(path, os.listdir(scratch)):
-            transfer.upload(scratch, path, [name for name in names if name not in MANIFESTS])
-            lease.confirm(path)
-            transfer.upload(scratch, path, [name for name in names if name in MANIFESTS])
+def _upload(scratch: Path, path: Path) -> None:
+    names = transfer.names_in(scratch)
+    with arriving(path, os.listdir(scratch)):
+        transfer.upload(scratch, path, [name for name in names if name not in MANIFESTS])
+        lease.confirm(path)
+        transfer.upload(scratch, path, [name for name in names if name in MANIFESTS])
 
 
-@contextlib.contextmanager
-def _new_on_disk(path: Path) -> Iterator[Path]:
-    with claim_folder(path), writing(path):
-        target, scratch = path.resolve(), scratch_of(path)
-        scratch.mkdir()
-        try:
-            yield scratch
-            for entry in scratch.rglob("*"):
-                sync(entry)
-            require_empty(path)
-            if scratch.parent == target:
-                _move_up(scratch)
-            else:
-                scratch.replace(target)
-            sync(scratch.parent)
-        finally:
-            _remove(scratch)
-
-
-def _move_up(scratch: Path) -> None:
-    """Several renames are not one step, so a list of them tells the next writer what a killed one left."""
-    folder = scratch.parent
-    names = sorted((entry.name for entry in scratch.iterdir()), key=lambda name: name in MANIFESTS)
-    write_json(folder / MOVING, names)
-    for name in names:
-        (scratch / name).replace(folder / name)
-    scratch.rmdir()
-    (folder / MOVING).unlink()
+def _move_into_place(scratch: Path, path: Path) -> None:
+    for entry in scratch.rglob("*"):
+        sync(entry)
+    require_empty(path)
+    if scratch.parent == path.resolve():
+        names = sorted(os.listdir(scratch), key=lambda name: name in MANIFESTS)
+        with arriving(path, names):
+            for name in names:
+                (scratch / name).replace(path / name)
+            scratch.rmdir()
+    else:
+        scratch.replace(path.resolve())
+    sync(scratch.parent)
 
 
 def check_version(record: dict[str, Any], known: int, path: Path) -> None:

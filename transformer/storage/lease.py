@@ -26,7 +26,6 @@ class _Lease:
         self.folder, self.claims = folder, folder / CLAIMS
         self.token = uuid.uuid4().hex
         self.own: BucketPath | None = None
-        self.thread = threading.get_ident()
 
     def _numbers(self) -> list[int]:
         return sorted(int(entry.name) for entry in self.claims.iterdir() if entry.name.isdecimal())
@@ -92,11 +91,6 @@ class _Lease:
         with contextlib.suppress(OSError):
             if self.is_held():
                 self.own.unlink()
-
-
-def is_ours(folder: Any) -> bool:
-    """Whether this thread holds it already."""
-    return folder in _held and _held[folder].thread == threading.get_ident()
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from train.data import shards
 from train.data.corpus import Source
 from train.data.files import find_files
 from train.data.records import Reading
-from transformer.storage import bucket, files, lease, transfer
+from transformer.storage import bucket, checkpoint, files, lease, transfer
 from transformer.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.services
@@ -214,6 +214,25 @@ def test_an_unfinished_export_is_no_model_and_the_next_clears_it(root, monkeypat
         tj.load(root)
     byte_model().save(root)
     assert not (root / "model.safetensors").exists() and same_bits(tj.load(root).params, byte_model().params)
+
+
+def test_all_that_orbax_wrote_for_an_unfinished_model_counts_as_left_over(root, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_write_manifest", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        byte_model(num_layers=1).save(root)
+    assert (root / "params").is_dir() and not files.contents(root)
+
+
+def test_odd_names_are_listed_and_read_as_they_are(root):
+    names = ["a b%20.txt", "std::vector/a::b.txt"]
+    for name in names:
+        (root / name).write_bytes(name.encode())
+    found = files.any_path(f"{root}/**/*.txt").matches()
+    assert found == [root / name for name in names]
+    for path, name in zip(found, names, strict=True):
+        with path.open("rb", 4) as file:
+            assert file.seek(-3, os.SEEK_END) and file.read(9) == b"txt" and file.read(1) == b""
+            assert file.seek(0) == 0 and file.read() == name.encode()
 
 
 def test_a_listing_of_several_pages_is_whole_and_in_a_disks_order(root, relay):

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import FLAGS, byte_model, command, same_bits
@@ -151,8 +153,8 @@ def test_the_next_run_clears_what_a_killed_one_left(cli, words, name, moment, tm
     assert not hidden(tmp_path) and not (out / "half").exists()
 
 
-def test_the_first_releases_leftovers_are_cleared_and_other_outputs_are_not(cli, words, tmp_path):
-    for name in (".out.0a1b2c3d.partial", ".out.partial.orbax-checkpoint-tmp", ".out.v2.partial"):
+def test_another_outputs_leftovers_are_not_cleared(cli, words, tmp_path):
+    for name in (".out.partial", ".out.v2.partial"):
         (tmp_path / name).mkdir()
     cli(*words["prepare"], "--out", tmp_path / "out")
     assert hidden(tmp_path) == [".out.v2.partial"]
@@ -167,3 +169,11 @@ def test_a_run_that_keeps_every_checkpoint_does_not_read_them_all_at_each_save(t
     assert not read
     folder.prune(keep=2)
     assert folder.steps() == [1, 29, 30]
+
+
+def test_what_a_host_stages_for_a_bucket_is_an_ordinary_checkpoint(tmp_path):
+    trees = {"params": {"w": jnp.arange(6, dtype=jnp.bfloat16)}, "state": {"key": jax.random.key(3)}}
+    checkpoint._start_on_each_host(tmp_path / "staged", trees)()
+    targets = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), trees)
+    found = checkpoint.restore(tmp_path / "staged", targets)
+    assert same_bits(found["params"], trees["params"]) and found["state"]["key"] == trees["state"]["key"]
