@@ -16,7 +16,7 @@ if sys.version_info < (3, 14):
     sys.modules["compression"] = types.SimpleNamespace(zstd=zstd)
 """
 DAMAGE = """
-import os, random
+import os
 from pathlib import Path
 import jax, jax.extend, numpy as np
 from transformer import runtime
@@ -25,28 +25,22 @@ assert not runtime.has_started()
 runtime.use_compilation_cache()
 hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("/cache_hits")))
-constant = np.frombuffer(random.Random(0).randbytes(2**16), np.uint8)  # it is stored as it is, so any change decodes
 
 def is_hit():
     jax.clear_caches()
     hits.clear()
-    assert (jax.jit(lambda x: x + constant)(np.uint8(0)) == constant).all()
+    assert jax.jit(lambda x: x + 1)(np.int32(1)).item() == 2
     return any(hits)
 
 assert not is_hit() and is_hit() and runtime.has_started()
 folder = Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
-for entry in folder.glob("*-cache"):
-    data = bytearray(entry.read_bytes())
-    if (place := data.find(constant[30_000:30_016].tobytes())) >= 0:
-        assert data.startswith(runtime.ZSTD_MAGIC)
-        data[place] ^= 1
-        entry.write_bytes(data)
-        print("damaged")
+(entry,) = folder.glob("*-cache")
+data = bytearray(entry.read_bytes())
+assert data.startswith(runtime.ZSTD_MAGIC) and data[4] & 4, "the frame's header announces no checksum"
+data[len(data) // 2] ^= 1
+entry.write_bytes(data)
+assert not is_hit()
 
-jax.clear_caches()
-hits.clear()
-result = jax.jit(lambda x: x + constant)(np.uint8(0))
-assert not any(hits) and (np.asarray(result) == constant).all()
 options = jax.extend.backend.get_compile_options(1, 1)
 assert Path(options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir).parent == folder
 """
@@ -56,7 +50,7 @@ assert Path(options.executable_build_options.debug_options.xla_gpu_per_fusion_au
 def test_a_damaged_program_in_the_cache_is_not_run(tmp_path, max_size):
     """It also fails if the private call in `has_started` moves."""
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_COMPILATION_CACHE_MAX_SIZE": str(max_size)}
-    assert python(WITH_ZSTD + DAMAGE, env=os.environ | settings) == "damaged"
+    python(WITH_ZSTD + DAMAGE, env=os.environ | settings)
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="only Linux lists the processor's flags")

@@ -31,6 +31,7 @@ FORMAT_VERSION = 4
 QUANTIZE = "quantize"  # the manifest has this key if the model's weights, or its frozen ones, are int8
 FROZEN = "frozen"  # the manifest's key for the fingerprint of weights that the run stores once
 MANIFEST = "transformer.json"
+ORBAX_FILES = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what it writes beside the trees
 
 
 class DamagedError(UserError):
@@ -145,7 +146,7 @@ def _save_in_bucket(
     with contextlib.ExitStack() as stack:
         if jax.process_index() == 0:  # Orbax holds the others back until this one joins them
             stack.enter_context(files.claim_folder(path))
-            beside = ["_CHECKPOINT_METADATA", "commit_success.txt", "tokenizer.json", bucket_checkpoint.RECEIPTS, MANIFEST]
+            beside = [*ORBAX_FILES, "tokenizer.json", bucket_checkpoint.RECEIPTS, MANIFEST]
             stack.enter_context(files.arriving(path, [*trees, *beside]))
         finish = _start_upload(path, trees, record, tokenizer)
         finish()
