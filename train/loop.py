@@ -25,7 +25,7 @@ from train.validation import run_validation
 from transformer.errors import UserError
 from transformer.storage.bucket_run import run_folder_to_write
 from transformer.storage.files import any_path
-from transformer.storage.standing import Standing
+from transformer.storage.validation_score import ValidationScore
 
 PROFILED_STEPS = 3
 
@@ -154,18 +154,18 @@ def _train(
                     cause = f"{MAX_STREAK} steps in a row had a loss or gradient that is not finite"
                     raise _diverged(cause, step, writer)
 
-                row, standing = report.meter.row(step, measured), Standing()
+                row, val_score = report.meter.row(step, measured), ValidationScore()
                 if validates:
                     began = time.perf_counter()
-                    scores, standing = run_validation(trainer, last)
+                    scores, val_score = run_validation(trainer, last)
                     report.validated(step, scores, time.perf_counter() - began)
                     row |= scores
                 logs = logs or "val_loss" in row
                 if logs:
                     report.log(row)
-                is_best = writer is not None and standing.beats(writer.best)
+                is_best = writer is not None and val_score.beats(writer.best)
                 if saves or is_best:
-                    _save(trainer, writer, report, step, batch, standing)
+                    _save(trainer, writer, report, step, batch, val_score)
                 if logs and hosts.on_any(report.call_back(row)):  # after the save, since it may interrupt
                     break
                 if stop is not None:
@@ -178,7 +178,7 @@ def _train(
                 raise
         is_unsaved = step > (0 if writer is None else writer.saved_step)
         if is_unsaved and not jax.tree.leaves(trainer.state)[0].is_deleted():
-            _save(trainer, writer, report, step, batch, Standing())
+            _save(trainer, writer, report, step, batch, ValidationScore())
     return step, signal.SIGINT
 
 
@@ -187,7 +187,7 @@ def _is_due(step: int, every: int) -> bool:
 
 
 def _save(
-    trainer: Trainer, writer: RunWriter | None, report: Report, step: int, batch: Any, standing: Standing
+    trainer: Trainer, writer: RunWriter | None, report: Report, step: int, batch: Any, val_score: ValidationScore
 ) -> None:
     """A ruined state is never saved, and never returned as a finished run."""
     if step == trainer.recipe.steps:
@@ -197,7 +197,7 @@ def _save(
         report.say(f"Step {step} was not saved: its loss or gradient is not finite.")
         return
     if writer is not None:
-        writer.save(step, standing)
+        writer.save(step, val_score)
 
 
 def _diverged(cause: str, step: int, writer: RunWriter | None) -> UserError:

@@ -4,7 +4,7 @@ from typing import Any
 
 from train.tasks.metrics import finite, loss_and_metrics
 from train.trainer import Trainer
-from transformer.storage.standing import Standing
+from transformer.storage.validation_score import ValidationScore
 
 
 def ranking_metric(trainer: Trainer) -> str | None:
@@ -12,7 +12,7 @@ def ranking_metric(trainer: Trainer) -> str | None:
     return trainer.task.best_by if trainer.own.validate is None else None
 
 
-def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], Standing]:
+def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], ValidationScore]:
     """The `val_` entries of a line of metrics, and what ranks this step's checkpoint."""
     usual_rows = trainer.recipe.eval_batches * trainer.batch_size
     scores = trainer.score(usual_rows)
@@ -26,12 +26,12 @@ def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], Standi
         loss, metrics = loss_and_metrics(trainer.own.validate(params | extra, trainer.config), "validate", scores)
         ranked = scores = {"loss": loss} | metrics | scores
     entries = {f"val_{name}": finite(value) for name, value in scores.items()}
-    return entries, _standing(ranked, ranking_metric(trainer))
+    return entries, _ranking_score(ranked, ranking_metric(trainer))
 
 
-def _standing(scores: dict[str, Any], best_by: str | None) -> Standing:
+def _ranking_score(scores: dict[str, Any], best_by: str | None) -> ValidationScore:
     if not scores:
-        return Standing()
+        return ValidationScore()
     if best_by is None or best_by not in scores:
-        return Standing(finite(scores["loss"]))
-    return Standing(finite(scores["loss"]), best_by, finite(scores[best_by]))
+        return ValidationScore(finite(scores["loss"]))
+    return ValidationScore(finite(scores["loss"]), best_by, finite(scores[best_by]))

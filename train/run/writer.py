@@ -32,8 +32,8 @@ from transformer.parts import Params
 from transformer.storage import checkpoint, files
 from transformer.storage.bucket import in_bucket
 from transformer.storage.run_folder import RunFolder
-from transformer.storage.standing import Standing
 from transformer.storage.stored import EXTRA
+from transformer.storage.validation_score import ValidationScore
 from transformer.weights.spec import count_params, count_spec
 
 
@@ -47,7 +47,7 @@ class RunWriter:
         self.logs: Logs | None = None
         self.tracker_id: str | None = None
         self.saved_step = 0  # of the last checkpoint
-        self.best = Standing()
+        self.best = ValidationScore()
         self.frozen = FrozenWeights(folder, trainer)
         # Here, since every host must take part.
         self.probes = probe_own_code(trainer, trainer.stored.record.get("own_code", {}))
@@ -60,7 +60,7 @@ class RunWriter:
             stack.callback(self._close)
             hosts.require_shared(self.folder.path)
             self.saved_step = hosts.from_leader(self._open)
-            self.best = Standing.of(hosts.from_leader(lambda: self.folder.best()[1].record))
+            self.best = ValidationScore.of(hosts.from_leader(lambda: self.folder.best()[1].record))
             try:
                 with failures.announcing():
                     yield self
@@ -185,7 +185,7 @@ class RunWriter:
         if self.saving is not None and self.saving.done():
             self.wait()
 
-    def save(self, step: int, standing: Standing) -> None:
+    def save(self, step: int, val_score: ValidationScore) -> None:
         trainer, rank = self.trainer, self.recipe.lora_rank
         self.wait()
         hosts.from_leader(lambda: None)  # the leader has finished tidying up after the last save
@@ -194,7 +194,7 @@ class RunWriter:
             "config": to_record(trainer.initial.config),
             "details": trainer.initial.details,
             "step": step,
-            **standing.record,
+            **val_score.record,
             "optimizer": _shapes(trees["state"]),
             "lora": {"rank": rank, "scale": trainer.functions.lora_scale} if rank else None,
         }
@@ -208,8 +208,8 @@ class RunWriter:
             finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, trainer.initial.tokenizer)
         self.saving = self.pool.submit(self._finish, finish)
         self.saved_step = step
-        if standing.beats(self.best):
-            self.best = standing
+        if val_score.beats(self.best):
+            self.best = val_score
 
     def _finish(self, finish: Callable[[], None]) -> None:
         with failures.announcing(), self._saving_errors():

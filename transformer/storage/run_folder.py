@@ -12,7 +12,7 @@ import filelock
 
 from transformer.errors import UserError
 from transformer.storage import checkpoint, files
-from transformer.storage.standing import Standing
+from transformer.storage.validation_score import ValidationScore
 
 FORMAT_VERSION = 1
 
@@ -89,14 +89,14 @@ class RunFolder:
         numbered = (folder for folder in (self.path / "checkpoints").glob("*") if folder.name.isdecimal())
         return sorted(int(folder.name) for folder in numbered if checkpoint.is_finished(folder))
 
-    def best(self) -> tuple[int | None, Standing]:
+    def best(self) -> tuple[int | None, ValidationScore]:
         """The kept checkpoint that validated best, and how well. Of equals, the earliest."""
-        best_step, best = None, Standing()
+        best_step, best = None, ValidationScore()
         for step in self.steps():
             with contextlib.suppress(checkpoint.DamagedError):
-                standing = Standing.of(checkpoint.read_manifest(self.checkpoint(step)))
-                if standing.beats(best):
-                    best_step, best = step, standing
+                val_score = ValidationScore.of(checkpoint.read_manifest(self.checkpoint(step)))
+                if val_score.beats(best):
+                    best_step, best = step, val_score
         return best_step, best
 
     def best_step(self) -> int | None:

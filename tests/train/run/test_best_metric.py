@@ -8,20 +8,22 @@ from helpers import recipe, same_bits
 import transformer as tj
 from train import fit
 from train.tasks.language import NextToken
-from transformer.storage.standing import Standing
+from transformer.storage.validation_score import ValidationScore
 
 
 def test_the_highest_metric_wins_and_then_the_lowest_loss():
     rising = [
-        Standing(),
-        Standing(0.1, "f1", None),
-        Standing(0.2, "f1", -1),
-        Standing(9, "f1", 0),
-        Standing(8, "f1", 0),
+        ValidationScore(),
+        ValidationScore(0.1, "f1", None),
+        ValidationScore(0.2, "f1", -1),
+        ValidationScore(9, "f1", 0),
+        ValidationScore(8, "f1", 0),
     ]
     for low, lower in enumerate(rising):
         assert [other.beats(lower) for other in rising] == [high > low for high in range(len(rising))]
-    assert not Standing(None, "f1", 1).beats(Standing()) and Standing.of({"val_loss": 1}).beats(Standing(2))
+    assert not ValidationScore(None, "f1", 1).beats(ValidationScore()) and ValidationScore.of({"val_loss": 1}).beats(
+        ValidationScore(2)
+    )
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Standing:
+class ValidationScore:
     """The highest `metric` wins, and then the lowest loss. None stands for no number, or one that is not finite."""
 
     loss: float | None = None
@@ -15,7 +15,7 @@ class Standing:
     metric: float | None = None
 
     @classmethod
-    def of(cls, manifest: Mapping[str, Any]) -> "Standing":
+    def of(cls, manifest: Mapping[str, Any]) -> "ValidationScore":
         loss = manifest.get("val_loss")
         is_finite = loss is not None and math.isfinite(loss)
         return cls(loss if is_finite else None, manifest.get("best_by"), manifest.get("val_metric"))
@@ -27,7 +27,7 @@ class Standing:
             return {"val_loss": self.loss}
         return {"val_loss": self.loss, "best_by": self.best_by, "val_metric": self.metric}
 
-    def beats(self, other: "Standing") -> bool:
+    def beats(self, other: "ValidationScore") -> bool:
         return self.loss is not None and self._order > other._order
 
     @property
