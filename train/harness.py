@@ -19,7 +19,7 @@ from transformer.inference.scoring import score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder
 from transformer.model import Model, load
 from transformer.text.chat import default_template, render_chat
-from transformer.text.tokenizer import checked_ids
+from transformer.text.tokenizer import checked_ids, require_tokenizer
 
 try:
     from lm_eval import utils
@@ -77,9 +77,7 @@ class HarnessModel(TemplateLM):
         self.max_length = config.max_len if max_length is None else whole_number("max_length", max_length, least=1)
         if self.max_length > config.max_len:
             raise UserError(f"max_length is {max_length}, and the model's context holds {config.max_len}.")
-        if self.model.tokenizer is None:
-            raise UserError("This model has no tokenizer (tokenizer.json), so it cannot read text.")
-        self._text, self._add_special, self._seed = self.model.tokenizer, add_bos_token, seed
+        self._text, self._add_special, self._seed = require_tokenizer(self.model.tokenizer), add_bos_token, seed
 
     @property
     def eot_token_id(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Bringing the record of a run from an earlier release up to date. No other module knows of those releases."""
+"""Bringing the record of a run from an earlier release up to date. What it must keep becomes a field of the record."""
 
 import json
 import os

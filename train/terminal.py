@@ -1,6 +1,7 @@
 """What the trainer says. Results go to standard output, everything else to standard error."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -96,3 +97,13 @@ def progress(label: str, total: float, line_every: float = 10) -> Iterator[Calla
     ) as bar:
         task = bar.add_task(label, total=total, note="")
         yield lambda done, note="": bar.update(task, completed=done, **({} if note is None else {"note": note}))
+
+
+def in_chunks(items: Iterable[Any], label: str, total: int, size: int) -> Iterator[list[Any]]:
+    """Lists of `size` items, with the progress of whoever works through them."""
+    items, done = iter(items), 0
+    with progress(label, total) as update:
+        while chunk := list(itertools.islice(items, size)):
+            yield chunk
+            done += len(chunk)
+            update(done)

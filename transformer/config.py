@@ -285,7 +285,8 @@ def from_record(record: Mapping[str, Any], parts: Parts = ()) -> Config:
         if key not in settings_of(Config):
             raise UserError(f"Unknown model setting {key!r}. {suggest(key, settings_of(Config))}")
     values.update(recorded_code(record, parts))
-    return Config(**values)
+    newer = {name: field.default for name, field in settings_of(Config).items() if name not in values}
+    return Config(**newer, **values)
 
 
 def code_of(config: Config) -> dict[str, Code]:

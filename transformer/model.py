@@ -44,7 +44,7 @@ from transformer.storage.files import any_path
 from transformer.storage.placing import AS_STORED, dtype_of
 from transformer.text.joins import encode_joins
 from transformer.text.tasks import notice_cut
-from transformer.text.tokenizer import Tokenizer, checked_ids
+from transformer.text.tokenizer import Tokenizer, checked_ids, require_tokenizer
 from transformer.weights.checks import check_model
 from transformer.weights.int8 import has_int8
 from transformer.weights.spec import count_params, model_spec
@@ -268,9 +268,7 @@ class Model:
 
     @property
     def _text(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise UserError("This model has no tokenizer (tokenizer.json), so it cannot read text. Use forward.")
-        return self.tokenizer
+        return require_tokenizer(self.tokenizer)
 
     @property
     def mesh(self) -> Mesh | None:

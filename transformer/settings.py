@@ -14,8 +14,6 @@ from typing import Any, Literal, Self, TypeVar
 from transformer.errors import UserError, suggest
 
 S = TypeVar("S", bound="Settings")
-# Whatever names this share of all settings is a copy, such as `dataclasses.replace` makes or a run folder holds.
-LISTING_SHARE = 0.75
 
 
 class Settings:
@@ -51,9 +49,8 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def is_listing(names: Iterable[str], known: Iterable[str]) -> bool:
-    """Whether these names are so many that a default among their values is no choice of anyone's."""
-    known = set(known)
-    return len(known.intersection(names)) >= LISTING_SHARE * len(known)
+    """Whether they name every setting, as `dataclasses.replace` does. A default among them is then no one's choice."""
+    return set(names) >= set(known)
 
 
 def given(owner: Settings) -> frozenset[str]:

@@ -1,7 +1,6 @@
 """Measure a model on data: its loss, and its perplexity, accuracy, F1 or exact match."""
 
 import argparse
-import json
 from typing import TYPE_CHECKING, Any
 
 from train.cli import options
@@ -65,10 +64,12 @@ def _holds_preferences(source: "Source") -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
+    from train.tools.record_files import as_json
+
     source = options.open_source(args, fixed=["parse_special"] if args.last_word else [])
     result = _last_words(args, source) if args.last_word else _scores(args, source)
     if args.json:
-        show(json.dumps({name: None if value != value else value for name, value in result.items()}))
+        show(as_json(result))
         return
     classes, confusion = result.pop("classes", {}), result.pop("confusion", None)
     for name, value in result.items():

@@ -132,7 +132,9 @@ def _settings(args: argparse.Namespace, model: "Model") -> dict[str, Any]:
 
 
 def _hint_at_chat(model: "Model", settings: dict[str, Any]) -> None:
-    if "chat" not in settings and model.tokenizer is not None and model.tokenizer.settings.get("chat_template"):
+    from transformer.text.tokenizer import has_template
+
+    if "chat" not in settings and has_template(model.tokenizer):
         say("note: This model has a chat template, and the prompt is read as raw text. For an answer, add --chat.")
 
 
@@ -163,10 +165,10 @@ def _answer_prompts(args: argparse.Namespace, model: "Model", is_for_reading: bo
 
 def _answer_records(args: argparse.Namespace, source: "Source") -> tuple[list[str], Iterator["Result"]]:
     """The file is read twice, so that a fault in its last line shows before the model is loaded."""
-    from train.data.corpus import has_template
     from train.data.documents import read_prompts
     from train.tools.generate import complete
     from train.tools.record_files import columns_of
+    from transformer.text.tokenizer import has_template
 
     kinds: set[type] = set()
 

@@ -136,16 +136,17 @@ def _try_out(recipe: Recipe, model: "Model", tokenizer: "Tokenizer", sample: boo
         opening = _readable(tokenizer, *asked, "The" if recipe.init else "\n", " ")
         text = _sample(model, opening, 64 if recipe.init else 400, recipe.seed)
         show(f"\nSample:\n{(opening + text).strip()}\n")
-    if "chat_template" in tokenizer.settings:
+    if tokenizer.settings.get("chat_template"):
         return f"chat {out}"
     return f"generate {out} --prompt {shlex.quote(prompt)} --max-new-tokens 300 --slide"
 
 
 def _first_prompt(recipe: Recipe, model: "Model") -> list[str]:
     """A short one from the data, if it has any. It is only a suggestion."""
-    from train.data.corpus import Corpus, has_template
+    from train.data.corpus import Corpus
     from train.data.pairs import PairCorpus
     from train.data.read import Reading
+    from transformer.text.tokenizer import has_template
 
     with contextlib.suppress(UserError, OSError):
         kind = PairCorpus if model.config.encoder_layers else Corpus

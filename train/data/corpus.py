@@ -30,7 +30,7 @@ from transformer.errors import UserError
 from transformer.settings import warn_idle
 from transformer.storage import files
 from transformer.text.chat import default_template
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.tokenizer import Tokenizer, has_template
 
 CACHE_VERSION = 4  # raise it when the same files would give other tokens
 PROBE = "The Café's  2024 menu,\n\tunchanged: 日本語!"  # shows a tokenizer's rules
@@ -136,10 +136,6 @@ class Corpus(Source):
             if refuses:
                 raise UserError(message)
             warnings.warn(message, stacklevel=2)
-
-
-def has_template(tokenizer: Tokenizer | None) -> bool:
-    return tokenizer is not None and bool(tokenizer.settings.get("chat_template"))
 
 
 def _write_chats_alike(prepared: Tokenizer, asked: Tokenizer) -> bool:

@@ -122,9 +122,11 @@ def read_prompts(tables: Iterable[Table], has_template: bool) -> Iterator[tuple[
     for table in tables:
         if not table.sample:
             continue
-        later = [[name] for name in (*CHATS, "instruction", "question", "source")]
-        name, *_ = typed_fields(table, "source_field") or text_fields(table, [["prompt"]], later, counts=(1, 2))
-        is_instruction = plain(name) in ("instruction", "question") or table.find(*chats.BESIDE, "response") is not None
+        later = [*([name] for name in CHATS), *INSTRUCTIONS, ["instruction"], ["question"], ["source"]]
+        names = typed_fields(table, "source_field") or text_fields(table, [["prompt"]], later, counts=(1, 2))
+        name, form = names[0], tuple(map(plain, names))
+        is_instruction = form in INSTRUCTIONS or form[0] in ("instruction", "question")
+        is_instruction = is_instruction or table.find(*chats.BESIDE, "response") is not None
         for record in table:
             has_messages = chats.is_chat(record, name)
             if not has_messages and not (is_instruction and record.text(name).strip()):

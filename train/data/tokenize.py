@@ -18,7 +18,7 @@ from train.data.tally import tally
 from train.data.vocabulary import byte_symbols
 from transformer.errors import UserError
 from transformer.text.joins import Encode, encode_joins
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.tokenizer import Tokenizer, has_template
 from transformer.text.turns import Example, encode_turns
 
 PIECE = 2**15  # characters
@@ -216,7 +216,7 @@ def tokenize_chats(documents: Iterable[Document], tokenizer: Tokenizer) -> Itera
         for document in documents:
             assert document.chat is not None
             where, text = document.where, "".join(document.blocks)
-            if not tokenizer.settings.get("chat_template"):
+            if not has_template(tokenizer):
                 raise UserError(
                     f"{where} is a chat, and the tokenizer has no chat template to write it with. Use an instruction-"
                     "tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or add a chat_template.jinja to the "

@@ -4,7 +4,6 @@ import array
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -46,13 +45,6 @@ def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
             "Raise it or leave it out."
         )
     return config.replace(vocab_size=config.vocab_size or tokenizer.vocab_size)
-
-
-def describe_vocabulary(tokenizer: Tokenizer | None) -> str | None:
-    if tokenizer is None:
-        return None
-    vocabulary = json.dumps(tokenizer.backend.get_vocab(), sort_keys=True)
-    return f"hash {hashlib.sha256(vocabulary.encode()).hexdigest()[:16]}"
 
 
 def choose_tokenizer(choice: str | None, corpora: Sequence[Corpus], size: int | None, masked: bool) -> Tokenizer | None:

@@ -18,7 +18,7 @@ from transformer.storage.bucket import in_bucket
 from transformer.storage.copies import local_copy
 from transformer.storage.files import any_path
 from transformer.storage.run_folder import RunFolder
-from transformer.text.tokenizer import END, MASK, CharacterSet, Tokenizer, read_tokenizer
+from transformer.text.tokenizer import END, MASK, CharacterSet, Tokenizer, has_template, read_tokenizer
 
 T = TypeVar("T")
 KINDS = ("char", "byte", "bpe")
@@ -123,7 +123,7 @@ def bpe_tokenizer(texts: Iterable[str], size: int, masked: bool) -> Tokenizer:
 
 def _with_chat_ends(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     """The token that ends a chat's turn is often named only beside the model's generation settings."""
-    if tokenizer.settings.get("chat_template"):
+    if has_template(tokenizer):
         generation = read_generation(folder, read_optional(folder / "config.json"))
         tokenizer.settings["end_ids"] = end_ids(generation.get("eos_token_id"), folder)
     return tokenizer

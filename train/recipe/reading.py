@@ -26,7 +26,7 @@ PartNames = dict[str, str | None]  # for fields of Config that hold code, the na
 CODE_KEYS = tuple(f"model.{name}" for name in CODE)
 # What the recipe.toml of any release holds outside [model]. A newer key does not belong here: older files lack it.
 ALWAYS_WRITTEN = """
-    data val_data val_fraction data_format objective mask_rate lora_rank lora_alpha steps batch_size micro_batches seed
+    data val_data val_fraction data_format objective mask_rate lora_rank lora_alpha batch_size micro_batches seed
     dtype log_every eval_every eval_batches checkpoint_every keep_checkpoints profile mesh.fsdp mesh.tensor
     optimizer.name optimizer.learning_rate optimizer.weight_decay optimizer.beta1 optimizer.beta2 optimizer.clip
     optimizer.schedule optimizer.warmup_steps optimizer.decay_fraction optimizer.final_fraction

@@ -26,14 +26,14 @@ from train.evaluate import Request, run_rows
 from train.initial_model import InitialModel
 from train.stored_run import StoredRun
 from train.tasks.base import Task, refuse_pair_fields
-from train.terminal import progress
+from train.terminal import in_chunks
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.checks import check_range
 from transformer.model import Model
 from transformer.parts import Params
 from transformer.settings import warn_idle
-from transformer.text.tokenizer import PARSE_SPECIAL, Tokenizer
+from transformer.text.tokenizer import PARSE_SPECIAL, Tokenizer, require_tokenizer
 
 CHUNK = 2048  # examples that are encoded and run at a time, outside training
 
@@ -132,9 +132,7 @@ class ExampleTask(Task):
 
     def bind(self, model: Model | InitialModel, limit: int | None) -> None:
         """The model that reads the examples from now on, and the length that the user allows."""
-        if model.tokenizer is None:
-            raise UserError(f"{self.recipe.init} has no tokenizer (tokenizer.json), so it cannot read text.")
-        self.tokenizer = parsing_special(model.tokenizer) if self.recipe.parse_special else model.tokenizer
+        self.tokenizer = reading_tokenizer(model.tokenizer, self.recipe.parse_special)
         self.config, self.details, self.limit = model.config, model.details, limit
 
     def has_records(self, table: Table) -> bool:
@@ -228,15 +226,12 @@ class ExampleTask(Task):
 
     def results(self, model: Model, examples: Iterable[Example], total: int, note: Note) -> Iterator[Result]:
         """In order. Only one chunk of examples is in memory at a time."""
-        examples, replicas, done = iter(examples), self.replicas(model), 0
-        with progress("Predicting", total) as update:
-            while chunk := list(itertools.islice(examples, CHUNK)):
-                filled = iter(self.encode([example for example in chunk if example.texts], self.limit, note))
-                encoded = [next(filled) if example.texts else Encoded(example, []) for example in chunk]
-                outputs = iter(run_rows(self.forward, self._rows(encoded), replicas, model))
-                yield from ((each, list(itertools.islice(outputs, len(each.rows)))) for each in encoded)
-                done += len(chunk)
-                update(done)
+        replicas = self.replicas(model)
+        for chunk in in_chunks(examples, "Predicting", total, CHUNK):
+            filled = iter(self.encode([example for example in chunk if example.texts], self.limit, note))
+            encoded = [next(filled) if example.texts else Encoded(example, []) for example in chunk]
+            outputs = iter(run_rows(self.forward, self._rows(encoded), replicas, model))
+            yield from ((each, list(itertools.islice(outputs, len(each.rows)))) for each in encoded)
 
     def evaluate(self, model: Model, source: Source, request: Request, first: int = 0) -> dict[str, Any]:
         """The file is read twice, so that a fault in its last line shows before the model runs."""
@@ -249,9 +244,10 @@ class ExampleTask(Task):
             return self.score(self.results(model, examples, total, note))
 
 
-def parsing_special(tokenizer: Tokenizer) -> Tokenizer:
-    """One that reads the special tokens that a text spells out as their ids."""
-    return Tokenizer(tokenizer.definition, tokenizer.settings | {PARSE_SPECIAL: True})
+def reading_tokenizer(tokenizer: Tokenizer | None, parse_special: bool) -> Tokenizer:
+    """With `parse_special`, one that reads the special tokens that a text spells out as their ids."""
+    tokenizer = require_tokenizer(tokenizer)
+    return Tokenizer(tokenizer.definition, tokenizer.settings | {PARSE_SPECIAL: True}) if parse_special else tokenizer
 
 
 def require_records(table: Table, forms: str) -> None:

@@ -31,7 +31,7 @@ from transformer.functional.cache import require_causal
 from transformer.inference.batching import bucket
 from transformer.model import Model
 from transformer.settings import warn_idle
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.tokenizer import Tokenizer, require_tokenizer
 
 SHORTEST_ROW = 64  # tokens, in `eval`; short pairs fill a longer row better, but attention's cost grows with it
 SCORED_AT_ONCE = 2**15  # pairs
@@ -57,9 +57,7 @@ class Pairs(TokenTask):
         self.check(initial.config)
         corpora = list(itertools.chain(*open_sources(recipe, PairCorpus)))
         initial = with_tokenizer(initial, recipe, corpora, stored)
-        tokenizer = initial.tokenizer
-        if tokenizer is None:
-            raise UserError(f"{recipe.init} has no tokenizer to read {corpora[0].name} with.")
+        tokenizer = require_tokenizer(initial.tokenizer)
         start = _start_token(initial.config, tokenizer)
         config = initial.config.replace(start_token=start)
         with tally() as note:
@@ -90,9 +88,8 @@ class Pairs(TokenTask):
 
     def evaluate(self, model: Model, source: PairCorpus, request: Request) -> dict[str, Any]:
         """The mean loss of all the targets' tokens. Each side is cut to the window, or to the model's context."""
-        config, tokenizer, limit = model.config, model.tokenizer, request.window or model.config.max_len
-        if tokenizer is None:
-            raise UserError(f"This model has no tokenizer to read {source.name} with.")
+        config, tokenizer = model.config, require_tokenizer(model.tokenizer)
+        limit = request.window or config.max_len
         if request.stride is not None:
             warn_idle({"--stride": "each pair is scored in one piece"})
         documents, run, total = source.documents(), None, 0

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,9 +12,9 @@ from train.data.read import Source
 from train.data.record import plain
 from train.data.tally import tally, unnoted
 from train.evaluate import perplexity
-from train.tasks.examples import CHUNK, parsing_special
+from train.tasks.examples import CHUNK, reading_tokenizer
 from train.tasks.head import HeadTask
-from train.terminal import progress
+from train.terminal import in_chunks
 from train.tools.record_files import Fields, columns_of
 from transformer.errors import UserError
 from transformer.inference.pooling import embed_texts, with_prompt
@@ -55,23 +55,12 @@ def count_texts(source: Source) -> int:
     return total
 
 
-def _chunks(items: Iterable[Any], label: str, total: int, size: int) -> Iterator[list[Any]]:
-    items, done = iter(items), 0
-    with progress(label, total) as update:
-        while chunk := list(itertools.islice(items, size)):
-            yield chunk
-            done += len(chunk)
-            update(done)
-
-
 def embed(model: Model, source: Source, total: int, prompt_name: str | None, file: BinaryIO) -> int:
     """Write a vector for each of `total` records, as a .npy array. Returns their width."""
-    if model.tokenizer is None:
-        raise UserError(f"This model has no tokenizer to read {source.name} with.")
-    tokenizer = parsing_special(model.tokenizer) if source.reading.parse_special else model.tokenizer
+    tokenizer = reading_tokenizer(model.tokenizer, source.reading.parse_special)
     details = model.details if prompt_name is None else with_prompt(model.details, prompt_name)
     with tally() as note:
-        for chunk in _chunks(read_texts(source.tables()), "Embedding", total, CHUNK):
+        for chunk in in_chunks(read_texts(source.tables()), "Embedding", total, CHUNK):
             records, texts = zip(*chunk, strict=True)
             vectors = embed_texts(texts, tokenizer, model.config, details, model.replicas(), model.mesh)
             for index in vectors.cut:
@@ -92,7 +81,7 @@ def last_word(model: Model, source: Source, total: int) -> dict[str, Any]:
     if model.config.encoder_layers:
         raise UserError("--last-word needs a decoder alone. Without it, an encoder-decoder is scored on pairs.")
     loss, right, count = 0.0, 0, 0
-    for chunk in _chunks(read_texts(source.tables()), "Scoring", total, 256):
+    for chunk in in_chunks(read_texts(source.tables()), "Scoring", total, 256):
         contexts, words = [], []
         for record, text in chunk:
             context, _, word = text.rstrip().rpartition(" ")

@@ -351,3 +351,13 @@ def read_tokenizer(file: Path, settings: Mapping[str, Any] | None = None) -> Tok
     if not file.is_file():
         raise UserError(f"{file} is missing. With transformers, AutoTokenizer's save_pretrained writes one.")
     return Tokenizer(file.read_text(encoding="utf-8-sig", errors="replace"), settings)
+
+
+def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise UserError("This model has no tokenizer (tokenizer.json), so it cannot read text.")
+    return tokenizer
+
+
+def has_template(tokenizer: Tokenizer | None) -> bool:
+    return tokenizer is not None and bool(tokenizer.settings.get("chat_template"))

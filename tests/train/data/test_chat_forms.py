@@ -11,7 +11,7 @@ from helpers import opened
 import transformer as tj
 from train import Recipe
 from train.data.corpus import Corpus
-from train.data.documents import read_prompts
+from train.data.documents import INSTRUCTIONS, read_prompts
 from train.data.read import Reading
 from train.data.vocabulary import byte_tokenizer
 
@@ -122,3 +122,10 @@ def test_generate_keeps_each_records_fields_and_gives_it_its_own_tools(cli, tmp_
             [[ASK]], tools=record["tools"], enable_thinking=False, max_new_tokens=4, temperature=0
         )
         assert line == record | {"text": reply.text, "tokens": reply.tokens, "stop_reason": reply.stop_reason}
+
+
+@pytest.mark.parametrize("fields", INSTRUCTIONS)
+def test_generation_asks_what_training_asks(tmp_path, fields):
+    path = write_records(tmp_path / "a.jsonl", [dict(zip(fields, ("Q", "A longer answer"), strict=True))])
+    ((_, prompt),) = read_prompts(Corpus([str(path)], Reading()).tables(), has_template=True)
+    assert prompt.messages == [ASK] and written(path) == "user:Q<close>assistant:A longer answer<close>"

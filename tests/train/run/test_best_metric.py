@@ -22,9 +22,7 @@ def test_the_highest_metric_wins_and_then_the_lowest_loss():
     for low, lower in enumerate(rising):
         assert [other.beats(lower) for other in rising] == [high > low for high in range(len(rising))]
     assert not ValidationScore(None, "f1", 1).beats(ValidationScore())
-    assert ValidationScore.of({"val_loss": 1}).beats(
-        ValidationScore(2)
-    )
+    assert ValidationScore.of({"val_loss": 1}).beats(ValidationScore(2))
 
 
 @pytest.mark.slow
