@@ -98,10 +98,23 @@ def block(layer, x, c, encoded, is_first):
         if c.norm_position == "post":
             x = norm(layer[f"{name}_norm"], x + parts[name](layer[name], x, c), c)
             continue
+        if c.norm_position == "output":
+            x = x + norm(layer[f"{name}_norm"], parts[name](layer[name], x, c), c)
+            continue
         is_bare = is_first and name == "attn" and not c.first_norm
         update = parts[name](layer[name], x if is_bare else norm(layer[f"{name}_norm"], x, c), c)
         x = x + (norm(layer[f"{name}_out_norm"], update, c) if c.norm_position == "both" else update)
     return x
+
+
+def layer_weights(blocks, index):
+    for name, stack in blocks.items():
+        if name.startswith("layers_"):
+            spans = [[int(end) for end in span.split("-")] for span in name.split("_")[1:]]
+            held = [layer for span in spans for layer in range(span[0], span[-1] + 1)]
+            if index in held:
+                return layer_weights(stack, held.index(index))
+    return jax.tree.map(lambda w: w[index], blocks)
 
 
 def hidden(p, rows, c, encoded=None):
@@ -116,7 +129,7 @@ def hidden(p, rows, c, encoded=None):
     if c.embed_norm:
         x = norm(p["embed"]["norm"], x, c)
     for index in range(c.num_layers):
-        layer = jax.tree.map(lambda w, i=index: w[i], p["blocks"])
+        layer = layer_weights(p["blocks"], index)
         if c.relative_buckets:
             layer["attn"]["relative"] = p["relative"]
         patterns = {name: value for name, value in vars(c).items() if isinstance(value, tuple) and name != "labels"}

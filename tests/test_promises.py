@@ -46,10 +46,12 @@ def _flags(prefix, parser):
 def surface():
     built_by_users = (tj.Config, tj.Model, tj.Part, tj.Weight, train.Recipe)
     internal = {
-        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend", "add_loss"},
+        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend", "add_loss"}
+        | {"state", "keep", "starts", "is_packed", "has_cache", "tokens", "embeddings", "rotate"}
+        | {"publish", "read", "attend_to"},
         "Tokenizer": {"encode", "batch", "decode", "vocab_size", "end_ids"},
     }
-    for module in (tj, tj.linen, train):
+    for module in (tj, tj.linen, tj.ops, train):
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             yield full

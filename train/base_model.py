@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from train.recipe.schema import Recipe
 from train.recipe.sections import SHAPE
 from train.stored_run import StoredRun
-from transformer.config import ROTARY, code_of, from_record
+from transformer.config import ROTARY, all_code, from_record, has_rope
 from transformer.convert.new_head import put_head
 from transformer.convert.sources import open_model
 from transformer.errors import UserError
@@ -105,7 +105,7 @@ def base_of(checkpoint_path: Path) -> str | None:
 def open_init(recipe: Recipe, stored: StoredRun) -> Opened:
     """The model of `recipe.init`, as the `stored` run knows it if that has a checkpoint."""
     init = str(recipe.init)
-    parts = list(code_of(recipe.model).values())
+    parts = all_code(recipe.model)
     found = None
     if stored.folder is not None and is_same(stored.record, init):
         found = _last_description(stored.folder)
@@ -124,7 +124,7 @@ def open_init(recipe: Recipe, stored: StoredRun) -> Opened:
             opened = put_head(opened, config.head, config.labels, jax.random.key(recipe.seed))
         current, _, _, read_current = opened
         fixed = {*SHAPE, "max_len"}
-        if config.positions == "rotary":  # the run may have stretched them
+        if has_rope(config):  # the run may have stretched them
             fixed -= {*ROTARY, "max_len"}
         if any(getattr(current, name) != getattr(config, name) for name in fixed):
             raise UserError(f"{init} is no longer the model that this run began with. Choose another --out.")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from train.recipe.sections import is_chosen
-from transformer.config import ROTARY, Config
+from transformer.config import ROTARY, Config, has_rope
 from transformer.errors import UserError
 
 
@@ -11,7 +11,7 @@ def with_longer_context(config: Config, asked: Config, name: str) -> Config:
     """`config`, which is that of the model `name`, with `asked`'s context if that also says how to reach it."""
     if asked.max_len <= config.max_len:
         return config
-    if config.positions != "rotary":
+    if not has_rope(config):
         if asked.rope_scaling != config.rope_scaling:
             raise UserError(f"Only rotary positions can be stretched, and {name}'s positions are {config.positions}.")
         return config

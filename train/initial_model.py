@@ -127,8 +127,8 @@ def _require_shape(recipe: Recipe, config: Config) -> None:
     # What a field of None stands for in this model, so that both ways to write one shape agree.
     implied = {
         "vocab_size": config.vocab_size,
-        "num_kv_heads": config.num_heads,
-        "head_dim": config.d_model / config.num_heads,
+        "num_kv_heads": found["num_heads"],
+        "head_dim": None if isinstance(config.num_heads, tuple) else config.d_model / config.num_heads,
         "d_ff": 4 * config.d_model,
         "qkv_bias": config.bias,
         "mlp_bias": config.bias,

@@ -13,6 +13,7 @@ from train.recipe.schema import FIELDS, Recipe
 from train.stored_run import NEW_RUN, StoredRun
 from transformer.config import CODE_SETTINGS
 from transformer.errors import UserError
+from transformer.part_records import OURS
 from transformer.storage.files import absolute, any_path
 from transformer.storage.run_folder import RunFolder
 
@@ -59,6 +60,9 @@ def stored_identity(stored: StoredRun, recipe: Recipe, new: Mapping[str, Any]) -
     old = with_defaults(stored.identity, new)
     for key in {f"model.{name}" for name in CODE_SETTINGS.values()} & new.keys():
         old.setdefault(key, new[key])  # the first release recorded a part's name alone
+    for key in {f"model.{name}" for name in CODE_SETTINGS} & new.keys() & old.keys():
+        if new[key] == f"{OURS}{old[key]}":  # earlier releases recorded a built-in part as they did a user's
+            old[key] = new[key]
     reads_otherwise = any(old.get(key) != new.get(key) for key in ("data", "val_data"))
     if reads_otherwise and stored.record["data_rules"] < DATA_RULES and _has_its_files(stored, recipe):
         warnings.warn(

@@ -1,6 +1,7 @@
 """The public names. Python reads this list too, in __init__.py, to import each on first use."""
 
 from . import linen as linen
+from . import ops as ops
 from .config import Config as Config
 from .convert.pytorch import from_torch as from_torch
 from .errors import UserError as UserError
@@ -24,6 +25,7 @@ from .functional.new_cache import init_cache as init_cache
 from .functional.one_layer import block as block
 from .functional.one_layer import feed_forward as feed_forward
 from .functional.one_layer import multi_head_attention as multi_head_attention
+from .functional.part_checks import check_part as check_part
 from .inference.completions import Completion as Completion
 from .inference.entities import Entity as Entity
 from .inference.generation import Generation as Generation
@@ -38,6 +40,7 @@ from .inspecting.trace import Trace as Trace
 from .model import Model as Model
 from .model import load as load
 from .parts import Part as Part
+from .parts import PartWithSettings as PartWithSettings
 from .parts import Weight as Weight
 from .profiling import RecompileError as RecompileError
 from .profiling import Timings as Timings

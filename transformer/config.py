@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from transformer.errors import UserError, suggest
-from transformer.part_records import Code, Parts, find_part, name_of, own_settings
+from transformer.part_records import Code, Parts, find_part, own_settings, recorded_name
 from transformer.parts import Part
-from transformer.settings import Settings, check_settings, replaced, setting, settings_of
+from transformer.settings import ByLayer, Settings, check_settings, replaced, setting, settings_of
 
 # How a model is computed, as opposed to what it computes. No part of a checkpoint's identity.
 EXECUTION = ("dtype", "scan", "remat", "attention")
-CODE = ("attention_part", "feed_forward_part", "score_mod")
+PARTS = {"attn": "attention_part", "mlp": "feed_forward_part"}  # for each sublayer, the field that replaces it
+CODE = (*PARTS.values(), "score_mod")
 CODE_SETTINGS = {name: f"{name}_settings" for name in CODE}  # where a record holds their own settings
 LLAMA3 = ("rope_low_freq_factor", "rope_high_freq_factor")
 ROTARY = ("rope_theta", "rope_scaling", "rope_factor", *LLAMA3, "rope_original_len")
@@ -26,7 +27,10 @@ SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with d
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(Settings):
-    """A causal decoder, a bidirectional encoder, or the two together. docs/library.md lists the fields."""
+    """A causal decoder, a bidirectional encoder, or the two together. docs/library.md lists the fields.
+
+    A field that describes a layer also takes a tuple, which repeats over the layers.
+    """
 
     vocab_size: int | None = setting(None, "rows of the token table; none: no table or head", 1, 2**26)
     max_len: int = setting(128, "context length", 1, 2**24)
@@ -35,48 +39,52 @@ class Config(Settings):
     encoder_layers: int = setting(0, "blocks of an encoder, which reads a source for the decoder", 0, 4096)
     cross_attention: bool = setting(False, "attend to a source that you encode yourself")
     start_token: int | None = setting(None, "with an encoder, the id that the decoder begins with", 0, 2**26)
-    num_heads: int = setting(4, "query heads", 1, 4096)
-    num_kv_heads: int | None = setting(None, "key/value heads; none: num_heads", 1, 4096)
-    head_dim: int | None = setting(None, "size of a head; none: d_model / num_heads", 1, 2**18)
-    d_ff: int | None = setting(None, "feed-forward width; none: 4 * d_model", 1, 2**20)
+    num_heads: int | ByLayer = setting(4, "query heads", 1, 4096)
+    num_kv_heads: int | ByLayer | None = setting(None, "key/value heads; none: num_heads", 1, 4096)
+    head_dim: int | ByLayer | None = setting(None, "size of a head; none: d_model / num_heads", 1, 2**18)
+    d_ff: int | ByLayer | None = setting(None, "feed-forward width; none: 4 * d_model", 1, 2**20)
     causal: bool = setting(True, "true: a decoder; false: a bidirectional encoder")
     window: int | tuple[int | None, ...] | None = setting(
         None, "attend only to tokens fewer than this many places away; a list repeats over the layers", 1, 2**24
     )
 
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm")
-    norm_position: Literal["pre", "post", "both"] = setting(
-        "pre", "before each sublayer, after its residual sum, or on both its input and its output"
+    norm_position: Literal["pre", "post", "both", "output"] = setting(
+        "pre", "before each sublayer, after its residual sum, on both its input and its output, or on its output"
     )
     first_norm: bool = setting(True, "false: the first block's attention has no norm before it")
     norm_eps: float = setting(1e-5, "added to the variance", 1e-30, 1)
     final_norm: bool = setting(True, "a norm after the last block")
     embed_norm: bool = setting(False, "a norm after the embeddings")
-    qk_norm: bool = setting(False, "RMSNorm on each head's queries and keys")
-    attention_scale: float | None = setting(None, "factor on q.k; none: 1 / sqrt(head_dim)", 1e-9, 1e3)
-    attention_cap: float | None = setting(None, "scores become cap * tanh(scores / cap)", 1e-3, 1e6)
-    activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] = setting("gelu", "gelu is exact")
-    gated: bool = setting(False, "a gated feed-forward network, such as SwiGLU")
+    qk_norm: bool | ByLayer = setting(False, "RMSNorm on each head's queries and keys")
+    attention_scale: float | ByLayer | None = setting(None, "factor on q.k; none: 1 / sqrt(head_dim)", 1e-9, 1e3)
+    attention_cap: float | ByLayer | None = setting(None, "scores become cap * tanh(scores / cap)", 1e-3, 1e6)
+    activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] | ByLayer = setting("gelu", "gelu is exact")
+    gated: bool | ByLayer = setting(False, "a gated feed-forward network, such as SwiGLU")
     bias: bool = setting(True, "biases in linear layers and LayerNorm")
     qkv_bias: bool | None = setting(None, "biases on queries, keys and values; none: as bias")
     mlp_bias: bool | None = setting(None, "biases in the feed-forward network; none: as bias")
 
-    num_experts: int = setting(0, "feed-forward networks in each block, each d_ff wide; 0: one, and no router", 0, 4096)
-    experts_per_token: int = setting(2, "how many of them each token goes through", 1, 4096)
+    num_experts: int | ByLayer = setting(
+        0, "feed-forward networks in each block, each d_ff wide; 0: one, and no router", 0, 4096
+    )
+    experts_per_token: int | ByLayer = setting(2, "how many of them each token goes through", 1, 4096)
     normalize_gates: bool = setting(True, "the chosen experts' weights are scaled to sum to 1")
     balance_weight: float = setting(0.01, "factor on the loss that evens out the experts' load", 0, 1e3)
 
-    positions: Literal["learned", "sinusoidal", "rotary", "none"] = setting("learned", "position encoding")
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] | ByLayer = setting("learned", "position encoding")
     relative_buckets: int = setting(0, "learned biases on the scores, by distance, as in T5", 0, 2**12)
     relative_distance: int = setting(128, "the distance from which all share the last bucket", 2, 2**16)
     rope_theta: float | tuple[float, ...] = setting(
         10_000.0, "base of the rotary wavelengths; a list repeats over the layers", 1, 1e12
     )
-    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = setting("none", "how rotary wavelengths stretch")
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] | ByLayer = setting(
+        "none", "how rotary wavelengths stretch"
+    )
     rope_factor: float | tuple[float, ...] = setting(1.0, "by how much they stretch; or a list", 1e-3, 1e6)
-    rope_low_freq_factor: float = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
-    rope_high_freq_factor: float = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
-    rope_original_len: int = setting(8192, "llama3 and yarn: the context before it was stretched", 1, 2**24)
+    rope_low_freq_factor: float | ByLayer = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
+    rope_high_freq_factor: float | ByLayer = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
+    rope_original_len: int | ByLayer = setting(8192, "llama3 and yarn: the context before it was stretched", 1, 2**24)
     num_token_types: int = setting(0, "rows of BERT's sentence-pair table", 0, 2**16)
     head: Literal["linear", "biased", "mlm", "none", "classifier", "multilabel", "regression", "tagger", "span"] = (
         setting("linear", "mlm is BERT's masked-token head; the last five are task heads")
@@ -107,8 +115,8 @@ class Config(Settings):
     remat: Literal["none", "dots", "attention", "full"] = setting("none", "rematerialisation policy")
     attention: Literal["auto", "plain", "blockwise", "cudnn", "splash"] = setting("auto", "back end")
 
-    attention_part: Part | None = None
-    feed_forward_part: Part | None = None
+    attention_part: Part | ByLayer | None = None
+    feed_forward_part: Part | ByLayer | None = None
     score_mod: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
@@ -120,46 +128,48 @@ class Config(Settings):
         object.__setattr__(self, "labels", _label_names(self.labels))
         if self.has_task_head:
             _check_task_head(self)
-        if self.num_experts:
-            _check_experts(self)
-        if self.head_dim is None and self.d_model % self.num_heads:
-            raise UserError(
-                f"d_model={self.d_model} is not divisible by num_heads={self.num_heads}. "
-                "Change one of them, or set head_dim."
-            )
-        if self.num_heads % self.kv_heads:
-            raise UserError(f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.kv_heads}.")
-        if self.positions == "rotary" and self.head_size % 2:
-            raise UserError(f"Rotary positions need an even head size, got {self.head_size}. Set head_dim.")
-        if self.rope_scaling == "none" and self.rope_factor != 1:
-            raise UserError("rope_factor has no effect unless rope_scaling is linear, llama3 or yarn.")
-        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
-            raise UserError("rope_low_freq_factor must be less than rope_high_freq_factor.")
+        for name in PARTS.values():
+            object.__setattr__(self, name, _checked_parts(name, getattr(self, name)))
+        if by_layer(self):
+            _check_layers(self)
+        else:
+            _check_layer(self)
         if self.relative_buckets and not 4 <= self.relative_buckets < 2 * self.relative_distance:
             raise UserError("relative_buckets must be 0, or from 4 to less than twice relative_distance.")
-        if not self.first_norm and self.norm_position == "post":
-            raise UserError("first_norm=False leaves out a norm before attention, and norm_position=post has none.")
+        if not self.first_norm and self.norm_position in ("post", "output"):
+            raise UserError(
+                f"first_norm=False leaves out a norm before attention, and norm_position={self.norm_position} has none."
+            )
         if self.encoder_layers and self.num_token_types:
             raise UserError("An encoder-decoder model takes no token types. Set num_token_types to 0.")
         if self.start_token is not None and self.vocab_size is not None and self.start_token >= self.vocab_size:
             raise UserError(f"start_token={self.start_token} is not below vocab_size={self.vocab_size}.")
-        for name in ("attention_part", "feed_forward_part"):
-            if not isinstance(getattr(self, name), Part | None):
-                raise UserError(f"{name} must be a Part(name, weights, apply), got {getattr(self, name)!r}.")
         if self.score_mod is not None and not callable(self.score_mod):
             raise UserError("score_mod must be a function of (scores, head, query_position, key_position).")
 
     @property
     def kv_heads(self) -> int:
-        return self.num_kv_heads or self.num_heads
+        return self._single("num_kv_heads") or self._single("num_heads")
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.d_model // self.num_heads
+        return self._single("head_dim") or self.d_model // self._single("num_heads")
 
     @property
     def ff_size(self) -> int:
-        return self.d_ff or 4 * self.d_model
+        return self._single("d_ff") or 4 * self.d_model
+
+    def _single(self, name: str) -> Any:
+        value = getattr(self, name)
+        if isinstance(value, tuple):
+            raise UserError(f"The layers of this Config differ ({name}={value}). Ask one of them: config.layer(index).")
+        return value
+
+    def layer(self, index: int) -> "Config":
+        """The Config of one layer, in which each tuple has become that layer's value."""
+        if not -self.num_layers <= index < self.num_layers:
+            raise UserError(f"There is no layer {index}: the model has {self.num_layers} layers, counted from 0.")
+        return self.replace(**layer_settings(self)[index])
 
     @property
     def has_head(self) -> bool:
@@ -183,6 +193,88 @@ class Config(Settings):
     def __repr__(self) -> str:
         changed = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+def by_layer(config: Config) -> dict[str, tuple[Any, ...]]:
+    """The settings that differ by layer."""
+    return {name: value for name, value in vars(config).items() if isinstance(value, tuple) and name != "labels"}
+
+
+def layer_settings(config: Config) -> list[dict[str, Any]]:
+    """For each layer, its value of each of those."""
+    patterns = by_layer(config).items()
+    return [{name: values[index % len(values)] for name, values in patterns} for index in range(config.num_layers)]
+
+
+def distinct_layers(config: Config) -> list[Config]:
+    """The Configs of the layers that differ from each other, an encoder's included."""
+    patterns = by_layer(config)
+    if not patterns:
+        return [config]
+    depth = max(config.num_layers, config.encoder_layers)
+    kinds = dict.fromkeys(tuple(values[index % len(values)] for values in patterns.values()) for index in range(depth))
+    return [config.replace(**dict(zip(patterns, kind, strict=True))) for kind in kinds]
+
+
+def own_part(layer: Config, sublayer: str) -> Part | None:
+    """The part that one layer's Config names for "attn", "cross" or "mlp"."""
+    return getattr(layer, PARTS[sublayer]) if sublayer in PARTS else None
+
+
+def parts_of(config: Config) -> list[Part]:
+    """The parts that any of the layers names."""
+    parts = (own_part(layer, sublayer) for layer in distinct_layers(config) for sublayer in PARTS)
+    return list(dict.fromkeys(part for part in parts if part is not None))
+
+
+def has_rope(config: Config) -> bool:
+    return any(layer.positions == "rotary" for layer in distinct_layers(config))
+
+
+def has_state(config: Config) -> bool:
+    """Whether any layer is recurrent."""
+    return any(part.state is not None for part in parts_of(config))
+
+
+def _checked_parts(name: str, given: Any) -> Any:
+    parts = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not parts or not all(isinstance(part, Part | None) for part in parts):
+        raise UserError(f"{name} must be a Part(name, weights, apply), or a tuple of them, got {given!r}.")
+    return parts if any(part != parts[0] for part in parts) else parts[0]
+
+
+def _check_layers(config: Config) -> None:
+    """What the model has only once cannot follow a setting that differs by layer."""
+    differing = by_layer(config)
+    if not set(differing.get("positions", ())) <= {"rotary", "none"}:
+        raise UserError(f"Layers can differ only between rotary and none, got positions={config.positions}.")
+    shared = {
+        "relative_buckets": ["num_heads"] if config.relative_buckets else [],
+        "cross-attention": ["num_heads", "num_kv_heads", "head_dim", "qk_norm"] if config.has_source else [],
+        "a head that uses it": ["activation"] if config.head == "mlm" or config.head_layer == "norm" else [],
+    }
+    for reason, names in shared.items():
+        for name in differing.keys() & names:
+            raise UserError(f"{name} cannot differ by layer in a model with {reason}.")
+    distinct_layers(config)  # each checks itself
+
+
+def _check_layer(config: Config) -> None:
+    if config.num_experts:
+        _check_experts(config)
+    if config.head_dim is None and config.d_model % config.num_heads:
+        raise UserError(
+            f"d_model={config.d_model} is not divisible by num_heads={config.num_heads}. "
+            "Change one of them, or set head_dim."
+        )
+    if config.num_heads % config.kv_heads:
+        raise UserError(f"num_heads={config.num_heads} must be a multiple of num_kv_heads={config.kv_heads}.")
+    if config.positions == "rotary" and config.head_size % 2:
+        raise UserError(f"Rotary positions need an even head size, got {config.head_size}. Set head_dim.")
+    if config.rope_scaling == "none" and config.rope_factor != 1:
+        raise UserError("rope_factor has no effect unless rope_scaling is linear, llama3 or yarn.")
+    if config.rope_low_freq_factor >= config.rope_high_freq_factor:
+        raise UserError("rope_low_freq_factor must be less than rope_high_freq_factor.")
 
 
 def _label_names(labels: Any) -> tuple[str, ...]:
@@ -210,9 +302,7 @@ def _check_task_head(config: Config) -> None:
 def _check_experts(config: Config) -> None:
     if config.experts_per_token > config.num_experts:
         raise UserError(f"experts_per_token={config.experts_per_token} is more than num_experts={config.num_experts}.")
-    if config.feed_forward_part is not None:
-        raise UserError("num_experts and feed_forward_part both replace the feed-forward network. Choose one.")
-    if config.mlp_bias:
+    if config.mlp_bias and config.feed_forward_part is None:
         raise UserError("Experts have no biases. Leave out mlp_bias.")
 
 
@@ -237,6 +327,11 @@ def uses_scan(config: Config) -> bool:
 
 def idle_fields(config: Config) -> dict[str, str]:
     """The fields that cannot change this model, each with the reason."""
+    first, *others = map(_idle_in_layer, distinct_layers(config))
+    return {name: reason for name, reason in first.items() if all(name in other for other in others)}
+
+
+def _idle_in_layer(config: Config) -> dict[str, str]:
     idle: dict[str, str] = {}
     if config.positions != "rotary":
         idle |= dict.fromkeys(ROTARY, f"positions is {config.positions}, not rotary")
@@ -256,10 +351,10 @@ def idle_fields(config: Config) -> dict[str, str]:
             idle["head_pooling"] = f"a {config.head} head reads each token"
     else:
         idle |= dict.fromkeys(TASK_FIELDS, "the model has no task head")
-    if config.num_experts:
-        idle |= {"mlp_bias": "experts have no biases", "mlp_dropout": "experts drop none of their units"}
-    else:
+    if not config.num_experts:
         idle |= dict.fromkeys(ROUTING, "num_experts is 0")
+    elif config.feed_forward_part is None:
+        idle |= {"mlp_bias": "experts have no biases", "mlp_dropout": "experts drop none of their units"}
     if not config.relative_buckets:
         idle["relative_distance"] = "relative_buckets is 0"
     if config.encoder_layers:
@@ -270,11 +365,15 @@ def idle_fields(config: Config) -> dict[str, str]:
 
 
 def to_record(config: Config) -> dict[str, Any]:
-    """A model's identity as JSON values: no execution settings, and users' code by its name and settings."""
+    """A model's identity as JSON values: no execution settings, and code by its name and settings."""
     record = {name: getattr(config, name) for name in settings_of(Config) if name not in EXECUTION}
     record |= {name: list(value) for name, value in record.items() if isinstance(value, tuple)}
     for name, code in code_of(config).items():
-        record[name], record[CODE_SETTINGS[name]] = name_of(code), own_settings(code)
+        if isinstance(code, tuple):
+            record[name] = [part and recorded_name(part) for part in code]
+            record[CODE_SETTINGS[name]] = [own_settings(part) for part in code]
+        else:
+            record[name], record[CODE_SETTINGS[name]] = recorded_name(code), own_settings(code)
     return record
 
 
@@ -288,12 +387,24 @@ def from_record(record: Mapping[str, Any], parts: Parts = ()) -> Config:
     return Config(**values)
 
 
-def code_of(config: Config) -> dict[str, Code]:
-    """The fields that hold a user's code."""
+def code_of(config: Config) -> dict[str, Any]:
+    """The fields that hold code: a part or a function, or a tuple with a part or None for each layer."""
     return {name: getattr(config, name) for name in CODE if getattr(config, name) is not None}
 
 
-def recorded_code(record: Mapping[str, Any], parts: Parts) -> dict[str, Code]:
-    """The same for a record, found among `parts`."""
+def all_code(config: Config) -> list[Code]:
+    """Each part and function in those fields."""
+    fields = [code if isinstance(code, tuple) else (code,) for code in code_of(config).values()]
+    return list(dict.fromkeys(code for field in fields for code in field if code is not None))
+
+
+def recorded_code(record: Mapping[str, Any], parts: Parts) -> dict[str, Any]:
+    """`code_of` for a record. What is not built in is found among `parts`."""
     parts = parts if isinstance(parts, Mapping) else list(parts)
-    return {key: find_part(key, record[key], record.get(CODE_SETTINGS[key]), parts) for key in CODE if key in record}
+
+    def find(key: str, name: Any, settings: Any) -> Any:
+        if isinstance(name, list):
+            return tuple(find(key, *layer) for layer in zip(name, settings, strict=True))
+        return None if name is None else find_part(key, name, settings, parts)
+
+    return {key: find(key, record[key], record.get(CODE_SETTINGS[key])) for key in CODE if key in record}

@@ -2,6 +2,7 @@
 
 Keyword arguments go to the function that a module wraps. With `deterministic=False`, dropout draws from
 the "dropout" RNG. Auxiliary losses, such as the one that balances experts, are sown in the "losses" collection.
+With `cache=`, a module returns its vectors and the longer cache.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from transformer.config import Config
 from transformer.functional.forward import Output, apply_blocks, encode, forward
-from transformer.functional.one_layer import block, feed_forward, multi_head_attention
+from transformer.functional.one_layer import Result, block, feed_forward, multi_head_attention, sublayer_config
 from transformer.parts import Params, Spec, Weight
 from transformer.weights.init import init_from_spec
 from transformer.weights.spec import block_spec, model_spec, stack_spec
@@ -42,11 +43,11 @@ class _Module(nn.Module):
             for name, value in losses.items():
                 self.sow("losses", name, value)
 
-    def _apply(self, function: Callable[..., Any], spec: Spec, x: Array, deterministic: bool, **inputs: Any) -> Array:
+    def _apply(self, function: Callable[..., Any], spec: Spec, x: Array, deterministic: bool, **inputs: Any) -> Result:
         params, key = self._params(spec), self._key(deterministic)
-        x, losses = function(params, x, self.config, dropout_key=key, return_losses=True, **inputs)
+        *results, losses = function(params, x, self.config, dropout_key=key, return_losses=True, **inputs)
         self._sow(losses)
-        return x
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _key(self, deterministic: bool) -> PRNGKeyArray | None:
         config = self.config
@@ -58,23 +59,25 @@ class MultiHeadAttention(_Module):
     """`multi_head_attention`."""
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
-        return self._apply(multi_head_attention, block_spec(self.config).get("attn", {}), x, deterministic, **inputs)
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
+        layer = sublayer_config(self.config, "attn", inputs.get("context") is not None)
+        return self._apply(multi_head_attention, block_spec(layer).get("attn", {}), x, deterministic, **inputs)
 
 
 class FeedForward(_Module):
     """`feed_forward`."""
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True) -> Array:
-        return self._apply(feed_forward, block_spec(self.config).get("mlp", {}), x, deterministic)
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
+        spec = block_spec(sublayer_config(self.config, "mlp")).get("mlp", {})
+        return self._apply(feed_forward, spec, x, deterministic, **inputs)
 
 
 class Block(_Module):
     """`block`."""
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
         return self._apply(block, block_spec(self.config), x, deterministic, **inputs)
 
 
@@ -82,7 +85,7 @@ class Stack(_Module):
     """`apply_blocks`."""
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Array:
+    def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
         return self._apply(apply_blocks, stack_spec(self.config), x, deterministic, **inputs)
 
 

@@ -1,22 +1,68 @@
-"""What is stored of a user's part or score_mod: its name and its settings, and never its code."""
+"""What is stored of a part or a score_mod: its name and its settings, and never its code."""
 
 import dataclasses
 import enum
 import functools
 import hashlib
+import importlib
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
-from transformer.errors import UserError
+from transformer.errors import UserError, suggest
 from transformer.parts import Part, own_function
 
 Code = Part | Callable[..., Any]
 # What a caller supplies. A file of parts gives each under the name of its variable.
 Parts = Iterable[Code] | Mapping[str, Code]
 LISTED_NUMBERS = 16  # a larger array is recorded by its hash
+# The library's own parts by name, each a Part or a PartWithSettings class. They load on first use.
+BUILT_IN = {
+    "multi_head_attention": "transformer.functional.block:ATTENTION",
+    "feed_forward": "transformer.functional.block:FEED_FORWARD",
+    "experts": "transformer.functional.experts:EXPERTS",
+}
+OURS = "tj."  # before a built-in part's name in a record, so that it never stands in for a user's of that name
+
+
+def built_in_part(name: str, settings: Mapping[str, Any]) -> Part:
+    """A record chooses from BUILT_IN, and gives plain values. Nothing that it says is imported or run."""
+    if name not in BUILT_IN:
+        raise UserError(f"This release has no built-in part {name!r}. {suggest(name, BUILT_IN)}")
+    module, _, variable = BUILT_IN[name].partition(":")
+    found = getattr(importlib.import_module(module), variable)
+    known = [] if isinstance(found, Part) else [field.name for field in dataclasses.fields(found) if field.init]
+    for key in settings:
+        if key not in known:
+            advice = suggest(key, known) if known else "It has none."
+            raise UserError(f"The part {name!r} has no setting {key!r}. {advice}")
+    return found if isinstance(found, Part) else found(**{key: _hashable(x) for key, x in settings.items()})
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+def is_built_in(code: Code | tuple[Part | None, ...]) -> bool:
+    """Whether its name and its settings are enough to make it again, or those of each layer's part."""
+    if isinstance(code, tuple):
+        return all(part is None or is_built_in(part) for part in code)
+    if not isinstance(code, Part) or code.name not in BUILT_IN:
+        return False
+    try:
+        return built_in_part(code.name, own_settings(code)) == code
+    except UserError:
+        return False
+
+
+def recorded_name(code: Code) -> str:
+    if is_built_in(code):
+        return OURS + name_of(code)
+    if name_of(code).startswith(OURS):
+        raise UserError(f"Names that begin with {OURS!r} are for built-in parts. Rename {name_of(code)!r}.")
+    return name_of(code)
 
 
 def name_of(code: Code) -> str:
@@ -46,7 +92,7 @@ def own_settings(code: Any) -> dict[str, Any]:
 def _part_settings(part: Part) -> dict[str, Any]:
     of_subclass = {name: x for name, x in _fields(part).items() if name not in Part.__dataclass_fields__}
     settings = _plain({**part.settings, **of_subclass})
-    for role, function in (("apply", own_function(part.apply)), ("weights", part.weights)):
+    for role, function in (("apply", own_function(part.apply)), ("weights", part.weights), ("state", part.state)):
         if getattr(function, "__self__", None) is part:
             continue
         for name, value in own_settings(function).items():
@@ -116,6 +162,8 @@ def suits(field: str, code: Any) -> bool:
 
 def find_part(field: str, name: str, settings: Mapping[str, Any] | None, parts: Parts) -> Code:
     """The one of `parts` that a record describes. The first release recorded no settings, so any will do for it."""
+    if name.startswith(OURS) and field != "score_mod":
+        return built_in_part(name.removeprefix(OURS), settings or {})
     supplied = parts.values() if isinstance(parts, Mapping) else parts
     named = [code for code in supplied if suits(field, code) and name_of(code) == name]
     built_with = f"This model was built with the {field} {name!r}"

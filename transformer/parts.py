@@ -1,10 +1,11 @@
-"""The protocol for a block's two sublayers: a description of weights, and a pure function."""
+"""The protocol for a block's two sublayers: a description of weights, a pure function, and any state that it keeps."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from transformer.errors import UserError
+from transformer.settings import check_settings
 
 Params = dict[str, Any]
 Spec = dict[str, Any]  # nested dicts with a Weight at each leaf
@@ -54,12 +55,20 @@ class Part:
 
     A checkpoint records its name and its settings, and never its code. Those of a `functools.partial` or a
     dataclass are found. State in `settings` what a closure hides.
+
+    `state(config, batch)` gives the first value of what the part remembers between tokens: arrays with a leading
+    batch axis. With `typed_weights`, each "kernel" and each expert's matrix may arrive as int8 or with LoRA's factors,
+    for `tj.ops` to multiply by. With `owns_residual`, the block adds no norm and no sum: `apply` takes the residual
+    stream and returns it.
     """
 
     name: str
     weights: Callable[..., Spec]
     apply: Callable[..., Any]
+    state: Callable[..., Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False, kw_only=True)
+    typed_weights: bool = field(default=False, kw_only=True)
+    owns_residual: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         try:
@@ -69,8 +78,31 @@ class Part:
             raise UserError(
                 f"A Part's settings must be a dict of hashable values, such as tuples, got {self.settings!r}."
             ) from None
+        if self.state is not None and not callable(self.state):
+            raise UserError(f"A Part's state must be a function of (config, batch), got {self.state!r:.60}.")
         object.__setattr__(self, "settings", settings)
         object.__setattr__(self, "apply", UnderItsConfig(own_function(self.apply)))
 
     def __repr__(self) -> str:
         return f"Part({self.name!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class PartWithSettings(Part):
+    """A Part as a class. A subclass is a frozen dataclass whose fields are its settings.
+
+    `weights`, `apply` and any `state` are its methods. `name`, `typed_weights` and `owns_residual` are class
+    attributes without annotations. Two with equal settings are equal, so they share compiled programs.
+    """
+
+    name: str = field(init=False, compare=False, repr=False)
+    weights: Callable[..., Spec] = field(init=False, compare=False, repr=False)
+    apply: Callable[..., Any] = field(init=False, compare=False, repr=False)
+    state: Callable[..., Any] | None = field(init=False, compare=False, repr=False)
+    settings: Mapping[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    typed_weights: bool = field(init=False, compare=False, repr=False)
+    owns_residual: bool = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_settings(self, f"{self.name}'s ")
+        super().__post_init__()

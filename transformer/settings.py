@@ -9,13 +9,18 @@ import typing
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from transformer.errors import UserError, suggest
 
 S = TypeVar("S", bound="Settings")
 # Whatever names this share of all settings is a copy, such as `dataclasses.replace` makes or a run folder holds.
 LISTING_SHARE = 0.75
+# In a field's type: a tuple that repeats over the layers. The maths sees one layer's Config, which has single values.
+if TYPE_CHECKING:
+    ByLayer = Any
+else:
+    ByLayer = tuple[Any, ...]
 
 
 class Settings:

@@ -33,7 +33,7 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, 
         if kind is bool:
             style = {"nargs": "?", "const": "true", "metavar": "BOOL"}
         elif is_per_layer(field):
-            style = {"metavar": "N[,N...]"}
+            style = {"metavar": f"{style['metavar']}[,...]" if choices(field) else "N[,N...]"}
         elif key in ("out", "init"):
             style = {"metavar": "DIR" if key == "out" else "MODEL"}
         elif key in ("data", "val_data"):
@@ -77,7 +77,9 @@ def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) ->
     add_parts(group)
     for key in CODE_KEYS:
         flag = "--" + key.replace("_", "-")
-        group.add_argument(flag, dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help="from that file")
+        group.add_argument(
+            flag, dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help="built in, or from that file"
+        )
 
 
 def add_parts(parser: argparse._ActionsContainer) -> None:

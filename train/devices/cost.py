@@ -17,6 +17,7 @@ from transformer.functional.head_loss import chunk_tokens
 from transformer.kernels.choice import Needs, choose_backend
 from transformer.plan import encoder_of, plan_of
 from transformer.trees import flatten
+from transformer.weights.layers import without_group
 from transformer.weights.spec import active_size, is_stacked, model_spec
 
 # Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
@@ -43,22 +44,27 @@ def flops_per_token(config: Config, length: int, source_length: int | None = Non
         is_matrix = len(weight.shape) - is_stacked(weight) >= 2
         if not is_matrix or path.startswith(("embed/", "relative/", "encoder/")):
             continue
-        if path.startswith(("blocks/cross/k/", "blocks/cross/v/")):
+        if without_group(path).startswith(("blocks/cross/k/", "blocks/cross/v/")):
             on_source += math.prod(weight.shape)
         else:
-            in_products += active_size(weight, config)
+            in_products += active_size(path, weight, config)
     if config.has_head and config.tie_embeddings:
         in_products += (config.vocab_size or 0) * config.d_model
-    windows = [layer.window for layer in plan_of(config).layers]
-    spans = sum(min(length, window) if isinstance(window, int) else length for window in windows)
     source_length = source_length or length
-    if config.has_source:
-        spans += config.num_layers * source_length
+    in_attention = sum(_attention_products(layer, length, source_length) for layer in plan_of(config).layers)
     per_source_token = 6 * on_source
     if config.encoder_layers:
         per_source_token += flops_per_token(encoder_of(config), source_length)
-    own = 6 * in_products + 12 * config.num_heads * config.head_size * spans
+    own = 6 * in_products + 12 * in_attention
     return own + per_source_token * source_length // length
+
+
+def _attention_products(layer: Config, length: int, source_length: int) -> int:
+    """H K T for one layer. A recurrent one's cost does not grow with the length, and counts by its weights alone."""
+    span = min(length, layer.window) if isinstance(layer.window, int) else length
+    if layer.attention_part is not None and layer.attention_part.state is not None:
+        span = 0
+    return layer.num_heads * layer.head_size * (span + source_length * layer.has_source)
 
 
 def peak_flops(device_kind: str) -> float | None:
@@ -91,7 +97,13 @@ def activation_bytes(
 
 
 def _row_bytes(config: Config, length: int, source_length: int, layout: Layout, backend: str) -> float:
-    """What one stack of layers keeps of one row."""
+    """What one stack of layers keeps of one row, and the most that one layer needs while it is computed again."""
+    sizes = [_token_bytes(layer, length, source_length, layout, backend) for layer in plan_of(config).layers]
+    return length * (sum(kept for kept, _ in sizes) + max(whole for _, whole in sizes))
+
+
+def _token_bytes(config: Config, length: int, source_length: int, layout: Layout, backend: str) -> tuple[float, float]:
+    """What one layer keeps of one token, and what it would keep with no remat."""
     mesh, item = layout.mesh.shape, 2 if config.dtype == "bfloat16" else 4
     units = (1 + config.gated) * config.ff_size
     if config.num_experts:  # a device makes room for all the tokens of those that share the experts with it
@@ -111,7 +123,7 @@ def _row_bytes(config: Config, length: int, source_length: int, layout: Layout, 
         "attention": 2 * item * config.d_model,
         "full": item * config.d_model,
     }
-    return length * (config.num_layers * kept[config.remat] + whole)
+    return kept[config.remat], whole
 
 
 def device_memory(mesh: jax.sharding.Mesh) -> int | None:

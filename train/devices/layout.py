@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from train.recipe.sections import MeshSizes
-from transformer.config import Config
+from transformer.config import Config, distinct_layers
 from transformer.errors import UserError
 from transformer.runtime import TINY_MODEL
 from transformer.settings import given
@@ -102,11 +102,12 @@ def batch_ways(mesh: Mesh) -> int:
 
 def _require_even_split(sizes: MeshSizes, config: Config) -> None:
     """Otherwise the answer would be right, but each device would repeat the others' work."""
-    if sizes.expert > 1 and not config.num_experts:
+    layers = distinct_layers(config)
+    if sizes.expert > 1 and not any(layer.num_experts for layer in layers):
         raise UserError(f"mesh.expert={sizes.expert} splits experts, and this model has none. Use mesh.fsdp.")
-    if config.num_experts % sizes.expert:
+    if any(layer.num_experts % sizes.expert for layer in layers):
         raise UserError(f"mesh.expert={sizes.expert} must divide model.num_experts={config.num_experts}.")
-    if sizes.sequence > 1 and config.num_heads % (sizes.sequence * sizes.tensor):
+    if sizes.sequence > 1 and any(layer.num_heads % (sizes.sequence * sizes.tensor) for layer in layers):
         raise UserError(
             f"Attention is split by heads, so mesh.sequence x mesh.tensor = {sizes.sequence * sizes.tensor} "
             f"must divide model.num_heads={config.num_heads}."

@@ -48,11 +48,13 @@ def with_sound_kernel(config: Config, length: int, inputs: Collection[str], mesh
 
 def _disagreement(config: Config, length: int, inputs: Collection[str], mesh: Mesh) -> str | None:
     """The first fault in any kind of layer."""
-    windows = [layer.window for layer in plan_of(config).kinds]
     short_enough_to_matter = max(1, length // 4)
-    probed = [min(window, short_enough_to_matter) if isinstance(window, int) else None for window in windows]
-    for window in dict.fromkeys(probed):
-        if fault := _layer_disagreement(config.replace(window=window), length, inputs, mesh):
+    probed = {}
+    for layer in plan_of(config).kinds:
+        window = min(layer.window, short_enough_to_matter) if isinstance(layer.window, int) else None
+        probed[window, layer.num_heads, layer.kv_heads, layer.head_size] = layer.replace(window=window)
+    for layer in probed.values():
+        if fault := _layer_disagreement(layer, length, inputs, mesh):
             return fault
     return _disagreement(encoder_of(config), length, inputs, mesh) if config.encoder_layers else None
 

@@ -7,23 +7,21 @@ from typing import Any
 import tomli_w
 
 from train.data.memory import MemoryTable
-from train.recipe.parts import needs_parts
+from train.recipe.parts import choose_parts, spelling
 from train.recipe.reading import read_typed
 from train.recipe.schema import FIELDS, Recipe
 from train.recipe.sections import SHAPE
 from transformer.config import CODE_SETTINGS, code_of
-from transformer.part_records import describe, name_of, own_settings
+from transformer.part_records import describe, is_built_in, name_of, own_settings
 from transformer.storage.files import absolute
 from transformer.trees import unflatten
 
 
 def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None = None) -> Recipe:
-    """A recipe file with `flags` on top, where neither names a part."""
+    """A recipe file with `flags` on top, where any part that they name is built in."""
     recipe, names = read_typed(Recipe, source, flags or {})
-    for field, name in names.items():
-        if name is not None:
-            raise needs_parts(field, name)
-    return recipe
+    chosen = {field: choose_parts(field, name, {}) for field, name in names.items() if name is not None}
+    return recipe.replace(model=chosen) if chosen else recipe
 
 
 def to_flat(recipe: Recipe) -> dict[str, Any]:
@@ -38,8 +36,11 @@ def by_name(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored settings, with each of a part's own under a key such as `model.score_mod.strength`."""
     settings = dict(stored)
     for field, key in CODE_SETTINGS.items():
-        for name, value in settings.pop(f"model.{key}", {}).items():
-            settings[f"model.{field}.{name}"] = "none" if value is None else value  # None would read as left out
+        own = settings.pop(f"model.{key}", {})
+        places = {f"[{place}]": each for place, each in enumerate(own)} if isinstance(own, list) else {"": own}
+        for place, each in places.items():
+            for name, value in each.items():  # None would read as left out
+                settings[f"model.{field}{place}.{name}"] = "none" if value is None else value
     return settings
 
 
@@ -62,6 +63,10 @@ def to_toml(recipe: Recipe) -> str:
     for key in ("init", "tokenizer"):
         if values.get(key, "char") not in ("char", "byte", "bpe") and os.path.exists(values[key]):
             values[key] = os.path.abspath(values[key])
+    for field, code in code_of(recipe.model).items():
+        if is_built_in(code):
+            each = isinstance(code, tuple)
+            values[f"model.{field}"] = tuple(part and spelling(part) for part in code) if each else spelling(code)
     for key, value in values.items():
         if isinstance(value, tuple):  # TOML has no null
             values[key] = ["none" if item is None else item for item in value]
@@ -72,6 +77,9 @@ def _code_comments(recipe: Recipe) -> str:
     """run.json identifies a run's parts. Whoever copies the recipe should know of them too."""
     lines = []
     for field, code in code_of(recipe.model).items():
-        described = ascii(describe(name_of(code), own_settings(code)))
+        if is_built_in(code):
+            continue
+        parts = code if isinstance(code, tuple) else (code,)
+        described = ", ".join(ascii(describe(name_of(part), own_settings(part))) if part else "none" for part in parts)
         lines.append(f"# model.{field} is {described}, from --parts. A copy of this file must name it.\n")
     return "".join(lines)

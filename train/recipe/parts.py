@@ -1,5 +1,6 @@
 """A user's file of parts, and the names by which flags, recipes and stored runs choose from it."""
 
+import ast
 import importlib.util
 import sys
 import traceback
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from transformer.errors import UserError, suggest
-from transformer.part_records import Code, name_of, suits
+from transformer.part_records import BUILT_IN, Code, built_in_part, name_of, own_settings, suits
 from transformer.parts import Part
+
+SHORT_NAMES = {"attention": "multi_head_attention"}
 
 
 def read_parts(paths: Iterable[str]) -> dict[str, Code]:
@@ -63,18 +66,56 @@ def needs_parts(field: str, name: str) -> UserError:
     return UserError(
         f"model.{field} is {name!r}, which is code. Pass --parts FILE.py, a file that defines it, "
         f"or in Python give model={{{field!r}: ...}}."
+        + ("" if field == "score_mod" else f" The built-in parts are: {', '.join([*SHORT_NAMES, *BUILT_IN])}.")
     )
 
 
+def choose_parts(field: str, names: str | tuple[str | None, ...], parts: Mapping[str, Code]) -> Any:
+    if isinstance(names, str):
+        return choose_part(field, names, parts)
+    return tuple(None if name is None else choose_part(field, name, parts) for name in names)
+
+
+def spelling(part: Part) -> str:
+    """How a recipe names a built-in part with these settings."""
+    settings = ", ".join(f"{key}={value!r}" for key, value in own_settings(part).items())
+    return f"{part.name}({settings})"
+
+
+def _built_in(field: str, typed: str) -> Part | None:
+    """`name`, or `name(setting=value, ...)`. The values are read as literals, and are never run."""
+    name = typed.partition("(")[0].strip()
+    name = SHORT_NAMES.get(name, name)
+    if field == "score_mod" or name not in BUILT_IN:
+        return None
+    try:
+        call = ast.parse(typed if "(" in typed else f"{typed}()", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+            raise ValueError(typed)
+        settings = {str(keyword.arg): _literal(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, TypeError):
+        raise UserError(f"model.{field} is {typed!r}. Write a part's settings as {name}(setting=value, ...).") from None
+    return built_in_part(name, settings)
+
+
+def _literal(node: ast.expr) -> Any:
+    """As in other flags, a bare word is text, or true, false or none."""
+    if isinstance(node, ast.Name):
+        return {"true": True, "false": False, "none": None}.get(node.id, node.id)
+    return ast.literal_eval(node)
+
+
 def choose_part(field: str, name: str, parts: Mapping[str, Code]) -> Code:
-    """What a flag or a recipe means by `name`: a variable of the file, or else a Part's own name."""
-    if not parts:
-        raise needs_parts(field, name)
+    """What a flag or a recipe means by `name`: a variable of the file, a Part's own name, or else a built-in part."""
     suitable = {label: code for label, code in parts.items() if suits(field, code)}
     if name in suitable:
         return suitable[name]
     named = [label for label, code in suitable.items() if name_of(code) == name]
     if not named:
+        if built_in := _built_in(field, name):
+            return built_in
+        if not parts:
+            raise needs_parts(field, name)
         kind = "function" if field == "score_mod" else "Part"
         advice = suggest(name, suitable) if suitable else "It has none at all."
         raise UserError(f"--parts has no {kind} named {name!r}, for model.{field}. {advice}")

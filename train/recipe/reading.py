@@ -22,7 +22,8 @@ from transformer.trees import flatten, unflatten
 MAX_RECIPE_CHARS = 2**20
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 Fields = Mapping[str, dataclasses.Field[Any]]  # by dotted key
-PartNames = dict[str, str | None]  # for fields of Config that hold code, the name that was typed. None clears one
+# For fields of Config that hold code, the name that was typed, or one for each layer. None clears one.
+PartNames = dict[str, str | tuple[str | None, ...] | None]
 CODE_KEYS = tuple(f"model.{name}" for name in CODE)
 # What the recipe.toml of any release holds outside [model]. A newer key does not belong here: older files lack it.
 ALWAYS_WRITTEN = """
@@ -69,9 +70,35 @@ def _per_layer(typed: Any, field: dataclasses.Field[Any]) -> Any:
     return [_value(item, field) for item in typed] if isinstance(typed, list) else _value(typed, field)
 
 
+def _part_names(key: str, typed: Any) -> str | tuple[str | None, ...] | None:
+    """One name, a TOML list, or `delta(heads=4, size=8),attention` as a flag."""
+    if key == "model.score_mod":
+        return _part_name(key, typed)
+    if isinstance(typed, str):
+        listed = typed.strip()[1:-1] if re.fullmatch(r"\[.*\]", typed.strip()) else typed
+        typed = [item.strip(" '\"") for item in _split_outside_brackets(listed)]
+    if not isinstance(typed, list) or not typed:
+        return _part_name(key, typed)
+    names = tuple(_part_name(key, item) for item in typed)
+    return names if len(names) > 1 else names[0]
+
+
+def _split_outside_brackets(text: str) -> list[str]:
+    items, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    return items
+
+
 def _part_name(key: str, typed: Any) -> str | None:
     if not isinstance(typed, str):
-        raise UserError(f"{key} must be the name of something in the file of --parts, got {typed!r}.")
+        raise UserError(
+            f"{key} must be the name of a built-in part or of something in the file of --parts, got {typed!r}."
+        )
     return None if _word(typed) in ("none", "null") else typed.strip()
 
 
@@ -113,7 +140,7 @@ def parse(typed: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
         if key in values:
             raise UserError(f"The recipe sets {key} twice.")
         if key in CODE_KEYS:
-            values[key] = _part_name(key, value)
+            values[key] = _part_names(key, value)
         elif key == "mix":
             values[key] = typed_weights(value)
         elif is_per_layer(fields[key]):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from train.recipe.parts import choose_part
+from train.recipe.parts import choose_parts
 from train.recipe.reading import PartNames
 from train.recipe.schema import Recipe
 from transformer.config import code_of, recorded_code
@@ -18,7 +18,7 @@ from transformer.storage.run_folder import RunFolder
 def with_parts(recipe: Recipe, names: PartNames, parts: Mapping[str, Code], recipe_file: Path) -> Recipe:
     """`parts` is what the files of --parts define. A record only ever chooses among those."""
     stored = {key: value for key, value in _stored_model(recipe, recipe_file).items() if key not in names}
-    chosen = {field: choose_part(field, name, parts) for field, name in names.items() if name is not None}
+    chosen = {field: choose_parts(field, name, parts) for field, name in names.items() if name is not None}
     chosen |= recorded_code(stored, parts)
     if chosen:
         recipe = recipe.replace(model=chosen)

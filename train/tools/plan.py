@@ -38,6 +38,7 @@ from transformer.storage import files
 from transformer.storage.run_folder import RunFolder
 from transformer.trees import flatten
 from transformer.weights import lora
+from transformer.weights.layers import without_group
 from transformer.weights.spec import count_params, count_spec, model_spec
 
 PART_NAMES = {
@@ -68,7 +69,9 @@ def _part_of(path: str) -> str:
     """The line of the table of parameters that a weight counts in."""
     if path.startswith("encoder/"):
         return f"encoder {_part_of(path.removeprefix('encoder/'))}"
-    kind = "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else path.removeprefix("blocks/").split("/")[0]
+    kind = (
+        "norms" if re.search(r"(^|/)(\w+_)?norm/", path) else without_group(path).removeprefix("blocks/").split("/")[0]
+    )
     return PART_NAMES.get(kind, kind)
 
 

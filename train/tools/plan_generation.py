@@ -30,7 +30,7 @@ def abstract_weights(config: Config, mesh: Mesh, int8: bool = False) -> Params:
     spec = model_spec(config)
     params = int8_targets(spec, config, config.dtype, mesh) if int8 else targets(spec, config.dtype, mesh)
     blocks = flatten(params["blocks"], "blocks/")
-    return with_layouts(params, {path: [jax.tree.map(layer, x)] * config.num_layers for path, x in blocks.items()})
+    return with_layouts(params, {path: [jax.tree.map(layer, x)] * x.shape[0] for path, x in blocks.items()})
 
 
 def abstract_request(config: Config, rows: int, size: int, mesh: Mesh) -> Request:

@@ -42,11 +42,15 @@ def attend(
     q: Float[Array, "B T H K"], k: Float[Array, "B S G K"], v: Float[Array, "B S G V"], call: LayerPass
 ) -> Float[Array, "B T H V"]:
     """Give the heads their positions, add what the cache holds, and apply the formula."""
-    q, k, v = (by_head(x.astype(call.config.dtype)) for x in (q, k, v))
-    q, k = call.rotate(q), call.rotate(k)
-    q, k, v = call.tap("q", q), call.tap("k", k), call.tap("v", v)
-    keys, values = call.remember(k, v)
+    q = prepare("q", q, call)
+    keys, values = call.remember(prepare("k", k, call)), call.remember(prepare("v", v, call))
     return by_length(apply_formula(q, keys, values, call))
+
+
+def prepare(name: str, heads: Float[Array, "B T heads K"], call: LayerPass) -> Float[Array, "B T heads K"]:
+    """Queries and keys get their positions here."""
+    heads = by_head(heads.astype(call.config.dtype))
+    return call.tap(name, heads if name == "v" else call.rotate(heads))
 
 
 def apply_formula(
@@ -56,7 +60,7 @@ def apply_formula(
         q = (q.astype(jnp.float32) * (call.config.attention_scale * q.shape[-1] ** 0.5)).astype(q.dtype)
     # A kernel computes the same formula faster: fused, or a piece at a time.
     kernel = choose_kernel(call.config, call.needs(q, values))
-    mixed = kernel(q, keys, values, call.mask, functools.partial(formula, call))
+    mixed = kernel(q, keys, values, call.mask_over(keys), functools.partial(formula, call))
     return call.tap("head_out", checkpoint_name(mixed, "attention"))
 
 
@@ -71,7 +75,7 @@ def formula(
     """softmax(q kᵀ / √K) v."""
     scores = attention_scores(q, k)
     scores = call.tap("attn_scores", call.modify_scores(scores, mask))
-    weights = call.tap("attn_weights", masked_softmax(scores, mask.dense()))
+    weights = call.tap("attn_weights", masked_softmax(scores, mask.dense(), call.sinks))
     return mix_values(call.drop_weights(weights, first_query), v)
 
 
@@ -85,9 +89,15 @@ def attention_scores(
     return products * (size**-0.5 if scale is None else scale)
 
 
-def masked_softmax(scores: Float[Array, "B H T S"], mask: Bool[Array, "#B #H #T #S"] | None) -> Float[Array, "B H T S"]:
-    """Weights that sum to 1 over the visible keys. A row that sees nothing is all zero."""
-    return softmax(scores if mask is None else jnp.where(mask, scores, -jnp.inf))
+def masked_softmax(
+    scores: Float[Array, "B H T S"], mask: Bool[Array, "#B #H #T #S"] | None, sinks: Float[Array, " H"] | None = None
+) -> Float[Array, "B H T S"]:
+    """Weights that sum to 1 over the visible keys, less what a head's sink takes. A row that sees nothing is zero."""
+    scores = scores if mask is None else jnp.where(mask, scores, -jnp.inf)
+    if sinks is None:
+        return softmax(scores)
+    sink_scores = jnp.broadcast_to(sinks[None, :, None, None], (*scores.shape[:3], 1))
+    return softmax(jnp.concatenate([scores, sink_scores], -1))[..., :-1]
 
 
 def mix_values(weights: Float[Array, "B H T S"], v: Float[Array, "B G S V"]) -> Float[Array, "B T H V"]:

@@ -24,15 +24,18 @@ def run_block(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
 
 def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
     """x + part(norm(x)), or with the norm last, norm(x + part(x))."""
+    part, weights = part_of(name, config), params.get(name, {})
+    if part.owns_residual:
+        return constrain(run_part(name, part, weights, x, call), "batch", "length")
     norm_weights = params[f"{name}_norm"]
     norm_last = config.norm_position == "post"
 
-    seen = x if norm_last else norm(norm_weights, x, config)
+    seen = norm(norm_weights, x, config) if config.norm_position in ("pre", "both") else x
     if name == "attn" and not config.first_norm:
         seen = jnp.where(call.layer == 0, x, seen)
-    update = run_part(name, part_of(name, config), params.get(name, {}), seen, call)
-    if config.norm_position == "both":
-        update = norm(params[f"{name}_out_norm"], update, config)
+    update = run_part(name, part, weights, seen, call)
+    if config.norm_position in ("both", "output"):
+        update = norm(params.get(f"{name}_out_norm", norm_weights), update, config)
     update = call.dropout(f"{name}_out", call.tap(f"{name}_out", update))
     x = constrain(x + update, "batch", "length")
     return norm(norm_weights, held(x, on="cpu"), config) if norm_last else x
@@ -48,17 +51,15 @@ def two_layer_network(params: Params, x: Hidden, config: Config, call: Call) -> 
     return linear(params["down"], units)
 
 
-ATTENTION = Part("multi_head_attention", attention_spec, multi_head)
-CROSS_ATTENTION = Part("cross_attention", attention_spec, cross_attention)
-FEED_FORWARD = Part("feed_forward", feed_forward_spec, two_layer_network)
+ATTENTION = Part("multi_head_attention", attention_spec, multi_head, typed_weights=True)
+CROSS_ATTENTION = Part("cross_attention", attention_spec, cross_attention, typed_weights=True)
+FEED_FORWARD = Part("feed_forward", feed_forward_spec, two_layer_network, typed_weights=True)
 
 
 def part_of(name: str, config: Config) -> Part:
-    """The user's own sublayer, or else ours."""
+    """The sublayer that the Config names, or else the usual one."""
     if name == "attn":
         return config.attention_part or ATTENTION
     if name == "cross":
         return CROSS_ATTENTION
-    if config.num_experts:
-        return EXPERTS
-    return config.feed_forward_part or FEED_FORWARD
+    return config.feed_forward_part or (EXPERTS if config.num_experts else FEED_FORWARD)

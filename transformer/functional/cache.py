@@ -2,10 +2,11 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer.config import Config
 from transformer.errors import UserError
@@ -16,18 +17,24 @@ from transformer.functional.masks import Side
 from transformer.functional.source import Source
 
 LayerCache = tuple[Array, ...]  # keys and values, [B,G,C,K] each, and then those of any further attend
+LayerState = dict[str, Any]  # what each recurrent sublayer keeps, under "attn" or "mlp"
 
 
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Cache:
-    """The keys and values of each row's real tokens, packed from slot 0. Slots past `length` hold zeros."""
+    """What the layers remember of each row's real tokens: keys and values, or a recurrent state.
+
+    Keys and values are packed from slot 0, and slots past `length` hold zeros. An array with fewer slots than
+    `capacity` is a sliding window's ring, in which token i has slot i modulo its size.
+    """
 
     layers: tuple[LayerCache, ...]
     positions: Int[Array, "B C"]
     length: Int[Array, " B"]
     source: Source | None = None  # what cross-attention reads, from the call that gave `source`
+    states: tuple[LayerState, ...] = ()  # one for each layer, if any layer has one
 
     @property
     def capacity(self) -> int:
@@ -42,16 +49,36 @@ class Cache:
         valid = (rows >= 0) & (rows < self.length.shape[0])  # under jit, a bad row becomes an overflowed one
         return dataclasses.replace(chosen, length=jnp.where(valid, chosen.length, self.capacity + 1))
 
+    def can_truncate(self, length: Int[ArrayLike, " #B"]) -> Bool[Array, " B"]:
+        """For each row, whether `truncate` can go back to `length`. A state cannot, nor can a ring that has wrapped."""
+        length = jnp.asarray(length, jnp.int32)
+        rings = [x.shape[2] for x in jax.tree.leaves(self.layers) if x.shape[2] != self.capacity]
+        valid = (length >= 0) & (length <= self.length)
+        if self.states:
+            return valid & (length == self.length)
+        return valid & ((length == self.length) | (self.length <= min(rings))) if rings else valid
+
     @any_mesh
     def truncate(self, length: Int[ArrayLike, " #B"]) -> "Cache":
         """Keep the first `length` tokens of each row."""
         length = jnp.broadcast_to(jnp.asarray(length, jnp.int32), self.length.shape)
-        valid = (length >= 0) & (length <= self.length)
+        valid = self.can_truncate(length)
         if (known := concrete(valid)) is not None and not known.all():
-            raise UserError(f"Cannot truncate rows of length {self.length} to {length}: they only get shorter.")
-        keep = (jnp.arange(self.capacity)[None] < length[:, None])[:, None, :, None]
-        layers = jax.tree.map(lambda x: jnp.where(keep, x, 0), self.layers)
-        return Cache(layers, self.positions, jnp.where(valid, length, self.capacity + 1), self.source)
+            if ((length < 0) | (length > self.length)).any():
+                reason = "they only get shorter"
+            elif self.states:
+                reason = "a recurrent state cannot go back. Keep the earlier Cache, or read the tokens again"
+            else:
+                reason = (
+                    "a sliding layer has dropped its earlier keys. Make the cache with init_cache(..., rings=False)"
+                )
+            raise UserError(f"Cannot truncate rows of length {self.length} to {length}: {reason}.")
+
+        def cut(x: Array) -> Array:
+            return jnp.where((jnp.arange(x.shape[2])[None] < length[:, None])[:, None, :, None], x, 0)
+
+        length_or_overflow = jnp.where(valid, length, self.capacity + 1)
+        return dataclasses.replace(self, layers=jax.tree.map(cut, self.layers), length=length_or_overflow)
 
     def __repr__(self) -> str:
         return f"Cache(layers={len(self.layers)}, capacity={self.capacity}, length={self.length})"
@@ -90,6 +117,24 @@ def write(stored: Float[Array, "B G C K"], new: Float[Array, "B T G K"], slots: 
         return old.at[:, places].set(tokens.swapaxes(0, 1), mode="drop")
 
     return jax.vmap(write_row)(stored, new.astype(stored.dtype), slots)
+
+
+def ring_slots(slots: Int[Array, "B T"], longer: Cache, size: int) -> Int[Array, "B T"]:
+    """Where new tokens go in a ring. Only a row's last `size` stay, so that no two take one slot."""
+    stays = (slots < longer.capacity) & (slots >= longer.length[:, None] - size)
+    return jnp.where(stays, slots % size, size)
+
+
+def ring_keys(longer: Cache, size: int) -> Side:
+    """The token that each slot of a ring holds."""
+    last = longer.length[:, None] - 1
+    index = last - (last - jnp.arange(size)[None]) % size
+    return Side(index, jnp.take_along_axis(longer.positions, index, 1, mode="clip"), index >= 0)
+
+
+def unrolled(ring: Float[Array, "B G W K"], capacity: int) -> Float[Array, "B G C K"]:
+    """A ring with token i in slot i. The slots of tokens that it has dropped hold others, which the window hides."""
+    return ring[:, :, jnp.arange(capacity) % ring.shape[2]]
 
 
 def spoil_overflow(x: Float[Array, "B T D"], cache: Cache) -> Float[Array, "B T D"]:

@@ -16,6 +16,7 @@ from transformer.functional.passes import Collected, begin
 from transformer.functional.source import Source
 from transformer.parts import Params
 from transformer.plan import encoder_of
+from transformer.weights.layers import is_grouped, unstack
 
 
 def read_source(
@@ -65,8 +66,8 @@ def for_cache(params: Params, source: Source, config: Config) -> Source:
     """Each layer's keys and values, so that decoding computes them only once."""
     blocks, hidden = params["blocks"], source.hidden
     assert hidden is not None
-    if isinstance(blocks, list | tuple):
-        layers = [source_heads(layer["cross"], hidden, config) for layer in blocks]
+    if isinstance(blocks, list | tuple) or is_grouped(blocks):
+        layers = [source_heads(layer["cross"], hidden, config) for layer in unstack(blocks)]
     else:
         keys, values = jax.lax.map(lambda weights: source_heads(weights, hidden, config), blocks["cross"])
         layers = list(zip(jnp.unstack(keys), jnp.unstack(values), strict=True))

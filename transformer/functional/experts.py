@@ -1,6 +1,7 @@
 """A mixture of experts: each token goes through the few feed-forward networks that a router picks for it."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +20,57 @@ from transformer.weights.spec import experts_spec
 def mixture(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
     logits = call.tap("router", matmul(clear_padding(x, call.real).astype(jnp.float32), params["router"]))
     chances = jax.nn.softmax(logits)
-    gates, chosen = _likeliest(chances, config.experts_per_token)
+    gates, chosen = top_k(chances, config.experts_per_token)
     if config.normalize_gates:
         gates /= gates.sum(-1, keepdims=True)
-    if call.real is not None:
-        chosen = jnp.where(call.real[..., None], chosen, -1)
     call.add_loss("balance", config.balance_weight / config.num_layers * imbalance(chances, chosen, call.real))
-    return dispatch(functools.partial(expert_network, config), params["experts"], x, chosen, gates)
+    return run_experts(params["experts"], x, chosen, gates, config, call)
 
 
-def expert_network(config: Config, weights: Params, x: Float[Array, "M D"], product: Product) -> Float[Array, "M D"]:
-    """The usual feed-forward network. `product` gives each row its own expert's matrix."""
+def run_experts(
+    params: Params,
+    x: Hidden,
+    chosen: Int[Array, "B T k"],
+    gates: Float[Array, "B T k"],
+    config: Config,
+    call: Call,
+    activate: Callable[..., Array] | None = None,
+) -> Hidden:
+    """The sum over each token's chosen experts, which must differ, of its gate times that expert's network.
+
+    `params` has "up", "down" and perhaps "gate", as [E,in,out], and any of "up_bias", "gate_bias" and "down_bias",
+    as [E,out]. `activate(up, gate)` gives the hidden units, in place of the Config's activation.
+    """
+    chosen = _without_padding(chosen, call.real)
+    # A bias is a matrix of one row, so that it follows its expert wherever that goes.
+    weights = {name: w[:, None] if name.endswith("_bias") else w for name, w in params.items() if name != "down_bias"}
+    network = functools.partial(expert_network, activate or functools.partial(_usual_units, config))
+    y = dispatch(network, weights, x, chosen, gates)
+    if "down_bias" in params:  # added once, however a mesh splits the units
+        shares = (jax.nn.one_hot(chosen, len(params["down_bias"])) * gates[..., None]).sum(-2)
+        y += matmul(shares, params["down_bias"]).astype(y.dtype)
+    return y
+
+
+def _usual_units(config: Config, up: Array, gate: Array | None) -> Array:
     activate = ACTIVATIONS[config.activation]
-    up = product(x, weights["up"])
-    units = activate(product(x, weights["gate"])) * up if config.gated else activate(up)
-    return product(units, weights["down"])
+    return activate(up) if gate is None else activate(gate) * up
+
+
+def expert_network(
+    activate: Callable[..., Array], weights: Params, x: Float[Array, "M D"], product: Product
+) -> Float[Array, "M D"]:
+    """The usual feed-forward network. `product` gives each row its own expert's matrix."""
+
+    def project(name: str) -> Array:
+        y = product(x, weights[name])
+        return y + product(jnp.ones_like(x[:, :1]), weights[f"{name}_bias"]) if f"{name}_bias" in weights else y
+
+    return product(activate(project("up"), project("gate") if "gate" in weights else None), weights["down"])
+
+
+def _without_padding(chosen: Int[Array, "B T k"], real: Bool[Array, "B T"] | None) -> Int[Array, "B T k"]:
+    return chosen if real is None else jnp.where(real[..., None], chosen, -1)
 
 
 def imbalance(
@@ -42,19 +79,19 @@ def imbalance(
     """E * sum(an expert's share of the tokens * its mean chance), which is k for an even load (Fedus et al., 2022)."""
     count = chances.shape[-1]
     tokens = chances.size / count if real is None else jnp.maximum(real.sum(), 1)
-    load = jax.nn.one_hot(chosen, count).sum((0, 1, 2)) / tokens
+    load = jax.nn.one_hot(_without_padding(chosen, real), count).sum((0, 1, 2)) / tokens
     mean_chance = clear_padding(chances, real).sum((0, 1)) / tokens
     return count * (load * mean_chance).sum()
 
 
-def _likeliest(chances: Float[Array, "B T E"], count: int) -> tuple[Float[Array, "B T k"], Int[Array, "B T k"]]:
+def top_k(scores: Float[Array, "*batch E"], count: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
     """`jax.lax.top_k`, for which the partitioner would gather the whole batch on each device."""
-    left, picks = chances, []
+    left, picks = scores, []
     for _ in range(count):
         picks.append(left.argmax(-1))
-        left = jnp.where(jax.nn.one_hot(picks[-1], chances.shape[-1], dtype=bool), -1, left)
+        left = jnp.where(jax.nn.one_hot(picks[-1], scores.shape[-1], dtype=bool), -jnp.inf, left)
     chosen = jnp.stack(picks, -1)
-    return (jax.nn.one_hot(chosen, chances.shape[-1]) * chances[..., None, :]).sum(-1), chosen
+    return jnp.where(jax.nn.one_hot(chosen, scores.shape[-1], dtype=bool), scores[..., None, :], 0).sum(-1), chosen
 
 
-EXPERTS = Part("experts", experts_spec, mixture)
+EXPERTS = Part("experts", experts_spec, mixture, typed_weights=True)

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from transformer.config import Config, pooling_of, require_vocabulary_head
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
-from transformer.functional.cache import Cache, spoil_overflow
+from transformer.functional.cache import Cache
 from transformer.functional.encoder import for_cache, read_source
 from transformer.functional.exporting import exportable
 from transformer.functional.heads import pool_tokens
@@ -32,8 +32,8 @@ from transformer.functional.inputs import (
 )
 from transformer.functional.layers import Hidden
 from transformer.functional.network import run_blocks, run_embedding, run_head, run_network, run_task_head
-from transformer.functional.one_layer import Result, start, with_context
-from transformer.functional.passes import Collected, LayerPass, Pass, begin
+from transformer.functional.one_layer import Result, result_of, start, with_context
+from transformer.functional.passes import Collected, LayerPass, Pass, begin, finish
 from transformer.parts import Params
 from transformer.weights.checks import check_entries, check_model, check_params
 from transformer.weights.spec import model_spec, stack_spec
@@ -106,17 +106,14 @@ def _forward(
 ) -> Output:
     check_model(params, config)
     shared, of_encoder = _begin_with_source(params, inputs, config, capture, edits)
-    hidden, (cached, activations, losses) = run_network(params, inputs, config, shared)
-    activations |= of_encoder.activations
+    hidden, collected = run_network(params, inputs, config, shared)
+    activations, losses = collected.activations | of_encoder.activations, collected.losses
     for name, value in of_encoder.losses.items():
         losses[name] = losses.get(name, 0) + value
 
     if inputs.max_segments is not None:  # under jit nothing can raise
         hidden *= jnp.where(keeps_max_segments(inputs), 1, jnp.nan).astype(hidden.dtype)
-    cache = shared.cache
-    if cache is not None:
-        cache = dataclasses.replace(cache, layers=cached)
-        hidden = spoil_overflow(hidden, cache)
+    hidden, cache = finish(shared, hidden, collected)
     if logits is not None and config.has_task_head:
         scores = run_task_head(params, hidden, config, shared)
         if logits == "last" and pooling_of(config) is None:
@@ -224,15 +221,19 @@ def apply_blocks(
     attention_mask: Pattern | None = None,
     context: Float[Array, "B N D"] | None = None,
     context_mask: SourcePadding | None = None,
+    cache: Cache | None = None,
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
-    """All the blocks, then the final norm if the Config has one. Cross-attention reads `context`, already encoded."""
+    """All the blocks, then the final norm if the Config has one. Cross-attention reads `context`, already encoded.
+
+    With a `cache`, the result is the vectors and the longer cache.
+    """
     check_params(params, stack_spec(config))
-    given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
+    given = Inputs(None, x, mask, attention_mask, segment_ids, None, positions, cache, dropout_key)
     x, shared = start(config, given)
     x, collected = run_blocks(params, x, config, with_context(shared, config, context, context_mask))
-    return (x, collected.losses) if return_losses else x
+    return result_of(shared, x, collected, return_losses)
 
 
 @functools.partial(jax.jit, static_argnames="config")

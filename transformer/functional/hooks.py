@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
-from transformer.config import Config
+from transformer.config import Config, distinct_layers
 from transformer.errors import UserError
 from transformer.functional.checks import broadcasts, check_range, concrete
 
@@ -46,7 +46,8 @@ def site_axes(site: str) -> str:
 def _check_site(site: str, config: Config) -> None:
     """Which sites a user's part has is known only once it is traced."""
     has_own_parts = config.attention_part is not None or config.feed_forward_part is not None
-    in_stack = ["router" if name == "mlp_hidden" and config.num_experts else name for name in SITES]
+    of_mlp = dict.fromkeys("router" if layer.num_experts else "mlp_hidden" for layer in distinct_layers(config))
+    in_stack = [each for name in SITES for each in (of_mlp if name == "mlp_hidden" else [name])]
     sites = [*in_stack, *CROSS_SITES] if config.has_source else list(in_stack)
     if config.encoder_layers:
         sites += [ENCODER + name for name in in_stack]
@@ -144,6 +145,13 @@ def _layers(layers: Any, site: str, config: Config) -> Any:
     return layers + depth * (layers < 0)
 
 
+def _fewest_heads(edit: Edit, config: Config) -> int:
+    """Of the layers that an edit selects."""
+    known = None if in_encoder(edit.site, config) else concrete(edit.layers)
+    layers = distinct_layers(config) if known is None or not known.size else map(config.layer, known.tolist())
+    return min(layer.kv_heads if "G" in site_axes(edit.site) else layer.num_heads for layer in layers)
+
+
 def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None) -> tuple[Edit, ...]:
     """Refuse an edit that would select nothing. `length` bounds positions, where it is known."""
     checked = []
@@ -151,10 +159,11 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
         if not isinstance(edit, Edit):
             raise UserError(f"edits must hold Edit values, such as Edit.zero('head_out'), got {edit!r}.")
         _check_site(edit.site, config)
-        check_range("Head", edit.heads, config.kv_heads if "G" in site_axes(edit.site) else config.num_heads)
         check_range("Position", edit.positions, 2**31 if length is None or in_encoder(edit.site, config) else length)
         if edit.layers is not None:
             edit = dataclasses.replace(edit, layers=_layers(edit.layers, edit.site, config))
+        if edit.heads is not None:
+            check_range("Head", edit.heads, _fewest_heads(edit, config))
         checked.append(edit)
     return tuple(checked)
 

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from transformer.arguments import whole_number
-from transformer.config import Config
+from transformer.config import Config, has_state
 from transformer.errors import UserError
 from transformer.functional.cache import Cache, require_causal
 from transformer.functional.checks import as_array, as_booleans, as_mask, check_hidden, check_ids, check_range, concrete
-from transformer.functional.positions import count_segments
+from transformer.functional.positions import count_segments, count_tokens, in_one_piece
 from transformer.plan import encoder_of
 
 # As callers may give them: masks may be 0 and 1, and one row may stand for all.
@@ -82,7 +82,9 @@ def check_inputs(config: Config, given: Inputs) -> Inputs:
     inputs = check_shapes(dataclasses.replace(given, tokens=tokens, embeddings=embeddings), num_keys)
     _check_ranges(config, inputs)
     if inputs.cache is not None:
-        _check_cache(inputs.cache, config, inputs)
+        check_cache(inputs.cache, config, inputs)
+    if inputs.segment_ids is not None and has_state(config):
+        _check_documents(inputs)
     _check_lengths(config, inputs)
     return _check_max_segments(_check_source(config, inputs))
 
@@ -161,7 +163,21 @@ def _check_ranges(config: Config, inputs: Inputs) -> None:
             check_range(label, ids, size, inputs.mask)
 
 
-def _check_cache(cache: Cache, config: Config, inputs: Inputs) -> None:
+def _check_documents(inputs: Inputs) -> None:
+    """A recurrent layer has one state in a row, so it cannot return to an earlier document."""
+    if concrete(inputs.segment_ids) is None or (inputs.mask is not None and concrete(inputs.mask) is None):
+        return
+    segments = jnp.broadcast_to(inputs.segment_ids, inputs.shape)
+    real = jnp.ones(inputs.shape, bool) if inputs.mask is None else jnp.asarray(inputs.mask)
+    starts = real & (count_tokens(inputs.shape[1], real, segments) == 0)
+    if (whole := concrete(in_one_piece(starts, real, segments))) is not None and not whole.all():
+        raise UserError(
+            f"In row {whole.argmin()} of segment_ids, a document goes on after another has begun. "
+            "A model with recurrent layers needs each document in one piece."
+        )
+
+
+def check_cache(cache: Cache, config: Config, inputs: Inputs) -> None:
     require_causal(config, "A KV cache")
     if inputs.segment_ids is not None:
         raise UserError("A cache holds one document per row, so it cannot be used with segment_ids.")

@@ -7,16 +7,17 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from transformer.config import Config
+from transformer.config import ROTARY, Config, by_layer
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.block import part_of, run_block
+from transformer.functional.cache import Cache
 from transformer.functional.call import Call, run_part
 from transformer.functional.checks import as_hidden, as_mask
-from transformer.functional.inputs import Inputs, Padding, Pattern, RowIds, SourcePadding, check_shapes
+from transformer.functional.inputs import Inputs, Padding, Pattern, RowIds, SourcePadding, check_cache, check_shapes
 from transformer.functional.layers import Hidden
 from transformer.functional.masks import Side, clear_padding
-from transformer.functional.passes import Pass, begin
+from transformer.functional.passes import Collected, Pass, begin, finish
 from transformer.functional.positions import count_tokens
 from transformer.functional.source import Source
 from transformer.parts import Params
@@ -24,14 +25,48 @@ from transformer.plan import only_layer
 from transformer.weights.checks import check_params
 from transformer.weights.spec import block_spec
 
-Result = Any  # [B,T,D] vectors; with `return_losses`, those and a dict of the auxiliary losses, as in `Output.losses`
+# [B,T,D] vectors. With a cache or `return_losses`, a tuple: those, the longer cache, then losses as in `Output.losses`.
+Result = Any
 
 
 def start(config: Config, given: Inputs, num_keys: int | None = None) -> tuple[Hidden, Pass]:
     """Check the vectors in `given.embeddings`, and begin a pass over them."""
     x = as_hidden("x", given.embeddings, config)
+    if given.cache is not None:
+        check_cache(given.cache, config, given)
+        num_keys = given.cache.capacity
     shared = begin(config, check_shapes(given, num_keys))
     return clear_padding(x, shared.queries.real), shared
+
+
+def result_of(shared: Pass, x: Hidden, collected: Collected, return_losses: bool) -> Result:
+    x, cache = finish(shared, x, collected)
+    if cache is None:
+        return (x, collected.losses) if return_losses else x
+    return (x, cache, collected.losses) if return_losses else (x, cache)
+
+
+def _start_layer(layer: Config, given: Inputs) -> tuple[Hidden, Pass]:
+    if given.cache is not None and len(given.cache.layers) != 1:
+        raise UserError(
+            f"One layer takes a cache of its own, and this one has {len(given.cache.layers)} layers. "
+            "Make it with init_cache(config.replace(num_layers=1), batch, length)."
+        )
+    return start(layer.replace(num_layers=1), given)
+
+
+def _call(layer: Config, shared: Pass) -> Call:
+    cache = shared.cache
+    if cache is None:
+        return Call(layer, shared)
+    return Call(layer, shared, stored=cache.layers[0], states=cache.states[0] if cache.states else {})
+
+
+def _result_of_layer(call: Call, x: Hidden, return_losses: bool) -> Result:
+    """What the cache holds for a sublayer that did not run stays as it is."""
+    found = call.collector
+    cached = (*found.written, *(call.stored or ())[len(found.written) :])
+    return result_of(call.shared, x, Collected((cached,), {}, found.losses, (call.states | found.kept,)), return_losses)
 
 
 def with_context(shared: Pass, config: Config, context: Any, context_mask: Any) -> Pass:
@@ -64,17 +99,18 @@ def block(
     attention_mask: Pattern | None = None,
     context: Float[Array, "B N D"] | None = None,
     context_mask: SourcePadding | None = None,
+    cache: Cache | None = None,
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
-    """One residual block, with the weights `layer_params(params, i)`."""
+    """One residual block, with the weights `layer_params(params, i)`. With a `cache`, it also returns that longer."""
     check_params(params, block_spec(config), ("attn", "mlp", "cross", "attn_out_norm"))
     layer = only_layer(config)
-    given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
-    x, shared = start(layer, given)
-    call = Call(layer, with_context(shared, layer, context, context_mask))
+    given = Inputs(None, x, mask, attention_mask, segment_ids, None, positions, cache, dropout_key)
+    x, shared = _start_layer(layer, given)
+    call = _call(layer, with_context(shared, layer, context, context_mask))
     x = run_block(params, x, layer, call)
-    return (x, call.collector.losses) if return_losses else x
+    return _result_of_layer(call, x, return_losses)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "return_losses"))
@@ -90,6 +126,7 @@ def multi_head_attention(
     segment_ids: RowIds | None = None,
     positions: RowIds | None = None,
     attention_mask: Pattern | None = None,
+    cache: Cache | None = None,
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
@@ -97,23 +134,25 @@ def multi_head_attention(
 
     Cross-attention is not causal, and has no window and no rotary positions.
     """
+    config = sublayer_config(config, "attn", context is not None)
     part = part_of("attn", config)
     check_params(params, part.weights(config), ("q", "k", "v", "out", "q_norm", "k_norm"))
-    given = Inputs(None, x, mask, attention_mask, segment_ids, positions=positions, dropout_key=dropout_key)
+    given = Inputs(None, x, mask, attention_mask, segment_ids, None, positions, cache, dropout_key)
     if context is not None:
         x, shared = _start_across(config, given, context, context_mask)
     elif context_mask is not None:
         raise UserError("context_mask was given without a context.")
     else:
-        config = only_layer(config)
-        x, shared = start(config, given)
-    call = Call(config, shared)
+        x, shared = _start_layer(config, given)
+    call = _call(config, shared)
     x = run_part("attn", part, params, x, call)
-    return (x, call.collector.losses) if return_losses else x
+    return _result_of_layer(call, x, return_losses)
 
 
 def _start_across(config: Config, given: Inputs, context: Array, context_mask: Array | None) -> tuple[Hidden, Pass]:
     context = as_hidden("context", context, config)
+    if given.cache is not None:
+        raise UserError("Attention to a context reads all of it in each call, so it takes no cache.")
     if given.segment_ids is not None or context.shape[0] != given.shape[0]:
         raise UserError("Cross-attention needs one context per row, and takes attention_mask for segment_ids.")
     x, shared = start(config, given, num_keys=context.shape[1])
@@ -125,12 +164,30 @@ def _start_across(config: Config, given: Inputs, context: Array, context_mask: A
 @functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
 def feed_forward(
-    params: Params, x: Hidden, config: Config, *, dropout_key: PRNGKeyArray | None = None, return_losses: bool = False
+    params: Params,
+    x: Hidden,
+    config: Config,
+    *,
+    mask: Padding | None = None,
+    segment_ids: RowIds | None = None,
+    cache: Cache | None = None,
+    dropout_key: PRNGKeyArray | None = None,
+    return_losses: bool = False,
 ) -> Result:
     """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
+    config = sublayer_config(config, "mlp")
     part = part_of("mlp", config)
     check_params(params, part.weights(config), ("up", "gate", "down", "router", "experts"))
-    x, shared = start(config, Inputs(embeddings=x, dropout_key=dropout_key))
-    call = Call(config, shared)
+    given = Inputs(None, x, mask, segment_ids=segment_ids, cache=cache, dropout_key=dropout_key)
+    x, shared = _start_layer(config, given)
+    call = _call(config, shared)
     x = run_part("mlp", part, params, x, call)
-    return (x, call.collector.losses) if return_losses else x
+    return _result_of_layer(call, x, return_losses)
+
+
+def sublayer_config(config: Config, name: str, has_context: bool = False) -> Config:
+    """`only_layer`. The usual feed-forward network and cross-attention are the same whatever the window or RoPE."""
+    if config.feed_forward_part is None if name == "mlp" else has_context:
+        unused = by_layer(config).keys() & {"window", "positions", *ROTARY}
+        config = config.replace(**{setting: getattr(config, setting)[0] for setting in unused})
+    return only_layer(config)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -12,7 +12,18 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from transformer.config import Config
 from transformer.devices import chip_of
 from transformer.errors import UserError
-from transformer.functional.cache import Cache, LayerCache, require_causal, reserve, write
+from transformer.functional.cache import (
+    Cache,
+    LayerCache,
+    LayerState,
+    require_causal,
+    reserve,
+    ring_keys,
+    ring_slots,
+    spoil_overflow,
+    unrolled,
+    write,
+)
 from transformer.functional.dropout import Seed, dropout, fold, seed_from
 from transformer.functional.hooks import CROSS, Captures, Edit, apply_edit
 from transformer.functional.inputs import Inputs
@@ -25,6 +36,7 @@ from transformer.functional.positions import (
     rotary_frequencies,
     rotary_table,
     rotate,
+    rotate_neighbours,
 )
 from transformer.functional.source import Source, SourceHeads
 from transformer.kernels.choice import FUSED, Needs
@@ -52,6 +64,8 @@ class Pass:
     capture: Captures = ()
     edits: tuple[Edit, ...] = ()
     max_segments: int | None = None
+    tokens: Int[Array, "B T"] | None = None
+    embeddings: Float[Array, "B T D"] | None = None  # the first block's input
 
     @property
     def hooked(self) -> set[str]:
@@ -85,15 +99,28 @@ def begin(config: Config, inputs: Inputs, capture: Captures = (), edits: tuple[E
     rotary = {frequencies: rotary_table(positions, frequencies) for frequencies in dict.fromkeys(waves)}
     seed = seed_from(inputs.dropout_key)
     shared = Pass(inputs.shape[0], queries, keys, inputs.attention_mask, rotary, seed, cache, slots)
-    return dataclasses.replace(shared, capture=capture, edits=edits, max_segments=inputs.max_segments)
+    return dataclasses.replace(
+        shared, capture=capture, edits=edits, max_segments=inputs.max_segments, tokens=inputs.tokens
+    )
+
+
+class Attended(NamedTuple):
+    """One array that a layer caches."""
+
+    heads: int
+    size: int
+    window: int | None
 
 
 @dataclass
 class Collector:
     """The one thing that a layer changes. It lives while that layer is traced, and then becomes its results."""
 
-    attended: list[tuple[int, ...]] = field(default_factory=list)  # heads and size, of each attend's keys and values
+    attended: list[Attended] = field(default_factory=list)
     written: list[Array] = field(default_factory=list)  # the cache's new arrays, in the same order
+    kept: LayerState = field(default_factory=dict)
+    published: dict[str, Any] = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)  # the names of published values that it used
     sites: dict[str, Array] = field(default_factory=dict)
     losses: dict[str, Array] = field(default_factory=dict)
 
@@ -104,6 +131,16 @@ class Collected(NamedTuple):
     cached: tuple[LayerCache, ...]
     activations: Params
     losses: Params
+    states: tuple[LayerState, ...] = ()
+
+
+def finish(shared: Pass, x: Float[Array, "B T D"], collected: Collected) -> tuple[Float[Array, "B T D"], Cache | None]:
+    """The result, and the cache with what the layers wrote."""
+    if shared.cache is None:
+        return x, None
+    states = collected.states if shared.cache.states else ()
+    cache = dataclasses.replace(shared.cache, layers=collected.cached, states=states)
+    return spoil_overflow(x, cache), cache
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,6 +152,10 @@ class LayerPass:
     layer: Array | int = 0
     stored: LayerCache | None = None
     source_heads: SourceHeads | None = None
+    states: LayerState = field(default_factory=dict)  # from the cache
+    published: Mapping[str, Any] = field(default_factory=dict)  # by the layers before this one
+    sublayer: str = "attn"
+    sinks: Float[Array, " H"] | None = None  # of the attend that is running
     prefix: str = ""  # before the names of its sites and its dropout
     collector: Collector = field(default_factory=Collector)
 
@@ -135,6 +176,22 @@ class LayerPass:
     def mask(self) -> Mask:
         return self.shared.mask(self.config)
 
+    def mask_over(self, keys: Float[Array, "B G S K"]) -> Mask:
+        """The mask for keys that `remember` gave, which may lie in a ring."""
+        cache = self.shared.cache
+        if cache is None or keys.shape[2] == cache.capacity:
+            return self.mask
+        self._require_window(keys.shape[2])
+        return dataclasses.replace(self.mask, keys=ring_keys(cache, keys.shape[2]))
+
+    def _require_window(self, slots: int) -> None:
+        window = self.mask.window
+        if window is None or window > slots:
+            raise UserError(
+                f"Attention with window={window} was given keys that are cached for only {slots} tokens. Make the "
+                "cache with init_cache(config, ...), and share keys only between layers of one window."
+            )
+
     def under(self, config: Config) -> Self:
         """The same layer with other settings, as when a part hands a changed Config to a built-in one."""
         return dataclasses.replace(self, config=config)
@@ -154,7 +211,9 @@ class LayerPass:
             queries = Side(positions, positions)
         index = jnp.arange(num_keys)[None]
         keys = Side(index, index, source.real, source.segments)
-        shared = dataclasses.replace(self.shared, queries=queries, keys=keys, pattern=None, bias_by_distance=None)
+        shared = dataclasses.replace(
+            self.shared, queries=queries, keys=keys, pattern=None, bias_by_distance=None, cache=None
+        )
         unplaced = self.config.replace(causal=False, window=None, score_mod=None, relative_buckets=0)
         if unplaced.attention in FUSED.values():  # these serve only self-attention
             unplaced = unplaced.replace(attention="auto")
@@ -184,13 +243,31 @@ class LayerPass:
         rate = self._rate(self.config.attention_dropout)
         return dropout(weights, rate, self._seed("attn_weights"), (first_query, 0))
 
-    def rotate(self, x: Float[Array, "B T H K"]) -> Float[Array, "B T H K"]:
-        """Rotary positions, if this layer has them."""
+    def rotate(
+        self,
+        x: Float[Array, "B T H K"],
+        width: int | None = None,
+        *,
+        interleaved: bool = False,
+        frequencies: Frequencies | None = None,
+    ) -> Float[Array, "B T H K"]:
+        """RoPE on the first `width` columns of each head, if this layer's positions are rotary.
+
+        Column i pairs with i + width/2, or if `interleaved`, 2i with 2i + 1. `frequencies` replace the Config's.
+        """
         if self.config.positions != "rotary" or self.context is not None:
             return x
-        frequencies = rotary_frequencies(self.config, x.shape[-1])
+        if frequencies is None:
+            frequencies = rotary_frequencies(self.config, x.shape[-1] if width is None else width)
+        turned = 2 * len(frequencies.radians)
+        if turned > x.shape[-1] or width not in (None, turned):
+            raise UserError(f"RoPE cannot turn {turned} columns of heads of size {x.shape[-1]}, with width={width}.")
         table = self.shared.rotary.get(frequencies)
-        return rotate(x, rotary_table(self.positions, frequencies) if table is None else table)
+        table = rotary_table(self.positions, frequencies) if table is None else table
+        turn = rotate_neighbours if interleaved else rotate
+        if turned == x.shape[-1]:
+            return turn(x, table)
+        return jnp.concatenate([turn(x[..., :turned], table), x[..., turned:]], -1)
 
     def modify_scores(self, scores: Float[Array, "B H T S"], mask: Mask) -> Float[Array, "B H T S"]:
         """The cap, the bias by distance and the user's score_mod, as far as the model has them."""
@@ -209,21 +286,27 @@ class LayerPass:
             raise UserError(f"score_mod returned shape {jnp.shape(modified)} for scores of {scores.shape}.")
         return modified.astype(jnp.float32)
 
-    def remember(
-        self, k: Float[Array, "B T G K"], v: Float[Array, "B T G V"]
-    ) -> tuple[Float[Array, "B G S K"], Float[Array, "B G S V"]]:
-        """All the keys and values to attend to, heads first. Each attend of a layer has its own place in the cache."""
+    def remember(self, new: Float[Array, "B T G K"]) -> Float[Array, "B G S K"]:
+        """All the keys, or values, to attend to, heads first. Each call in a layer has its own place in the cache."""
         place = len(self.collector.attended)
-        self.collector.attended += [k.shape[2:], v.shape[2:]]
-        if self.stored is None or self.shared.slots is None:
-            return k.swapaxes(1, 2), v.swapaxes(1, 2)
+        self.collector.attended.append(Attended(new.shape[2], new.shape[3], self.mask.window))
+        cache, slots = self.shared.cache, self.shared.slots
+        if self.stored is None or cache is None or slots is None:
+            return new.swapaxes(1, 2)
         require_causal(self.config, "A KV cache")
         if place >= len(self.stored):
             raise UserError("This layer attends more often than its cache allows. Make that with init_cache.")
-        keys = write(self.stored[place], k, self.shared.slots)
-        values = write(self.stored[place + 1], v, self.shared.slots)
-        self.collector.written += [keys, values]
-        return keys, values
+        stored = self.stored[place]
+        size = stored.shape[2]
+        is_ring = size != cache.capacity
+        written = write(stored, new, ring_slots(slots, cache, size) if is_ring else slots)
+        self.collector.written.append(written)
+        if not is_ring:
+            return written
+        self._require_window(size)
+        # Several tokens would overwrite keys that the first of them needs. Patterns and hooks count keys from 0.
+        reads_ring = new.shape[1] == 1 and self.shared.pattern is None and not self._hooks_scores
+        return written if reads_ring else write(unrolled(stored, cache.capacity), new, slots)
 
     def needs(self, q: Float[Array, "B T H K"], v: Float[Array, "B G S V"]) -> Needs:
         """What this layer asks of an attention kernel."""
@@ -234,8 +317,13 @@ class LayerPass:
             square=self.mask.is_square,
             dropout=self.shared.seed is not None and self._rate(self.config.attention_dropout) > 0,
             pattern=self.shared.pattern is not None,
-            hooks=bool(self.shared.hooked & {f"{self.prefix}attn_scores", f"{self.prefix}attn_weights"}),
+            hooks=self._hooks_scores,
+            sinks=self.sinks is not None,
         )
+
+    @property
+    def _hooks_scores(self) -> bool:
+        return bool(self.shared.hooked & {f"{self.prefix}attn_scores", f"{self.prefix}attn_weights"})
 
     def _rate(self, rate: float | None) -> float:
         return self.config.dropout if rate is None else rate

@@ -16,8 +16,10 @@ YARN_FAST, YARN_SLOW = 32, 1  # turns in the original context: faster waves stay
 
 
 class Frequencies(NamedTuple):
+    """What RoPE turns by, and the factor on its cosines and sines."""
+
     radians: tuple[float, ...]  # per position, for each pair of a head's columns
-    amplitude: float
+    amplitude: float = 1.0
 
 
 def segment_order(real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"] | None) -> Int[Array, "B T"]:
@@ -57,6 +59,15 @@ def count_tokens(
     return index if real is None else jnp.where(real, index, 0)
 
 
+def in_one_piece(
+    starts: Bool[Array, "B T"], real: Bool[Array, "B T"] | None, segments: Int[Array, "B T"]
+) -> Bool[Array, " B"]:
+    """Whether each document of a row ends before the next begins. `starts` marks their first tokens."""
+    latest = jax.lax.cummax(jnp.where(starts, jnp.arange(starts.shape[1])[None], 0), axis=1)
+    belongs = jnp.take_along_axis(segments, latest, 1) == segments
+    return (belongs if real is None else belongs | ~real).all(1)
+
+
 def sinusoids(positions: Int[Array, "B T"], width: int) -> Float[Array, "B T D"]:
     """Sines in the even columns and cosines in the odd ones (Vaswani et al., 2017)."""
     column = np.arange(width)[None, None]
@@ -94,6 +105,7 @@ def relative_bias(
 
 
 def rotary_frequencies(config: Config, head_size: int) -> Frequencies:
+    """RoPE's frequencies for so many columns, with the Config's base and scaling."""
     if head_size % 2:
         raise UserError(f"Rotary positions need an even head size, got {head_size}.")
     config = only_layer(config)
@@ -134,3 +146,9 @@ def rotate(x: Float[Array, "B T H K"], table: Float[Array, "2 #B T 1 half"]) -> 
     cos, sin = table
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def rotate_neighbours(x: Float[Array, "B T H K"], table: Float[Array, "2 #B T 1 half"]) -> Float[Array, "B T H K"]:
+    """The same, but column 2i pairs with column 2i + 1."""
+    halves = rotate(jnp.concatenate([x[..., 0::2], x[..., 1::2]], -1), table)
+    return jnp.stack(jnp.split(halves, 2, -1), -1).reshape(x.shape)

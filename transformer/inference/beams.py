@@ -1,6 +1,9 @@
 """Beam search as one compiled loop, with the scores and the stopping rules of transformers.
 
 B prompts, K beams for each, N steps, C slots of the cache.
+
+A prompt's beams share one row of the cache, and each sees its own slots. A recurrent state cannot be shared so, and a
+model that has one gives each beam a row.
 """
 
 import dataclasses
@@ -11,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer.config import Config
+from transformer.config import Config, has_state
 from transformer.explicit import any_mesh
 from transformer.functional.branches import extend_branches
 from transformer.functional.cache import Cache
-from transformer.functional.forward import unembed
+from transformer.functional.forward import forward, unembed
 from transformer.inference.control import repeat_while
 from transformer.inference.decoding import Request, chunk_size, empty_state, prefill
 from transformer.inference.rules import apply_rules
@@ -34,7 +37,7 @@ class Search(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Beams:
-    cache: Cache  # one row for each prompt
+    cache: Cache  # one row for each prompt, or with recurrent states for each beam
     step: Int[Array, ""]
     tokens: Int[Array, "B K N"]  # the new ones, then -1
     logprobs: Float[Array, "B K"]  # of each beam so far, best first; -inf if there is no such beam
@@ -70,14 +73,14 @@ def _begin(params: Params, request: Request, config: Config, beams: int) -> Beam
     """Read each prompt once, but for its last token, which the beams' first step feeds."""
     batch, capacity = request.prompt.shape
     steps = capacity // beams
-    state = empty_state(config, batch, capacity, steps, arrays=jnp)
+    state = empty_state(config, batch, capacity, steps, arrays=jnp, rings=has_state(config))
     if request.source is None:  # with one, the prompt is the start token
         all_but_last = dataclasses.replace(request, prompt_length=request.prompt_length - 1)
         state = prefill(params, state, all_but_last, config, chunk_size(capacity))
     in_prompt = jnp.arange(capacity)[None] < state.cache.length[:, None]
     nothing = jnp.full((batch, beams), -jnp.inf, jnp.float32)
     return Beams(
-        cache=state.cache,
+        cache=state.cache.select(jnp.arange(batch).repeat(beams)) if state.cache.states else state.cache,
         step=state.step,
         tokens=state.tokens[:, None].repeat(beams, 1),
         logprobs=nothing.at[:, 0].set(0),
@@ -96,6 +99,12 @@ def _feed(params: Params, state: Beams, request: Request, config: Config) -> tup
     last_of_prompt = jnp.take_along_axis(request.prompt, prompt_end, axis=1)
     latest = jnp.where(state.step == 0, last_of_prompt, state.tokens[:, :, state.step - 1])
     position = jnp.minimum(prompt_end + state.step, config.max_len - 1)  # a row that is done runs on with the others
+    if state.cache.states:
+        cache = dataclasses.replace(state.cache, source=request.source)
+        tokens, positions = latest.reshape(-1, 1), position.repeat(beams, 0)
+        out: Any = forward(params, tokens, config, positions=positions, cache=cache, logits="last", edits=request.edits)
+        cache = dataclasses.replace(out.cache, source=None)
+        return dataclasses.replace(state, cache=cache), out.logits.reshape(*latest.shape, -1)
     slots = state.cache.length[:, None] + jnp.arange(beams)[None]
     visible = state.visible | (jnp.arange(capacity)[None, None] == slots[..., None])
     hidden, cache = extend_branches(
@@ -136,12 +145,13 @@ def _choose(state: Beams, logits: Float[Array, "B K V"], request: Request, searc
     finished, _ = jax.lax.top_k(jnp.concatenate([state.finished, scores], axis=1), beams)
 
     logprobs, kept = jax.lax.top_k(jnp.where(is_over, -jnp.inf, logprobs), beams)
+    parents = parents[rows, kept]
     return Beams(
-        cache=state.cache,
+        cache=state.cache.select((rows * beams + parents).ravel()) if state.cache.states else state.cache,
         step=length,
         tokens=texts[rows, kept],
         logprobs=logprobs,
-        visible=state.visible[rows, parents[rows, kept]],
+        visible=state.visible[rows, parents],
         finished=finished,
         best=best,
         done=state.done | _is_settled(logprobs[:, 0], finished[:, -1], length, request.budget, search),

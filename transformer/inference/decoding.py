@@ -65,11 +65,17 @@ def require_decoder(config: Config, what: str) -> None:
 
 
 def empty_state(
-    config: Config, batch: int, capacity: int, steps: int, with_logprobs: bool = False, arrays: ModuleType = np
+    config: Config,
+    batch: int,
+    capacity: int,
+    steps: int,
+    with_logprobs: bool = False,
+    arrays: ModuleType = np,
+    rings: bool = True,
 ) -> State:
     """On the host by default, where it compiles nothing."""
     return State(
-        cache=empty_cache(config, batch, capacity, arrays),
+        cache=empty_cache(config, batch, capacity, arrays, rings),
         hidden=arrays.zeros((batch, config.d_model), jnp.dtype(config.dtype)),
         fed=arrays.zeros((), np.int32),
         step=arrays.zeros((), np.int32),

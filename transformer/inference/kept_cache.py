@@ -27,4 +27,8 @@ class KeptCache:
         written, length = jax.device_get((state.tokens, state.cache.length))
         held = [*earlier, *written[0].tolist()][: length[0]]
         # The prompt's last token is always read, since its hidden state gives the first logits.
-        return resumed_state(config, state.cache, shared_length(held, prompt[:-1]), size, mesh)
+        shared = shared_length(held, prompt[:-1])
+        if not jax.device_get(state.cache.can_truncate(shared)).all():
+            del state  # the next cache must not need room beside this one
+            return initial_state(config, 1, size, mesh)
+        return resumed_state(config, state.cache, shared, size, mesh)

@@ -14,6 +14,8 @@ from transformer.kernels.products import MOST_SLABS
 from transformer.parts import Params
 from transformer.plan import encoder_of
 from transformer.trees import flatten
+from transformer.weights.layers import in_layer_order
+from transformer.weights.spec import may_be_typed
 from transformer.weights.typed import PaddedTable, Transposed, TypedWeight
 
 Layout = list[Any] | PaddedTable  # of one weight: its layers, or a token table in slabs
@@ -52,9 +54,7 @@ def layout_on_host(path: str, weight: Any, config: Config) -> Layout:
     weight = jax.tree.map(_widened, weight)
     if not path.startswith("blocks/"):
         return _in_slabs(weight)
-    own_parts = {"attn": config.attention_part, "mlp": config.feed_forward_part}
-    is_ours = own_parts.get(path.split("/")[1]) is None
-    if is_ours and path.endswith("/kernel") and not isinstance(weight, TypedWeight):
+    if path.endswith("/kernel") and may_be_typed(path, config) and not isinstance(weight, TypedWeight):
         return [Transposed(layer.T) for layer in weight]
     return layers_on_host(weight)
 
@@ -86,7 +86,7 @@ def with_layouts(params: Params, layouts: dict[str, Layout], prefix: str = "") -
         is_above = any(laid.startswith(f"{path}/") for laid in layouts)
         tree[name] = with_layouts(entry, layouts, f"{path}/") if is_above else layouts.get(path, entry)
         if is_above and name == "blocks":
-            tree[name] = _by_layer(tree[name])
+            tree[name] = in_layer_order(tree[name], _by_layer)
     return tree
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from transformer.config import Config
+from transformer.config import Config, distinct_layers, has_state
 from transformer.inference.decoding import chunk_size
 from transformer.inference.programs import abstract_state
 from transformer.parts import Params
@@ -36,10 +36,16 @@ def batch_bytes(config: Config, rows: int, size: int, mesh: Mesh | None, beams: 
     if config.encoder_layers:
         across = 2 * config.num_layers * config.kv_heads * config.head_size * source * jnp.dtype(config.dtype).itemsize
         scratch += 2 * across + _layer_bytes(config, source, source)  # they are copied once, to pad them
-    return bytes_per_device(abstract_state(config, rows, size, mesh)) + rows * scratch
+    if beams > 1 and has_state(config):  # each beam has a row, and reordering them copies the cache
+        return 2 * bytes_per_device(abstract_state(config, rows * beams, size, mesh)) + rows * scratch
+    return bytes_per_device(abstract_state(config, rows, size, mesh, rings=beams == 1)) + rows * scratch
 
 
 def _layer_bytes(config: Config, queries: int, keys: int) -> int:
+    return max(_one_layer_bytes(layer, queries, keys) for layer in distinct_layers(config))
+
+
+def _one_layer_bytes(config: Config, queries: int, keys: int) -> int:
     """One row in one layer: the attention scores and their softmax, the other activations, and a copy of its keys."""
     units = (config.ff_size + config.d_model) * (config.experts_per_token if config.num_experts else 1)
     return (

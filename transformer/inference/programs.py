@@ -45,8 +45,8 @@ def initial_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> S
     return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
 
 
-def abstract_state(config: Config, batch: int, size: int, mesh: Mesh | None) -> State:
-    state = jax.eval_shape(functools.partial(empty_state, config, batch, size, size, arrays=jnp))
+def abstract_state(config: Config, batch: int, size: int, mesh: Mesh | None, rings: bool = True) -> State:
+    state = jax.eval_shape(functools.partial(empty_state, config, batch, size, size, arrays=jnp, rings=rings))
     return state if mesh is None else jax.tree.map(lambda x, s: x.update(sharding=s), state, _shardings(state, mesh))
 
 
@@ -60,25 +60,33 @@ def resumed_state(config: Config, cache: Cache, length: int, size: int, mesh: Me
     """A state of one row that has already read the first `length` tokens of `cache`."""
     state = empty_state(config, 1, 1, size)
     fed: Any = np.int32(length)
-    state = dataclasses.replace(state, cache=_refit(cache, fed, size), fed=fed)
+    state = dataclasses.replace(state, cache=_refit(cache, fed, config, size), fed=fed)
     return jax.device_put(state, None if mesh is None else _shardings(state, mesh))
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _refit(cache: Cache, length: Any, size: int) -> Cache:
-    cache, added = cache.truncate(length), (0, size - cache.capacity)
-    layers = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), added, (0, 0))), cache.layers)
-    return Cache(layers, jnp.pad(cache.positions, ((0, 0), added)), cache.length)
+@functools.partial(jax.jit, static_argnames=("config", "size"))
+def _refit(cache: Cache, length: Any, config: Config, size: int) -> Cache:
+    """An array that grows has never wrapped, so its tokens keep their slots."""
+
+    def grown(x: Array, like: Any) -> Array:
+        return jnp.pad(x, [(0, new - old) for old, new in zip(x.shape, like.shape, strict=True)])
+
+    return jax.tree.map(grown, cache.truncate(length), abstract_state(config, 1, size, None).cache)
 
 
 def _shardings(state: State, mesh: Mesh) -> Any:
-    """Only keys and values are split: the host reads the rest."""
+    """Only what the layers remember is split: the host reads the rest."""
 
     def place(x: Any) -> NamedSharding:
         axes = ("batch", "heads") if x.ndim == 4 else ()
         return NamedSharding(mesh, partition(mesh, x.shape, axes))
 
-    return jax.tree.map(place, state)
+    def by_row(x: Any) -> NamedSharding:
+        return place(x) if x.ndim == 4 else NamedSharding(mesh, partition(mesh, x.shape, ("batch",)))
+
+    shardings = jax.tree.map(place, state)
+    cache = dataclasses.replace(shardings.cache, states=jax.tree.map(by_row, state.cache.states))
+    return dataclasses.replace(shardings, cache=cache)
 
 
 @functools.lru_cache(KEPT_PROGRAMS)

@@ -54,4 +54,6 @@ def part_notice(recording: Recording) -> str | None:
     part = recording.config.attention_part
     if part is None:
         return None
+    if isinstance(part, tuple):
+        return "Attention is a part that differs by layer. If one attends more than once, the last time is shown."
     return f"Attention is the part {part.name!r}. If it attends more than once in a layer, the last time is shown."

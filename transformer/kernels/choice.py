@@ -44,6 +44,7 @@ class Needs:
     dropout: bool = False
     pattern: bool = False
     hooks: bool = False  # scores or weights are captured or edited
+    sinks: bool = False
 
 
 def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
@@ -72,6 +73,7 @@ def _obstacle(name: str, config: Config, needs: Needs) -> str | None:
     if name in FUSED.values():
         obstacles |= {
             "it has no score_mod": config.score_mod is not None,
+            "it has no attention sinks": needs.sinks,
             "it has no relative_buckets": config.relative_buckets,
             "it has no attention_cap": config.attention_cap is not None,
             "it has no dropout on attention weights (set attention_dropout=0)": needs.dropout,

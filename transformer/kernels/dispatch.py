@@ -30,7 +30,7 @@ def dispatch(
 ) -> Float[Array, "B T D"]:
     """The sum over each token's chosen experts of gate * network(x). An expert of -1 is none, and no other repeats.
 
-    `weights["down"]` is [E,F,D], and the others are [E,D,F].
+    `weights["down"]` is [E,F,D], and the others are [E,D,F], or [E,1,F] for a bias.
     """
     count, units, _ = weights["down"].shape
     mesh = mesh_of(x)
@@ -90,7 +90,8 @@ def _regrouped(weights: Params, mesh: AbstractMesh, unit_axes: tuple[str, ...]) 
     stored = splitting(down, "experts", count)[0], splitting(down, "mlp", units)[0]
 
     def pin(name: str, weight: Array, expert_axes: tuple[str, ...], unit_axes: tuple[str, ...]) -> Array:
-        sides = (unit_axes, width_axes) if name == "down" else (width_axes, unit_axes)
+        input_axes = width_axes if weight.shape[1] > 1 else ()  # a bias has one row
+        sides = (unit_axes, width_axes) if name == "down" else (input_axes, unit_axes)
         spec = PartitionSpec(*(axes or None for axes in (expert_axes, *sides)))
         return jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, spec))
 

@@ -19,14 +19,16 @@ import jax
 
 from transformer.config import CODE
 from transformer.errors import UserError
+from transformer.part_records import OURS
 from transformer.storage import bucket_checkpoint, files, transfer
 from transformer.storage.bucket import in_bucket
 from transformer.text.tokenizer import Tokenizer
 from transformer.trees import flatten, unflatten
 
-# Version 2 adds parts' settings and extra weights, 3 frozen weights and 4 int8.
-# A folder gets the lowest that describes it.
-FORMAT_VERSION = 4
+# Version 2 adds parts' settings and extra weights, 3 frozen weights, 4 int8, and 5 built-in parts, layers that differ
+# in more than LISTS_BEFORE_5, and norm_position="output". A folder gets the lowest that describes it.
+FORMAT_VERSION = 5
+LISTS_BEFORE_5 = ("labels", "window", "rope_theta", "rope_factor")
 QUANTIZE = "quantize"  # the manifest has this key if the model's weights, or its frozen ones, are int8
 FROZEN = "frozen"  # the manifest's key for the fingerprint of weights that the run stores once
 MANIFEST = "transformer.json"
@@ -152,7 +154,16 @@ def save(path: Path, trees: Mapping[str, Any], record: Mapping[str, Any], tokeni
         _seal(folder, record, tokenizer)
 
 
+def _needs_version_5(config: Mapping[str, Any]) -> bool:
+    differs_by_layer = any(isinstance(value, list) and name not in LISTS_BEFORE_5 for name, value in config.items())
+    has_built_in_part = any(config.get(name, "").startswith(OURS) for name in CODE if not differs_by_layer)
+    has_own_experts = bool(config.get("num_experts")) and "feed_forward_part" in config
+    return differs_by_layer or has_built_in_part or has_own_experts or config.get("norm_position") == "output"
+
+
 def _version(record: Mapping[str, Any]) -> int:
+    if _needs_version_5(record["config"]):
+        return 5
     if QUANTIZE in record:
         return 4
     if FROZEN in record:

@@ -1,7 +1,7 @@
 """Refusing weights that were made for another Config."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from transformer.config import Config
 from transformer.errors import UserError
 from transformer.parts import Params, Spec
 from transformer.trees import flatten
+from transformer.weights.layers import group_name, is_grouped, stacks_of
 from transformer.weights.spec import model_spec
 
 # For each top-level entry that only some Configs have, the keys that show it to be ours.
@@ -33,11 +34,6 @@ def _require_mapping(params: Any) -> None:
         raise UserError(f"params must be a dict of arrays, got a {type(params).__name__}.")
 
 
-def _stacked_shapes(layer: Params, depth: int) -> dict[str, tuple[int, ...]]:
-    """The shapes that `depth` such layers have once stacked."""
-    return {path: (depth, *x.shape) for path, x in flatten(layer, "blocks/").items()}
-
-
 def _require_shapes(found: Mapping[str, tuple[int, ...]], spec: Spec) -> None:
     wanted = {path: tuple(weight.shape) for path, weight in flatten(spec).items()}
     for path in sorted(wanted.keys() | found.keys()):
@@ -59,8 +55,23 @@ def check_params(params: Params, spec: Spec, reserved: Iterable[str] = ()) -> No
         spec = {name: entry for name, entry in spec.items() if name != "encoder"}
     layers = ours.pop("blocks") if isinstance(ours.get("blocks"), list | tuple) else []
     found = {path: tuple(x.shape) for path, x in flatten(ours).items()}
-    for layer in layers or [{}]:
-        _require_shapes(found | _stacked_shapes(layer, len(layers)), spec)
+    if layers:
+        _require_layers(layers, spec["blocks"])
+        spec = {name: entry for name, entry in spec.items() if name != "blocks"}
+    _require_shapes(found, spec)
+
+
+def _require_layers(layers: Sequence[Params], blocks: Spec) -> None:
+    """For "blocks" as a list: each layer must fit the stack that it would be in."""
+    stacks = stacks_of(blocks)
+    depth = sum(len(numbers) for numbers, _ in stacks)
+    if len(layers) != depth:
+        raise _misfit("blocks", f"a list of {len(layers)} layers", depth)
+    for numbers, stack in stacks:
+        path = f"blocks/{group_name(numbers)}" if is_grouped(blocks) else "blocks"
+        for index in numbers:
+            shapes = {name: (len(numbers), *x.shape) for name, x in flatten(layers[index], f"{path}/").items()}
+            _require_shapes(shapes, {path: stack})
 
 
 def _holds_ours(params: Params, name: str) -> bool:

@@ -8,29 +8,33 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from transformer.config import Config
+from transformer.config import PARTS, Config
 from transformer.parts import Spec, Weight
 from transformer.trees import flatten, unflatten
+from transformer.weights.layers import without_group
+from transformer.weights.spec import may_be_typed
 from transformer.weights.typed import Int8, Int8Table
 
 LARGEST = 127
-MATRIX = re.compile(r"(?P<encoder>encoder/)?blocks/(?P<sublayer>attn|cross|mlp)/(\w+/kernel|experts/\w+)")
+MATRIX = re.compile(r"(encoder/)?blocks/(?P<sublayer>attn|cross|mlp)/(\w+/)*(kernel|experts/(up|gate|down))")
 TABLES = ("embed/tokens", "head/tokens")
+UNROUNDED = ("multi_head_attention", "feed_forward")
 CHUNK = 4096  # rows of a table that are rounded at a time
 
 
 def int8_spec(spec: Spec, config: Config) -> Spec:
     """`spec`, with a typed weight of Weights in each place that is rounded."""
-    own_parts = {"attn": config.attention_part, "mlp": config.feed_forward_part}
+    # Stored models that name one of these two for every layer hold its matrices unrounded.
+    whole = [name for name, field in PARTS.items() if getattr(getattr(config, field), "name", None) in UNROUNDED]
     # BERT's kind of encoder bears 8-bit activations. Others have a few huge ones, beside which the rest would vanish.
     passes = 1 if config.norm_position == "post" and not config.causal else 2
     typed = flatten(spec)
     for path, weight in typed.items():
-        matrix = MATRIX.fullmatch(path)
+        matrix = MATRIX.fullmatch(without_group(path))
         if path in TABLES:
             rows, width = (Weight((size,), (axis,)) for size, axis in zip(weight.shape, weight.axes, strict=True))
             typed[path] = Int8Table(weight, rows, rows, width, width)
-        elif matrix and own_parts.get(matrix["sublayer"]) is None:
+        elif matrix and matrix["sublayer"] not in whole and may_be_typed(path, config):
             *stack, inputs, outputs = zip(weight.shape, weight.axes, strict=True)
             by_output = _weight(*stack, outputs)
             typed[path] = Int8(_weight(*stack, outputs, inputs), by_output, by_output, passes)

@@ -4,7 +4,7 @@ import jax
 
 from transformer.config import Config
 from transformer.parts import Params, Spec, Weight
-from transformer.weights.spec import is_stacked, model_spec
+from transformer.weights.spec import is_stacked, is_table, model_spec
 
 
 def _is_matrix(weight: Weight) -> bool:
@@ -20,7 +20,8 @@ def muon_axes_of(spec: Spec) -> Params:
 
     def axes(weight: Weight) -> MuonDimensionNumbers | None:
         rank = len(weight.shape)
-        return MuonDimensionNumbers(rank - 2, rank - 1) if is_stacked(weight) and _is_matrix(weight) else None
+        is_block_matrix = is_stacked(weight) and _is_matrix(weight) and not is_table(weight)
+        return MuonDimensionNumbers(rank - 2, rank - 1) if is_block_matrix else None
 
     return jax.tree.map(axes, spec)
 

@@ -1,24 +1,28 @@
 """One tree of Weight for each Config. Initialisation, counts, shardings and checks all follow from it."""
 
 import math
+from collections.abc import Hashable
 
 import jax
 
-from transformer.config import TASK_HEADS, Config, pooling_of
+from transformer.config import PARTS, TASK_HEADS, Config, own_part, pooling_of
 from transformer.errors import UserError
 from transformer.parts import Spec, Weight
-from transformer.plan import encoder_of
+from transformer.plan import encoder_of, only_layer, plan_of
 from transformer.trees import flatten
+from transformer.weights.layers import GROUP, group_layers, group_name, without_group
 
 
 def norm_spec(config: Config) -> Spec:
+    """The weights of a norm of the residual stream."""
     spec = {"scale": Weight((config.d_model,), ("embed",), "ones")}
     if config.norm == "layer" and config.bias:
         spec["bias"] = Weight((config.d_model,), ("embed",), "zeros")
     return spec
 
 
-def _linear_spec(shape: tuple[int, int], axes: tuple[str, str | None], bias: bool) -> Spec:
+def linear_spec(shape: tuple[int, int], axes: tuple[str | None, str | None], bias: bool) -> Spec:
+    """The weights of a linear layer. One whose second axis is "embed" starts as a write to the residual stream."""
     spec = {"kernel": Weight(shape, axes, "residual" if axes[1] == "embed" else "normal")}
     return spec | {"bias": Weight(shape[1:], axes[1:], "zeros")} if bias else spec
 
@@ -27,8 +31,8 @@ def attention_spec(config: Config) -> Spec:
     d, size = config.d_model, config.head_size
     bias = config.bias if config.qkv_bias is None else config.qkv_bias
     heads = {"q": config.num_heads, "k": config.kv_heads, "v": config.kv_heads}
-    spec = {name: _linear_spec((d, n * size), ("embed", "heads"), bias) for name, n in heads.items()}
-    spec["out"] = _linear_spec((config.num_heads * size, d), ("heads", "embed"), config.bias)
+    spec = {name: linear_spec((d, n * size), ("embed", "heads"), bias) for name, n in heads.items()}
+    spec["out"] = linear_spec((config.num_heads * size, d), ("heads", "embed"), config.bias)
     if config.qk_norm:
         spec |= {name: {"scale": Weight((size,), (None,), "ones")} for name in ("q_norm", "k_norm")}
     return spec
@@ -43,8 +47,8 @@ def feed_forward_spec(config: Config) -> Spec:
     d, f = config.d_model, config.ff_size
     bias = config.bias if config.mlp_bias is None else config.mlp_bias
     names = ("up", "gate") if config.gated else ("up",)
-    spec = {name: _linear_spec((d, f), ("embed", "mlp"), bias) for name in names}
-    return spec | {"down": _linear_spec((f, d), ("mlp", "embed"), bias)}
+    spec = {name: linear_spec((d, f), ("embed", "mlp"), bias) for name in names}
+    return spec | {"down": linear_spec((f, d), ("mlp", "embed"), bias)}
 
 
 def experts_spec(config: Config) -> Spec:
@@ -58,6 +62,7 @@ def experts_spec(config: Config) -> Spec:
 
 
 def block_spec(config: Config) -> Spec:
+    config = only_layer(config)
     attention, mlp = config.attention_part, config.feed_forward_part
     our_mlp = experts_spec if config.num_experts else feed_forward_spec
     spec = {
@@ -68,6 +73,9 @@ def block_spec(config: Config) -> Spec:
     }
     if config.has_source:
         spec |= {"cross_norm": norm_spec(config), "cross": attention_spec(config)}
+    for name in PARTS:
+        if (part := own_part(config, name)) and part.owns_residual:
+            del spec[f"{name}_norm"]
     if config.norm_position == "both":
         spec |= {name.replace("_norm", "_out_norm"): norm_spec(config) for name in spec if name.endswith("_norm")}
     for path, leaf in flatten(spec).items():
@@ -76,14 +84,55 @@ def block_spec(config: Config) -> Spec:
     return {name: entry for name, entry in spec.items() if entry}
 
 
-def stack_spec(config: Config) -> Spec:
+def _blocks_spec(config: Config) -> Spec:
+    """One stack of all the layers, or if their weights differ, one for each group that is alike."""
+    plan = plan_of(config)
+    specs = {kind: block_spec(kind) for kind in plan.kinds}
+    if len(specs) == 1:
+        return _stacked(specs[plan.period[0]], plan.depth, config)
+    signatures = {kind: _signature(spec, kind) for kind, spec in specs.items()}
+    layers = plan.layers
+    groups: dict[Hashable, list[int]] = {}
+    for index, layer in enumerate(layers):
+        groups.setdefault(signatures[layer], []).append(index)
+    stacks = {group_name(group): _stacked(specs[layers[group[0]]], len(group), config) for group in groups.values()}
+    return stacks if len(stacks) > 1 else stacks.popitem()[1]
+
+
+def _signature(spec: Spec, layer: Config) -> Hashable:
+    """Equal for layers that can share a stack. An init may be a new lambda each time, so its part stands for it."""
+    return frozenset(
+        (path, tuple(w.shape), tuple(w.axes or ()), own_part(layer, path.split("/")[0]) if callable(w.init) else w.init)
+        for path, w in flatten(spec).items()
+    )
+
+
+def _stacked(spec: Spec, depth: int, config: Config) -> Spec:
     def stacked(weight: Weight) -> Weight:
         # Unnamed weights still shard, along their first axis of the model's width.
         first = weight.shape.index(config.d_model) if config.d_model in weight.shape else None
         axes = weight.axes or tuple("embed" if i == first else None for i in range(len(weight.shape)))
-        return Weight((config.num_layers, *weight.shape), ("layers", *axes), weight.init)
+        return Weight((depth, *weight.shape), ("layers", *axes), weight.init)
 
-    spec = {"blocks": jax.tree.map(stacked, block_spec(config))}
+    return jax.tree.map(stacked, spec)
+
+
+def layers_at(path: str, config: Config) -> dict[int, Config]:
+    """The number and the Config of each layer in the stacked weight at this path, in order."""
+    layers = plan_of(encoder_of(config) if path.startswith("encoder/") else config).layers
+    group = path.removeprefix("encoder/").split("/")[1]
+    return {index: layers[index] for index in (group_layers(group) if GROUP.fullmatch(group) else range(len(layers)))}
+
+
+def may_be_typed(path: str, config: Config) -> bool:
+    """Whether each part that reads the stacked weight at this path can multiply by a TypedWeight."""
+    sublayer = without_group(path).removeprefix("encoder/").split("/")[1]
+    parts = (own_part(layer, sublayer) for layer in layers_at(path, config).values())
+    return all(part is None or part.typed_weights for part in parts)
+
+
+def stack_spec(config: Config) -> Spec:
+    spec = {"blocks": _blocks_spec(config)}
     if config.final_norm:
         spec["final_norm"] = norm_spec(config)
     if config.relative_buckets:
@@ -114,7 +163,7 @@ def _biased_head_spec(config: Config) -> Spec:
 
 def _masked_token_head_spec(config: Config) -> Spec:
     return _biased_head_spec(config) | {
-        "transform": _linear_spec((config.d_model, config.d_model), ("embed", None), config.bias),
+        "transform": linear_spec((config.d_model, config.d_model), ("embed", None), config.bias),
         "norm": norm_spec(config),
     }
 
@@ -122,10 +171,10 @@ def _masked_token_head_spec(config: Config) -> Spec:
 def _task_head_spec(config: Config) -> Spec:
     outputs = 2 if config.head == "span" else len(config.labels)
     has_bias = pooling_of(config) != "last"  # no decoder family's classifier has one
-    spec = {"out": _linear_spec((config.d_model, outputs), ("embed", None), has_bias)}
+    spec = {"out": linear_spec((config.d_model, outputs), ("embed", None), has_bias)}
     if config.head_layer == "none":
         return spec
-    spec["transform"] = _linear_spec((config.d_model, config.d_model), ("embed", None), config.bias)
+    spec["transform"] = linear_spec((config.d_model, config.d_model), ("embed", None), config.bias)
     if config.head_layer == "norm":
         spec["norm"] = norm_spec(config)
     return spec
@@ -151,12 +200,21 @@ def is_by_expert(weight: Weight) -> bool:
     return "experts" in (weight.axes or ())
 
 
-def active_size(weight: Weight, config: Config) -> int:
-    """How many of its numbers one token meets."""
+def is_table(weight: Weight) -> bool:
+    """Whether it has a row for each token id."""
+    return "vocab" in (weight.axes or ())
+
+
+def active_size(path: str, weight: Weight, config: Config) -> int:
+    """How many of its numbers one token meets in a matmul."""
     size = math.prod(weight.shape)
-    if config.num_experts and is_by_expert(weight):
-        return size // config.num_experts * config.experts_per_token
-    return size
+    if not is_stacked(weight):
+        return size
+    if is_table(weight):
+        return 0
+    each, layers = size // weight.shape[0], layers_at(path, config).values()
+    is_routed = is_by_expert(weight)
+    return sum(each // c.num_experts * c.experts_per_token if is_routed and c.num_experts else each for c in layers)
 
 
 def count_params(config: Config) -> int:

@@ -163,7 +163,6 @@ def test_bfloat16_and_vmap():
     ("changes", "message"),
     [
         (dict(experts_per_token=5), "more than num_experts=4"),
-        (dict(feed_forward_part=tj.FEED_FORWARD), "Choose one"),
         (dict(mlp_bias=True), "no biases"),
     ],
 )

@@ -1,18 +1,20 @@
 """The list of families, and the translation between a config.json and a Config."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from transformer.config import CODE, Config, idle_fields, pooling_of, to_record
+import numpy as np
+
+from transformer.config import CODE, CODE_SETTINGS, Config, code_of, distinct_layers, idle_fields, pooling_of, to_record
 from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma, mixtures
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
-from transformer.convert.hf.rotary import BY_LAYER, with_yarn_context
+from transformer.convert.hf.rotary import with_yarn_context
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import for_task, read_head_pooling, task_of, write_head_pooling
 from transformer.convert.hf.windows import layer_windows, shortest_pattern, simplest_window
 from transformer.errors import UserError
+from transformer.part_records import is_built_in
 from transformer.plan import plan_of
 
 FAMILIES = {
@@ -94,16 +96,24 @@ def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any
 def _explicit(config: Config) -> dict[str, Any]:
     """A Config's fields, with each "same as that one" spelled out."""
     config = with_yarn_context(config)
-    record = to_record(config) | {"num_kv_heads": config.kv_heads, "head_dim": config.head_size, "d_ff": config.ff_size}
     deepest = config.replace(num_layers=max(config.num_layers, config.encoder_layers))
-    record["window"] = simplest_window(layer_windows(deepest), config.max_len)
-    for name in BY_LAYER:
-        record[name] = shortest_pattern([getattr(layer, name) for layer in plan_of(deepest).layers])
+    layers = plan_of(deepest).layers
+    records = {layer: _explicit_layer(layer) for layer in dict.fromkeys(layers)}
+    names = dict.fromkeys(name for record in records.values() for name in record)
+    record = {name: shortest_pattern([records[layer].get(name) for layer in layers]) for name in names}
+    return record | {"num_layers": config.num_layers, "window": simplest_window(layer_windows(deepest), config.max_len)}
+
+
+def _explicit_layer(layer: Config) -> dict[str, Any]:
+    record = dict.fromkeys((*CODE, *CODE_SETTINGS.values())) | to_record(layer)
     follows = {
-        **dict.fromkeys(("qkv_bias", "mlp_bias"), config.bias),
-        **dict.fromkeys(("attention_dropout", "mlp_dropout", "head_dropout"), config.dropout),
-        "head_pooling": pooling_of(config),
-        "attention_scale": config.head_size**-0.5,
+        "num_kv_heads": layer.kv_heads,
+        "head_dim": layer.head_size,
+        "d_ff": layer.ff_size,
+        **dict.fromkeys(("qkv_bias", "mlp_bias"), layer.bias),
+        **dict.fromkeys(("attention_dropout", "mlp_dropout", "head_dropout"), layer.dropout),
+        "head_pooling": pooling_of(layer),
+        "attention_scale": layer.head_size**-0.5,
     }
     return record | {name: value for name, value in follows.items() if record[name] is None}
 
@@ -135,8 +145,10 @@ def _misfits(family: Family, config: Config) -> list[str]:
             return True
         if name == "head":  # a folder may lack its head, or only that head's bias
             return value == "none" or (value, theirs[name]) == ("linear", "biased")
-        if name.endswith("_scale"):  # a square root, which can be rounded in more than one way
-            return math.isclose(value, theirs[name])
+        if name.endswith("_scale") and np.shape(value) == np.shape(
+            theirs[name]
+        ):  # a square root, which can be rounded in more than one way
+            return np.allclose(value, theirs[name], rtol=1e-9, atol=0)
         zeros_can_stand_in = name.endswith("bias") or (name == "num_token_types" and theirs[name] == 1)
         return zeros_can_stand_in and not value
 
@@ -153,14 +165,14 @@ def fitting_family(config: Config, preferred: str | None = None) -> Family | Non
 
 def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
     """The config.json of the first family that computes the same function. `preferred` is tried first."""
-    for name in CODE:
-        if getattr(config, name) is not None:
+    for name, code in code_of(config).items():
+        if not is_built_in(code):
             raise UserError(f"A model with its own {name} fits no Hugging Face family. {OWN_FORMAT}")
     if config.vocab_size is None:
         raise UserError(f"A model with vocab_size=None fits no Hugging Face family. {OWN_FORMAT}")
-    misfits = {}
+    misfits, has_experts = {}, any(layer.num_experts for layer in distinct_layers(config))
     for family in sorted(FAMILIES.values(), key=lambda family: family.name != preferred):
-        if (family.has_encoder, family.has_experts) != (config.encoder_layers > 0, config.num_experts > 0):
+        if (family.has_encoder, family.has_experts) != (config.encoder_layers > 0, has_experts):
             continue
         misfits[family.name] = _misfits(family, config)
         if not misfits[family.name]:

@@ -60,7 +60,7 @@ def with_yarn_context(config: Config) -> Config:
     """Model cards have users add YaRN to config.json, and leave max_position_embeddings as it was."""
     if config.rope_scaling != "yarn":
         return config
-    stretched = int(config.rope_original_len * np.max(config.rope_factor))
+    stretched = int(np.max(config.rope_original_len) * np.max(config.rope_factor))
     return config.replace(max_len=max(config.max_len, stretched))
 
 

@@ -1,6 +1,6 @@
 """The pieces that a family's table is made of. Each can be run in both directions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ class Layout:
     write: Callable[[np.ndarray], np.ndarray] = lambda x: x
     pieces: int = 1
     axis: int = -1  # of theirs, along which the pieces lie
+    join: Callable[[list[np.ndarray]], np.ndarray] | None = None  # of the written pieces, if they are not end to end
 
 
 SAME = Layout()
@@ -36,12 +37,28 @@ def fused(index: int, count: int) -> Layout:
     return Layout(lambda x: np.split(x, count)[index].T, np.transpose, pieces=count, axis=0)
 
 
+def fused_unevenly(index: int, sizes: Sequence[int]) -> Layout:
+    """`fused`, for layers with these numbers of outputs."""
+    return Layout(lambda x: np.split(x, np.cumsum(sizes[:-1]))[index].T, np.transpose, pieces=len(sizes), axis=0)
+
+
+def interleaved(index: int, count: int) -> Layout:
+    """One of `count` weights whose columns take turns along the last axis. List them in order."""
+    return Layout(
+        lambda x: x[..., index::count],
+        pieces=count,
+        join=lambda pieces: np.stack(pieces, -1).reshape(*pieces[0].shape[:-1], -1),
+    )
+
+
 def after_rows(count: int) -> Layout:
     """A table whose first rows are never used for a real token."""
     return Layout(lambda x: x[count:], lambda x: np.pad(x, ((count, 0), (0, 0))))
 
 
-Tensors = dict[str, tuple[str, Layout]]  # our path: (their name, with {} for the layer; its layout)
+# Our path, without any group of layers: (their name, its layout). The name has {} for the layer, and a second {} if
+# each expert has a tensor of its own.
+Tensors = dict[str, tuple[str, Layout]]
 
 
 def linear(ours: str, theirs: str, kernel: Layout = TRANSPOSED, bias: Layout = SAME) -> Tensors:
@@ -80,6 +97,8 @@ class Family:
     settings: Mapping[str, tuple[str, Any]]  # Config field: (their key, its default)
     tensors: Tensors  # a row is used only if the Config has that weight
     gated_tensors: Tensors = field(default_factory=dict)  # rows that replace those if the Config is gated
+    # From one layer's Config, rows that are added or replaced in that layer.
+    layer_tensors: Callable[[Config], Tensors] = lambda layer: {}
     required: Mapping[str, Any] = field(default_factory=dict)  # their key: the only value we compute
     ignored: str = "$^"  # a pattern for tensors that do not change the result
     spare: str = "$^"  # and for those that only other programs use, which an export must still have
@@ -107,4 +126,4 @@ class Family:
 
     @property
     def has_experts(self) -> bool:
-        return "num_experts" in self.settings
+        return any(path.startswith("blocks/mlp/experts/") for path in self.tensors)

@@ -3,7 +3,9 @@
 import base64
 import contextlib
 import errno
+import functools
 import math
+import operator
 import re
 import shutil
 from collections import defaultdict
@@ -17,14 +19,15 @@ import safetensors.numpy
 from jax.sharding import Mesh
 
 from transformer.config import Config
-from transformer.convert.hf.tables import Family, Layout
+from transformer.convert.hf.tables import SAME, Family, Layout
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import files
 from transformer.storage.placing import AS_STORED, int8_targets, place, targets
 from transformer.trees import flatten, unflatten
 from transformer.weights.int8 import empty_like, round_into
-from transformer.weights.spec import is_by_expert, is_stacked, model_spec
+from transformer.weights.layers import without_group
+from transformer.weights.spec import is_by_expert, is_stacked, layers_at, model_spec
 from transformer.weights.typed import Int8
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -66,20 +69,30 @@ class Row(NamedTuple):
     """One of their tensors, and its place in our tree."""
 
     path: str
-    place: tuple[int, ...]  # in our weight: its layer if that is stacked, and then its expert
+    place: tuple[int, ...]  # in our weight: its place in the stack if it has one, and then its expert
     name: str
     layout: Layout
 
 
 def tensor_rows(family: Family, config: Config) -> Iterator[Row]:
-    spec = flatten(model_spec(config))
-    tensors = family.tensors | family.gated_tensors if config.gated else family.tensors
-    for path, (name, layout) in tensors.items():
-        if path not in spec:
+    """In the order of the family's table, which is that of the pieces of a fused tensor."""
+    common = family.tensors | family.gated_tensors if config.gated else family.tensors
+    table_of = functools.cache(lambda layer: common | family.layer_tensors(layer))
+    rows = []
+    for path, weight in flatten(model_spec(config)).items():
+        plain = without_group(path)
+        if not is_stacked(weight):
+            rows += [(list(common).index(path), Row(path, (), *common[path]))] if path in common else []
             continue
-        weight = spec[path]
-        for index in np.ndindex(weight.shape[: is_stacked(weight) + is_by_expert(weight)]):
-            yield Row(path, index, name.format(*index), layout)
+        for place, (number, layer) in enumerate(layers_at(path, config).items()):
+            table = table_of(layer)
+            if plain not in table:
+                continue
+            (name, layout), order = table[plain], list(table).index(plain)
+            by_expert = is_by_expert(weight) and name.count("{}") > 1
+            for expert in np.ndindex(weight.shape[1 : 1 + by_expert]):
+                rows.append((order, Row(path, (place, *expert), name.format(number, *expert), layout)))
+    return (row for _, row in sorted(rows, key=operator.itemgetter(0)))
 
 
 class Tensors:
@@ -160,13 +173,14 @@ class Tensors:
     def check(self, config: Config) -> None:
         """Every tensor is needed, is there, and has the right shape, before any is read."""
         spec = flatten(model_spec(config))
-        wanted = {}
+        wanted: dict[str, tuple[int, ...]] = {}
         for path, index, name, layout in tensor_rows(self.family, config):
             if self.absent.fullmatch(name):
                 continue
             stand_in = np.broadcast_to(False, spec[path].shape)  # it takes no memory
             sizes = list(layout.write(stand_in[index]).shape)
-            sizes[layout.axis] *= layout.pieces
+            if layout.pieces > 1 and name in wanted:
+                sizes[layout.axis] += wanted[name][layout.axis]
             wanted[name] = tuple(sizes)
         missing, extra = wanted.keys() - self.places, self.places.keys() - wanted
         for problem, names in (("lacks", missing), ("has the unexpected", extra)):
@@ -190,6 +204,9 @@ class Tensors:
         for row in tensor_rows(self.family, config):
             rows[row.path].append(row)
         spec = model_spec(config)
+        for path, weight in flatten(spec).items():
+            if len({row.place[:1] for row in rows[path]}) != (weight.shape[0] if is_stacked(weight) else 1):
+                raise UserError(f"The {self.family.name} family has no tensor for {path} in some of its layers.")
         wanted = int8_targets(spec, config, dtype, mesh) if int8 else targets(spec, dtype, mesh)
         return unflatten({path: place(self._gather(rows[path], x), x) for path, x in flatten(wanted).items()})
 
@@ -204,7 +221,9 @@ class Tensors:
         if isinstance(target, Int8):
             rounded = empty_like(target)
             for row in rows:
-                round_into(rounded, row.place, np.asarray(self._ours(row)))
+                matrices = np.asarray(self._ours(row))
+                for expert in np.ndindex(matrices.shape[:-2]):
+                    round_into(rounded, (*row.place, *expert), matrices[expert])
             return rounded
         if not rows[0].place and rows[0].name in self.places:
             return self._ours(rows[0])
@@ -223,6 +242,10 @@ def unpack_spare(packed: str) -> dict[str, np.ndarray]:
     return safetensors.numpy.load(base64.b64decode(packed))
 
 
+def _joined(pieces: list[np.ndarray], layout: Layout) -> np.ndarray:
+    return np.concatenate(pieces, layout.axis) if layout.join is None else layout.join(pieces)
+
+
 def write_weights(
     folder: Path, params: Params, family: Family, config: Config, settings: Mapping[str, Any], spare: str | None = None
 ) -> None:
@@ -230,7 +253,7 @@ def write_weights(
     flat = {path: np.asarray(x) for path, x in flatten(params).items()}
     spec = flatten(model_spec(config))
     prefix = family.prefix if config.has_head or config.has_task_head else ""
-    pieces, axes = defaultdict(list), {}
+    pieces, layouts = defaultdict(list), {}
     absent = re.compile(family.absent(settings))
     for path, index, name, layout in tensor_rows(family, config):
         if absent.fullmatch(name):
@@ -239,7 +262,7 @@ def write_weights(
         in_body = not path.startswith("head/") or name.startswith("pooler.")
         stored_name = prefix + name if in_body else name
         pieces[stored_name].append(layout.write(x[index]))
-        axes[stored_name] = layout.axis
+        layouts[stored_name] = layout
     if family.unties_copies and not config.tie_embeddings:
         pieces.update({prefix + name: [flat["embed/tokens"]] for name in family.token_copies})
     if spare is not None:
@@ -256,7 +279,7 @@ def write_weights(
     for number, names in enumerate(shards.values(), 1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes wrong data for an array that is not contiguous.
-        tensors = {name: np.ascontiguousarray(np.concatenate(pieces[name], axes.get(name, -1))) for name in names}
+        tensors = {name: np.ascontiguousarray(_joined(pieces[name], layouts.get(name, SAME))) for name in names}
         try:
             safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:

@@ -1,0 +1,43 @@
+"""The pieces that the built-in parts are made of, for writing others.
+
+`linear`, `matmul`, `heads` and `run_experts` take int8 and LoRA weights as well as arrays. A part that multiplies only
+through them can say `typed_weights=True`.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer.functional.attention import project as heads
+from transformer.functional.experts import imbalance, run_experts, top_k
+from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
+from transformer.functional.positions import Frequencies
+from transformer.functional.positions import rotary_frequencies as rope_frequencies
+from transformer.kernels.products import matmul
+from transformer.parts import Params
+from transformer.settings import setting
+from transformer.weights.spec import linear_spec as linear_weights
+from transformer.weights.spec import norm_spec as norm_weights
+from transformer.weights.typed import as_arrays
+
+__all__ = [
+    "ACTIVATIONS",
+    "Frequencies",
+    "as_arrays",
+    "heads",
+    "imbalance",
+    "linear",
+    "linear_weights",
+    "matmul",
+    "norm",
+    "norm_weights",
+    "rms_norm",
+    "rope_frequencies",
+    "run_experts",
+    "setting",
+    "top_k",
+]
+
+
+def rms_norm(params: Params, x: Float[Array, "*batch D"], eps: float) -> Float[Array, "*batch D"]:
+    """RMSNorm over the last axis, in float32, times `params["scale"]` if there is one."""
+    return normalize({"scale": jnp.ones(x.shape[-1]), **params}, x, eps, centre=False)
