@@ -183,3 +183,11 @@ assert train.cli.main("trace runs/tiny def --html page.html".split()) == 0
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and (tmp_path / "page.html").exists(), done.stderr
+
+
+@pytest.mark.slow
+def test_a_version_5_model_whose_layers_differ_loads(tmp_path):
+    shutil.unpack_archive(FROZEN / "layers.tar.gz", tmp_path, filter="data")
+    model, expected = tj.load(tmp_path / "model"), json.loads((tmp_path / "expected.json").read_text())
+    assert model.config.feed_forward_part == (tj.FEED_FORWARD, tj.EXPERTS, tj.EXPERTS)
+    close(tj.forward(model.params, [[1, 2, 3]], model.config).logits[0, -1], np.array(expected))

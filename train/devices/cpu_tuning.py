@@ -67,7 +67,8 @@ def choose_cpu_settings(
         return CpuSettings()
 
     plain = dict.fromkeys(CODE) | dict(encoder_layers=0, cross_attention=False, start_token=None, num_layers=1)
-    layer = plan_of(config).layers[0].replace(**plain)
+    first = plan_of(config).layers[0]
+    layer = first.replace(**plain, mlp_bias=None if first.num_experts else first.mlp_bias)  # only a part's have biases
     per_token = flops_per_token(layer.replace(vocab_size=None), shape[1])
     tokens = int(TRIAL_FLOPS / per_token)
     rows = min(shape[0] // recipe.micro_batches, max(jax.device_count(), tokens // shape[1]))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from train.data.memory import MemoryTable
 from train.recipe.mix import cannot_mix, check_counts, checked_weights
 from train.recipe.objectives import FINE_TUNING, OBJECTIVES
-from train.recipe.parts import needs_parts
+from train.recipe.parts import choose_parts
 from train.recipe.reading import fields_of, read_typed, require_one_duration
 from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
 from transformer.config import Config
@@ -116,7 +116,7 @@ class Recipe(Settings):
         recipe = recipe.replace(**changes)
         for field, name in names.items():
             if name is not None and getattr(recipe.model, field) is None:
-                raise needs_parts(field, name)
+                recipe = recipe.replace(model={field: choose_parts(field, name, {})})
         return recipe
 
     def replace(self, **changes: Any) -> "Recipe":

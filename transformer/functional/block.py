@@ -34,8 +34,10 @@ def residual(name: str, params: Params, x: Hidden, config: Config, call: Call) -
     if name == "attn" and not config.first_norm:
         seen = jnp.where(call.layer == 0, x, seen)
     update = run_part(name, part, weights, seen, call)
-    if config.norm_position in ("both", "output"):
-        update = norm(params.get(f"{name}_out_norm", norm_weights), update, config)
+    if config.norm_position == "both":
+        update = norm(params[f"{name}_out_norm"], update, config)
+    if config.norm_position == "output":
+        update = norm(norm_weights, update, config)
     update = call.dropout(f"{name}_out", call.tap(f"{name}_out", update))
     x = constrain(x + update, "batch", "length")
     return norm(norm_weights, held(x, on="cpu"), config) if norm_last else x

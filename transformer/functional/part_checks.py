@@ -60,7 +60,8 @@ class Trial:
         return update, shared.cache and dataclasses.replace(shared.cache, layers=tuple(layers), states=tuple(states))
 
     def in_pieces(self, text: np.ndarray, cuts: Sequence[int], real: np.ndarray | None = None) -> Array:
-        cache: Cache | None = cache_for([[sublayer] for sublayer in self.chain], *text.shape, jnp, rings=True)
+        layers = [[sublayer] for sublayer in self.chain]
+        cache: Cache | None = cache_for(layers, ROWS, text.shape[1], jnp, rings=True)
         pieces = []
         for start, end in itertools.pairwise([0, *cuts, text.shape[1]]):
             piece, cache = self.run(text[:, start:end], cache, mask=None if real is None else real[:, start:end])

@@ -178,7 +178,9 @@ def test_a_cache_without_rings_goes_back_and_hooks_see_keys_in_order():
     params = random_params(config)
     (logits, ring), (_, whole) = in_pieces(params, config), in_pieces(params, config, rings=False)
     close(tj.forward(params, TOKENS[:, 5:6], config, cache=whole.truncate(5)).logits, logits[:, 5:6])
-    close(*(tj.forward(params, TOKENS[:, :1], config, cache=c, capture="attn_weights").activations for c in (ring, whole)))
+    close(
+        *(tj.forward(params, TOKENS[:, :1], config, cache=c, capture="attn_weights").activations for c in (ring, whole))
+    )
 
 
 def test_blocks_and_linen_take_and_return_a_cache():
@@ -329,7 +331,9 @@ def test_experts_with_a_parts_own_routing_biases_and_activation(mesh, monkeypatc
     def by_hand(p, x, c):
         y, scores = np.zeros_like(x), x @ p["router"] - 5
         for t, e in ((t, e) for t in range(len(x)) for e in np.argsort(-scores[t])[:2]):
-            own = {n: {"kernel": p["experts"][n][e], "bias": p["experts"][f"{n}_bias"][e]} for n in ("up", "gate", "down")}
+            own = {
+                n: {"kernel": p["experts"][n][e], "bias": p["experts"][f"{n}_bias"][e]} for n in ("up", "gate", "down")
+            }
             units = np.tanh(reference.dense(own["gate"], x[t])) * reference.dense(own["up"], x[t])
             y[t] += scores[t, e] * reference.dense(own["down"], units)
         return y
@@ -358,7 +362,7 @@ def test_a_scan_gives_the_loops_gradients_and_captures_on_a_mesh_too():
 
 def hybrid_model(**changes):
     config = HYBRID.replace(**{"vocab_size": 257, "max_len": 64, "num_layers": 3} | changes)
-    return tj.Model(random_params(config), config, byte_tokenizer())
+    return tj.Model(random_params(config), config, byte_tokenizer(masked=False))
 
 
 @pytest.mark.slow
@@ -368,11 +372,14 @@ def test_beams_carry_their_own_states():
     for prompt in prompts:
         beams = [(0.0, list(prompt.encode()))]
         for _ in range(4):
-            rows = [np.log(reference.softmax(reference.logits(params, np.array(t), model.config)[-1])) for _, t in beams]
+            rows = [
+                np.log(reference.softmax(reference.logits(params, np.array(t), model.config)[-1])) for _, t in beams
+            ]
             longer = [(s + row[n], [*t, n]) for (s, t), row in zip(beams, rows, strict=True) for n in range(256)]
             beams = sorted(longer, reverse=True)[:3]
         expected.append(beams[0][1][-4:])
-    assert [reply.tokens for reply in model.complete(prompts, max_new_tokens=4, beams=3)] == expected
+    replies = model.generate(prompts, max_new_tokens=4, beams=3, details=True)
+    assert [reply.tokens for reply in replies] == expected
     close(model.params, params, 0)
 
 

@@ -353,7 +353,7 @@ def test_positions_count_the_real_tokens_of_a_segment(tokens):
 @pytest.mark.parametrize(
     ("field", "apply", "message"),
     [
-        ("feed_forward_part", lambda p, x, c, call: x[..., :3], r"'mine' returned shape \(1, 2, 3\)"),
+        ("feed_forward_part", lambda p, x, c, call: x[..., :3], r"'mine' returned shape \(1, 1, 3\)"),
         ("attention_part", lambda p, x, c, call: x, "never calls call.attend"),
     ],
 )

@@ -84,14 +84,14 @@ def tensor_rows(family: Family, config: Config) -> Iterator[Row]:
         if not is_stacked(weight):
             rows += [(list(common).index(path), Row(path, (), *common[path]))] if path in common else []
             continue
-        for place, (number, layer) in enumerate(layers_at(path, config).items()):
+        for depth, (number, layer) in enumerate(layers_at(path, config).items()):
             table = table_of(layer)
             if plain not in table:
                 continue
             (name, layout), order = table[plain], list(table).index(plain)
             by_expert = is_by_expert(weight) and name.count("{}") > 1
             for expert in np.ndindex(weight.shape[1 : 1 + by_expert]):
-                rows.append((order, Row(path, (place, *expert), name.format(number, *expert), layout)))
+                rows.append((order, Row(path, (depth, *expert), name.format(number, *expert), layout)))
     return (row for _, row in sorted(rows, key=operator.itemgetter(0)))
 
 
