@@ -330,7 +330,7 @@ def test_experts_with_a_parts_own_routing_biases_and_activation(mesh, monkeypatc
 
     def by_hand(p, x, c):
         y, scores = np.zeros_like(x), x @ p["router"] - 5
-        for t, e in ((t, e) for t in range(len(x)) for e in np.argsort(-scores[t])[:2]):
+        for (t, _), e in np.ndenumerate(np.argsort(-scores)[:, :2]):
             own = {
                 n: {"kernel": p["experts"][n][e], "bias": p["experts"][f"{n}_bias"][e]} for n in ("up", "gate", "down")
             }
@@ -378,7 +378,7 @@ def test_beams_carry_their_own_states():
             longer = [(s + row[n], [*t, n]) for (s, t), row in zip(beams, rows, strict=True) for n in range(256)]
             beams = sorted(longer, reverse=True)[:3]
         expected.append(beams[0][1][-4:])
-    replies = model.generate(prompts, max_new_tokens=4, beams=3, details=True)
+    replies = model.generate(prompts, max_new_tokens=4, beams=3)
     assert [reply.tokens for reply in replies] == expected
     close(model.params, params, 0)
 
