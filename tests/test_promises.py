@@ -46,10 +46,12 @@ def _flags(prefix, parser):
 def surface():
     built_by_users = (tj.Config, tj.Model, tj.Part, tj.Weight, train.Recipe)
     internal = {
-        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend", "add_loss"},
+        "Call": {"positions", "real", "context", "layer", "tap", "dropout", "attend", "add_loss"}
+        | {"state", "keep", "starts", "is_packed", "has_cache", "tokens", "embeddings", "rotate"}
+        | {"publish", "read", "attend_to"},
         "Tokenizer": {"encode", "batch", "decode", "vocab_size", "end_ids"},
     }
-    for module in (tj, tj.linen, train):
+    for module in (tj, tj.linen, tj.ops, train):
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             yield full
@@ -181,3 +183,11 @@ assert train.cli.main("trace runs/tiny def --html page.html".split()) == 0
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and (tmp_path / "page.html").exists(), done.stderr
+
+
+@pytest.mark.slow
+def test_a_version_5_model_whose_layers_differ_loads(tmp_path):
+    shutil.unpack_archive(FROZEN / "layers.tar.gz", tmp_path, filter="data")
+    model, expected = tj.load(tmp_path / "model"), json.loads((tmp_path / "expected.json").read_text())
+    assert model.config.feed_forward_part == (tj.FEED_FORWARD, tj.EXPERTS, tj.EXPERTS)
+    close(tj.forward(model.params, [[1, 2, 3]], model.config).logits[0, -1], np.array(expected))

@@ -9,11 +9,16 @@ import typing
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from transformer.errors import UserError, suggest
 
 S = TypeVar("S", bound="Settings")
+# In a field's type: a tuple that repeats over the layers. The maths sees one layer's Config, which has single values.
+if TYPE_CHECKING:
+    ByLayer = Any
+else:
+    ByLayer = tuple[Any, ...]
 
 
 class Settings:
