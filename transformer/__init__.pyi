@@ -50,6 +50,13 @@ from .runtime import use_all_cores as use_all_cores
 from .sharding import batch_sharding as batch_sharding
 from .sharding import make_mesh as make_mesh
 from .sharding import param_shardings as param_shardings
+from .sublayers.delta import GatedDeltaNet as GatedDeltaNet
+from .sublayers.gated_attention import GatedAttention as GatedAttention
+from .sublayers.latent_attention import LatentAttention as LatentAttention
+from .sublayers.partial_rope import PartialRope as PartialRope
+from .sublayers.routed_experts import RoutedExperts as RoutedExperts
+from .sublayers.sink_attention import SinkAttention as SinkAttention
+from .sublayers.value_embeddings import ValueEmbeddings as ValueEmbeddings
 from .text.batches import TokenBatch as TokenBatch
 from .text.tokenizer import Tokenizer as Tokenizer
 from .weights.init import init_params as init_params

@@ -23,6 +23,17 @@ BUILT_IN = {
     "multi_head_attention": "transformer.functional.block:ATTENTION",
     "feed_forward": "transformer.functional.block:FEED_FORWARD",
     "experts": "transformer.functional.experts:EXPERTS",
+    "delta": "transformer.sublayers.delta:GatedDeltaNet",
+    "gated_attention": "transformer.sublayers.gated_attention:GatedAttention",
+    "latent_attention": "transformer.sublayers.latent_attention:LatentAttention",
+    "sink_attention": "transformer.sublayers.sink_attention:SinkAttention",
+    "partial_rope": "transformer.sublayers.partial_rope:PartialRope",
+    "value_embeddings": "transformer.sublayers.value_embeddings:ValueEmbeddings",
+    "routed_experts": "transformer.sublayers.routed_experts:RoutedExperts",
+    "clamped_experts": "transformer.sublayers.clamped_experts:ClampedExperts",
+    "olmo_attention": "transformer.sublayers.olmo_attention:OlmoAttention",
+    "gemma_attention": "transformer.sublayers.gemma_attention:GemmaAttention",
+    "gemma_feed_forward": "transformer.sublayers.gemma_feed_forward:GemmaFeedForward",
 }
 OURS = "tj."  # before a built-in part's name in a record, so that it never stands in for a user's of that name
 

@@ -6,7 +6,18 @@ from typing import Any
 import numpy as np
 
 from transformer.config import CODE, CODE_SETTINGS, Config, code_of, distinct_layers, idle_fields, pooling_of, to_record
-from transformer.convert.hf import decoders, encoder_decoders, encoders, gemma, moe
+from transformer.convert.hf import (
+    decoders,
+    deepseek,
+    encoder_decoders,
+    encoders,
+    gemma,
+    gemma4,
+    gpt_oss,
+    llama_variants,
+    moe,
+    qwen_hybrids,
+)
 from transformer.convert.hf.activations import read_activation, write_activation
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.rotary import with_yarn_context
@@ -25,6 +36,7 @@ FAMILIES = {
         *(gemma.GEMMA2, gemma.GEMMA3, encoders.MPNET, encoders.MODERNBERT),
         *(encoder_decoders.T5, encoder_decoders.T5_ENCODER, encoder_decoders.BART, encoder_decoders.BLENDERBOT),
         *(moe.MIXTRAL, moe.QWEN3_MOE),
+        *(*llama_variants.FAMILIES, *qwen_hybrids.FAMILIES, *deepseek.FAMILIES, *gpt_oss.FAMILIES, *gemma4.FAMILIES),
     )
 }
 OWN_FORMAT = "Save it with format='orbax', or export it with --format orbax."

@@ -1,0 +1,5 @@
+"""Gemma 4."""
+
+from transformer.convert.hf.tables import Family
+
+FAMILIES: tuple[Family, ...] = ()

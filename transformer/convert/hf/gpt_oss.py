@@ -1,0 +1,5 @@
+"""gpt-oss."""
+
+from transformer.convert.hf.tables import Family
+
+FAMILIES: tuple[Family, ...] = ()

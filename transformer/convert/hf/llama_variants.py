@@ -1,0 +1,5 @@
+"""SmolLM3, Phi-3 and OLMo 3."""
+
+from transformer.convert.hf.tables import Family
+
+FAMILIES: tuple[Family, ...] = ()
