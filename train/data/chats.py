@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from train.data.read import Table
-from train.data.record import Record, as_text, plain, structure
+from train.data.record import Record, as_text, plain, quoted, structure
 from transformer.errors import UserError, suggest
 from transformer.text.messages import EXAMPLE, Message, standard_message, standard_tools
 
@@ -54,11 +54,11 @@ def read_messages(value: Any, where: str) -> list[Message]:
     """`value` is a list of messages, a single one, or either written out in a cell."""
     value = structure(value)
     if isinstance(value, str):
-        raise UserError(f"{where}: the messages are not valid JSON. They begin {value[:40]!r}.")
+        raise UserError(f"{where}: the messages are not valid JSON. They begin {quoted(value)}.")
     if isinstance(value, dict):
         value = _rows(value, where)
     if not isinstance(value, list):
-        raise UserError(f"{where}: expected a list of messages, each {EXAMPLE}. Found {value!r:.40}.")
+        raise UserError(f"{where}: expected a list of messages, each {EXAMPLE}. Found {quoted(value)}.")
     return [_message(given, f"{where}: message {number}") for number, given in enumerate(value, 1)]
 
 
@@ -73,23 +73,23 @@ def _rows(value: dict[str, Any], where: str) -> list[Any]:
 
 def _message(given: Any, what: str) -> Message:
     if not isinstance(given, dict):
-        raise UserError(f"{what} is {given!r:.40}. Each is an object, {EXAMPLE}.")
+        raise UserError(f"{what} is {quoted(given)}. Each is an object, {EXAMPLE}.")
     message = {KEYS.get(plain(str(key)), str(key)): item for key, item in given.items() if item is not None}
     if "role" not in message:
         raise UserError(f"{what} has no 'role' or 'from'. It has: {', '.join(message) or 'nothing'}.")
     role = plain(str(message["role"]))
     if role not in ROLES:
-        raise UserError(f"{what} has the role {message['role']!r:.40}. {suggest(role, list(ROLES))}")
+        raise UserError(f"{what} has the role {quoted(message['role'])}. {suggest(role, list(ROLES))}")
     if role == "function_call":  # ShareGPT writes one call, or a list of them, as the turn's text
         calls = structure(message.pop("content", ""))
         if not isinstance(calls, dict | list):
-            raise UserError(f"{what} is a function_call, and not valid JSON: {calls!r:.40}.")
+            raise UserError(f"{what} is a function_call, and not valid JSON: {quoted(calls)}.")
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     elif ROLES[role] == "tool" and isinstance(message.get("content"), dict):
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
     if message.get("weight", 1) not in (0, 1):
-        raise UserError(f"{what} has the weight {message['weight']!r:.40}. Give 0 to leave it unscored, or 1.")
+        raise UserError(f"{what} has the weight {quoted(message['weight'])}. Give 0 to leave it unscored, or 1.")
     message = standard_message(message | {"role": ROLES[role]}, what)
     return message | {"content": as_text(message["content"], what, "content")}
 

@@ -74,7 +74,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _has_no_header(table: Table) -> bool:
+def has_no_header(table: Table) -> bool:
     return table.names == [str(number) for number in range(1, len(table.names) + 1)]
 
 
@@ -102,7 +102,7 @@ def text_fields(
         return candidates or ["text"]
     # Beside a column of sentences, those of single words are dates, user names and the like.
     prose = [name for name in candidates if any(" " in str(value).strip() for value in table.values(name))]
-    if len(prose) == 1 or (len(prose) == 2 and 2 in counts and _has_no_header(table)):
+    if len(prose) == 1 or (len(prose) == 2 and 2 in counts and has_no_header(table)):
         warnings.warn(f"The text of {table.path} is read from {' and '.join(map(repr, prose))}.", stacklevel=1)
         return prose
     pair = ", or two with --text-field A,B," if 2 in counts else ""
@@ -116,7 +116,7 @@ def label_field(table: Table, usual: Sequence[str]) -> str | None:
     """The one that the user named, or a usual one. In a table with no header, the one column of numbers."""
     if typed := typed_fields(table, "label_field"):
         return typed[0]
-    if not _has_no_header(table):
+    if not has_no_header(table):
         return table.find(*usual)
     found = []
     for name in table.names:

@@ -15,7 +15,8 @@ COMMENT = re.compile(r"# ?[\w.]+( \w+)? ?[=:] |# (newdoc|newpar|id)\b")
 ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 UNIVERSAL_WIDTH = 10  # CoNLL-U has a number, the word, its lemma and its part of speech, and six more
-SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+NAMED = (".conll", ".conllu", ".iob", ".iob2")
+SUFFIXES = (*NAMED, ".bio")  # the last may also be someone's life
 WORDS = ("token", "tokens", "word", "words")
 TAGS = ("tags", "ner_tags", "labels", "label", "tag", "ner", "upos", "pos_tags")
 SAMPLE_LINES = 2000
@@ -113,3 +114,12 @@ def read_conll(table: Table, needs_tags: bool) -> Iterator[Record]:
                 words.append(cells[word])  # in CoNLL-U, "1-2" and "1.1" are not words of the sentence
                 tags.append(cells[tag])
         yield Record({"tokens": words} | ({"tags": tags} if tags else {}), f"{table.path}, line {sentence[0][0]}")
+
+
+def as_sentences(table: Table) -> Table:
+    """For a command that wants texts, a file that is named as CoNLL has one for each sentence."""
+    if table.format in ("text", "csv") and table.reading.data_format == "auto" and files.suffix(table.path) in NAMED:
+        sentences = ((" ".join(each.get("tokens")), each.where) for each in read_conll(table, needs_tags=False))
+        table.replace_records(Record({"text": text}, where, is_bare=True) for text, where in sentences)
+        table.format = "conll"
+    return table

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from train.data import chats, files
 from train.data.chats import CHATS, Chat
 from train.data.columns import text_fields, typed_fields
+from train.data.conll import as_sentences
 from train.data.read import Table
 from train.data.record import Record, plain
 from train.data.tally import Note
@@ -47,7 +48,7 @@ def document_fields(table: Table) -> list[str]:
 def read_documents(table: Table, note: Note, has_template: bool) -> Iterator[Document]:
     """A text file is one document. An instruction and its answer are a chat if the model `has_template`."""
     path, encoding = table.path, table.reading.encoding
-    if table.format == "text":
+    if as_sentences(table).format == "text":
         if any(block.strip() for block in files.read_blocks(path, encoding)):
             yield Document(str(path), files.read_blocks(path, encoding))
         return
@@ -109,7 +110,7 @@ def _chat_document(record: Record, chat: Chat, note: Note) -> Document:
 
 def read_texts(tables: Iterable[Table]) -> Iterator[tuple[Record, str]]:
     """One text for each record, or each line of a text file, blank ones included."""
-    for table in tables:
+    for table in map(as_sentences, tables):
         names = text_fields(table, [COMPLETIONS], [[name] for name in CHATS]) if table.sample else []
         for record in table:
             if chats.is_chat(record, names[-1]):
@@ -119,7 +120,7 @@ def read_texts(tables: Iterable[Table]) -> Iterator[tuple[Record, str]]:
 
 def read_prompts(tables: Iterable[Table], has_template: bool) -> Iterator[tuple[Record, str | Chat]]:
     """What `generate` answers for each record, in the form that training gives it. A chat's last answer is left out."""
-    for table in tables:
+    for table in map(as_sentences, tables):
         if not table.sample:
             continue
         later = [*([name] for name in CHATS), *INSTRUCTIONS, ["instruction"], ["question"], ["source"]]

@@ -110,6 +110,8 @@ def _unwrap(value: Any, path: Path, typed: Collection[str], is_line: bool) -> tu
     """The records of a file's one value, as in {"data": [...]}, and whether the user named that list as the text."""
     if not isinstance(value, dict) or OWN_LISTS.intersection(map(plain, value)):
         return [value], False
+    if len(value) > 1 and all(isinstance(column, dict) and "0" in column for column in value.values()):
+        raise UserError(f'{path} holds columns, as pandas writes by default. Save it with to_json(orient="records").')
     lists = {key: items for key, items in value.items() if isinstance(items, list) and items and not _is_chat(items)}
     own = {plain(key) for key in with_nested(value) if key not in lists}
     if named := next((key for key in lists if plain(key) in typed and not own.intersection(typed)), None):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from train.data.labels import FLAGS, LabelCounts, as_number, folded, tidy
+from train.data.record import quoted
 from transformer.errors import UserError
 
 Label = str | tuple[str, ...] | dict[str, bool]  # one, a list of them, or a column of flags for each
@@ -36,7 +37,7 @@ def single(label: Label, where: str) -> str:
 def number_of(label: Label, where: str) -> float:
     number = as_number(text := single(label, where))
     if number is None or abs(number) > np.finfo(np.float32).max.item():
-        raise UserError(f"{where}: the label must be a number, and it is {text[:60]!r}.")
+        raise UserError(f"{where}: the label must be a number, and it is {quoted(text)}.")
     return number
 
 
@@ -157,14 +158,14 @@ class LabelSurvey(LabelCounts):
                 if counts_matter and count <= RARE_COUNT and count < RARE_SHARE * self.size:
                     strays.setdefault(name, f"though only {count} of {self.size:,} records have it")
         if stray := next((label for label in self.first if folded(label) in strays), None):
-            problem = f"{self.first[stray]}: {stray[:60]!r} is read as a class of its own, {strays[folded(stray)]}."
+            problem = f"{self.first[stray]}: {quoted(stray)} is read as a class of its own, {strays[folded(stray)]}."
             _report(problem, refuses)
 
     def _check_classes(self, names: tuple[str, ...], refuses: bool) -> None:
         for name in names:
             parts = [part.strip() for part in re.split("[,;|]", name)]
             if len(parts) > 1 and set(parts).intersection(names):
-                _report(f'{name[:60]!r} is read as one class. Write several labels as a list: ["a", "b"].', refuses)
+                _report(f'{quoted(name)} is read as one class. Write several labels as a list: ["a", "b"].', refuses)
                 break
         if len(names) > max(FEW_CLASSES, self.size // 2):
             _report(f"There are {len(names):,} classes in {self.size:,} records, as if the labels were ids.", refuses)

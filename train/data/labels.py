@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from train.data.record import DECIMAL, NamedClass
+from train.data.record import DECIMAL, NamedClass, quoted
 from transformer.errors import UserError, suggest
 
 MISSING = ("", "nan", "NaN", "#N/A", "<NA>", "NULL", "null")  # "none" and "NA" may well be classes
@@ -118,7 +118,7 @@ class LabelCounts:
             if index is None:
                 advice = suggest(label, names) if len(names) > 12 and len(suggest(label, names)) < 200 else ""
                 raise UserError(
-                    f"{self.first[label]}: the {what} {label[:60]!r} is not one that the model has or is trained on. "
+                    f"{self.first[label]}: the {what} {quoted(label)} is not one that the model has or is trained on. "
                     f"Those are {listing(names)}. {advice}".strip()
                 )
             matched[label] = index

@@ -87,6 +87,12 @@ class Record:
         return list_names(with_nested(self.fields))
 
 
+def quoted(value: Any) -> str:
+    """A user's value for a message, which stays short."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
 def as_text(value: Any, where: str, name: str) -> str:
     """A number is a text too, such as the title 1984. A missing value is an empty one."""
     if value is None or value != value:
@@ -94,7 +100,7 @@ def as_text(value: Any, where: str, name: str) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     if not isinstance(value, str):
-        raise UserError(f"{where}: expected text in {name!r}, and found the {type(value).__name__} {value!r:.40}.")
+        raise UserError(f"{where}: expected text in {name!r}, and found the {type(value).__name__} {quoted(value)}.")
     try:
         value.encode()
     except UnicodeEncodeError:

@@ -134,7 +134,8 @@ class _Csv:
                     )
                 yield row
         except csv.Error as error:
-            raise RowError(f"{self.path}, line {line}: broken row ({error}). Check its quotes.") from None
+            cause = "a quote is never closed" if "end of data" in str(error) else error
+            raise RowError(f"{self.path}, line {line}: broken row ({cause}). Check its quotes.") from None
 
     def count_rows(self, quoted: bool) -> int | None:
         """None if they do not all fit."""

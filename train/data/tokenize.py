@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from train.data.documents import Document
+from train.data.record import quoted
 from train.data.special import TypedTokens
 from train.data.tally import tally
 from train.data.vocabulary import byte_symbols
@@ -193,7 +194,7 @@ def _encode_pieces(batch: list[Piece], encode: Encode) -> Iterator[tuple[Piece, 
         first, rest = (next(others), []) if piece.joint is None else next(joins)
         ids = first + rest
         if ids[: len(known)] != known:
-            raise UserError(f"This tokenizer cannot be run in pieces near {piece.text[:40]!r}. Split the file there.")
+            raise UserError(f"This tokenizer cannot be run in pieces near {quoted(piece.text)}. Split the file there.")
         cut = max(len(first), len(known))
         yield Piece(piece.text[: piece.joint], piece.before, piece.opens), np.array(ids[len(known) : cut], np.uint32)
         if piece.joint is not None:
@@ -220,7 +221,7 @@ def tokenize_chats(documents: Iterable[Document], tokenizer: Tokenizer) -> Itera
                 raise UserError(
                     f"{where} is a chat, and the tokenizer has no chat template to write it with. Use an instruction-"
                     "tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or add a chat_template.jinja to the "
-                    "model's directory."
+                    "model's Hugging Face directory, which `transformer export` makes of a run."
                 )
             tokenizer.check_characters(text, where)
             try:

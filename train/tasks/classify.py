@@ -16,7 +16,7 @@ from train.data import columns
 from train.data.label_kinds import Label, Labels, LabelSurvey, listed, number_of, single
 from train.data.labels import FLAGS, folded, label_text, label_texts, listing, numbered_name, tidy
 from train.data.read import Table
-from train.data.record import Record, structure
+from train.data.record import Record, quoted, structure
 from train.data.tally import Note
 from train.initial_model import InitialModel
 from train.recipe.sections import is_chosen
@@ -27,6 +27,7 @@ from train.tasks.scores import Confusion, pearson, precision_recall_f1, spearman
 from transformer.config import SEQUENCE_HEADS, Config, pooling_of
 from transformer.errors import UserError
 from transformer.inference.labels import read_label
+from transformer.model import Model
 from transformer.parts import Params
 from transformer.weights.target_scale import with_target_scale
 
@@ -42,12 +43,20 @@ METRICS = {
 
 class Classify(HeadTask):
     class_weights: Float[np.ndarray, " C"] | None = None
+    text_fields: Sequence[str] = ()  # those that the model learns from, which any other file is searched for first
+
+    def bind(self, model: Model | InitialModel, limit: int | None) -> None:
+        super().bind(model, limit)
+        self.text_fields = model.details.get("text_fields", ())
 
     def read(self, table: Table, note: Note, labelled: bool) -> Iterator[Example]:
         if labelled:
             require_records(table, "Give a table or JSON records with a text and a label.")
         fields = _label_fields(table, labelled)
-        names = columns.text_fields(table, columns.PAIRS, counts=(1, 2), taken=fields)
+        first = [self.text_fields, *columns.PAIRS] if self.text_fields else columns.PAIRS
+        names = columns.text_fields(table, first, counts=(1, 2), taken=fields)
+        if labelled and not self.text_fields and not columns.has_no_header(table):
+            self.text_fields = names
         for record in table:
             texts = tuple(map(record.text, names))
             if not "".join(texts).strip():
@@ -71,7 +80,8 @@ class Classify(HeadTask):
         labels = self._choose_labels(LabelSurvey((each.label, each.where) for each in examples), initial, stored)
         self.had_number = initial.config.head == "regression" and len(initial.config.labels) == 1
         self.best_by = self._choose_metric(labels.head, stored)
-        return with_head(initial, self.recipe, labels.head, labels.names)
+        initial = with_head(initial, self.recipe, labels.head, labels.names)
+        return dataclasses.replace(initial, details=initial.details | {"text_fields": list(self.text_fields)})
 
     def _choose_labels(self, survey: LabelSurvey, initial: InitialModel, stored: StoredRun) -> Labels:
         """Those that the user named, or else the model's if they suit the data, or else the data's."""
@@ -271,7 +281,7 @@ def _label(record: Record, fields: list[str]) -> Label | None:
         if text is None or tidy(text) == "-1":
             return None
         if folded(text) not in FLAGS:
-            raise UserError(f"{record.where}: {name!r} is read as a label, so it must be 0 or 1. It is {text[:40]!r}.")
+            raise UserError(f"{record.where}: {name!r} is read as a label, so it must be 0 or 1. It is {quoted(text)}.")
         flags[numbered_name(name, number)] = bool(FLAGS[folded(text)])
     return flags
 

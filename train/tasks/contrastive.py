@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from train.data import columns
 from train.data.labels import FLAGS, as_number, folded, label_text
 from train.data.read import Source, Table
-from train.data.record import Record, as_text, plain, structure
+from train.data.record import Record, as_text, plain, quoted, structure
 from train.data.split import fair_order, id_hashes, text_hashes
 from train.data.tally import Note
 from train.data.windows import scramble
@@ -307,7 +307,7 @@ def _score(record: Record, field: str) -> float | None:
     score = None if label is None else FLAGS.get(folded(label), as_number(label))
     if label is not None and score is None:
         raise UserError(
-            f"{record.where}: {field!r} must be a number that says how alike the texts are, and it is {label[:40]!r}. "
+            f"{record.where}: {field!r} must be a number that says how alike the texts are, and it is {quoted(label)}. "
             "Or keep only the pairs that match, and remove this field."
         )
     return score

@@ -146,7 +146,7 @@ class ExampleTask(Task):
                 yield example
         if not found:
             wanted = "example that it can learn from or be scored on" if labelled else "text"
-            raise UserError(f"{source.name} holds no {wanted}: it is empty, or the fields that are read are.")
+            raise UserError(f"{source.name} holds no {wanted}: it has no records, or their fields are empty.")
 
     def _with_targets(self, examples: Iterable[Example], name: str, first: int, note: Note) -> Iterator[Example]:
         number = first

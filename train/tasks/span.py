@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from train.data import columns
 from train.data.read import Table
-from train.data.record import Record, as_text, structure
+from train.data.record import Record, as_text, quoted, structure
 from train.data.tally import Note
 from train.initial_model import InitialModel
 from train.stored_run import StoredRun
@@ -186,7 +186,7 @@ def _start(value: Any, where: str) -> int | None:
         return None
     whole = re.fullmatch(r"(\d{1,12})(\.0*)?", str(value).strip())
     if whole is None:
-        raise UserError(f"{where}: answer_start must be a count of characters, and it is {str(value)[:40]!r}.")
+        raise UserError(f"{where}: answer_start must be a count of characters, and it is {quoted(str(value))}.")
     return int(whole[1])
 
 
@@ -196,7 +196,7 @@ def _locate(text: str, start: int | None, context: str, where: str, note: Note) 
         return Answer(bare, start + text.index(bare))
     places = [match.start() for match in re.finditer(re.escape(bare), context)]
     if not places:
-        raise UserError(f"{where}: the answer {bare[:60]!r} is not in its context. Copy it from there exactly.")
+        raise UserError(f"{where}: the answer {quoted(bare)} is not in its context. Copy it from there exactly.")
     if start is None:  # "art" is meant as a word, if it can be, and not as the end of "start"
         word = re.search(rf"(?<!\w){re.escape(bare)}(?!\w)", context)
         return Answer(bare, places[0] if word is None else word.start())

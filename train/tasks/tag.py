@@ -14,7 +14,7 @@ from train.data import columns
 from train.data.conll import TAGS, WORDS, is_conll, read_conll
 from train.data.labels import LabelCounts, folded, label_texts, listing
 from train.data.read import Table
-from train.data.record import Record, as_text, plain, structure
+from train.data.record import Record, as_text, plain, quoted, structure
 from train.data.tally import Note
 from train.initial_model import InitialModel
 from train.stored_run import StoredRun
@@ -178,7 +178,7 @@ def _items(record: Record, field: str) -> list[Any]:
         return value
     text = record.text(field)
     if re.search(r"""\[['"].*['"],\s.*['"]\]""", text):
-        raise UserError(f"{record.where}: {field!r} looks like a list, but is none in JSON or Python: {text[:40]!r}.")
+        raise UserError(f"{record.where}: {field!r} looks like a list, but is none in JSON or Python: {quoted(text)}.")
     return list(text.split())
 
 

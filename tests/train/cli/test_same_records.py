@@ -100,6 +100,7 @@ def test_all_commands_see_the_same_records(cli, models, tmp_path, form):
         ("a.csv", "id,text\n1,one\n,\n3,two\n,\n", ["one", "", "two"]),
         ("a.csv", "It was a great product.\nbad film\n", ["It was a great product.", "bad film"]),
         ("a.jsonl", '{"text": 1984}\n{"text": "Emma"}', ["1984", "Emma"]),
+        ("a.conll", "John\tB-PER\nran\tO\n\nHi\tO\n", ["John ran", "Hi"]),
         ("a.json", '{"texts": ["one", "two"]}', ["one", "two"]),
     ],
 )

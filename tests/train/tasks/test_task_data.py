@@ -14,7 +14,8 @@ from task_files import labelled, pairs, questions, write_records
 import transformer as tj
 from train import Recipe, fit
 from train.data.conll import read_conll
-from train.data.read import Reading, Table
+from train.data.read import Reading, Source, Table
+from train.data.tally import unnoted
 from train.trainer import Trainer
 from transformer.inference.entities import find_entities, group_tags
 
@@ -62,6 +63,23 @@ def test_a_column_of_flags_for_each_label_is_multi_label(base):
         config, targets = classified(base, records)
     assert (config.head, config.labels, targets) == ("multilabel", ("toxic", "spam", "rude"), flags)
     assert classified(base, records, label_field="spam,toxic")[1] == [[0, 1], [1, 1], [0, 0]]
+
+
+def test_a_classifier_looks_first_for_the_field_that_it_learns_from(base):
+    records = [{"review": "the grass", "label": "a"}, {"review": "is green", "label": "b"}]
+    other = [{"text": "the the", "review": "green", "label": "a"}]
+    trained, _, initial = opened(Recipe(init=base, objective="classify", data=records, val_data=other))
+    assert trained.owners[-1].example.texts == ("green",)
+    task = type(trained)(trained.recipe)
+    task.bind(initial, None)
+    (example,) = task.examples(Source(trained.recipe.val_data, Reading()), unnoted, labelled=False)
+    assert example.texts == ("green",)
+
+
+def test_pandas_columns_are_refused_with_the_remedy(tmp_path):
+    (tmp_path / "a.json").write_text('{"text": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}')
+    with pytest.raises(tj.UserError, match='orient="records"'):
+        list(Table(tmp_path / "a.json", Reading()))
 
 
 def test_parse_special_and_a_spans_label_field_act(base):
