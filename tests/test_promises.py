@@ -51,11 +51,11 @@ def surface():
         | {"publish", "read", "attend_to"},
         "Tokenizer": {"encode", "batch", "decode", "vocab_size", "end_ids"},
     }
-    for module in (tj, tj.linen, tj.ops, train):
+    for module in (tj, tj.linen, tj.nnx, tj.ops, train):
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             yield full
-            if module is tj.linen:
+            if module in (tj.linen, tj.nnx):
                 yield from _arguments(full, value.__call__)
             elif inspect.isclass(value):
                 fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []

@@ -26,7 +26,7 @@ ORDER = [
     "transformer.functional.masks transformer.functional.positions",
     "transformer.kernels",
     "transformer.functional",
-    "transformer.ops transformer.linen",
+    "transformer.ops transformer.linen transformer.nnx",
     "transformer.sublayers",
     "transformer.storage.bucket_errors",
     "transformer.storage.bucket transformer.storage.transfer transformer.storage.lease",

@@ -1,6 +1,7 @@
 """The public names. Python reads this list too, in __init__.py, to import each on first use."""
 
 from . import linen as linen
+from . import nnx as nnx
 from . import ops as ops
 from .config import Config as Config
 from .convert.pytorch import from_torch as from_torch

@@ -388,6 +388,10 @@ def from_record(record: Mapping[str, Any], parts: Parts = ()) -> Config:
     return Config(**newer, **values)
 
 
+def has_dropout(config: Config) -> bool:
+    return any((config.dropout, config.attention_dropout, config.mlp_dropout, config.head_dropout))
+
+
 def code_of(config: Config) -> dict[str, Any]:
     """The fields that hold code: a part or a function, or a tuple with a part or None for each layer."""
     return {name: getattr(config, name) for name in CODE if getattr(config, name) is not None}

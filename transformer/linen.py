@@ -11,9 +11,9 @@ from typing import Any
 import flax.linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from transformer.config import Config
+from transformer.config import Config, has_dropout
 from transformer.functional.forward import Output, apply_blocks, encode, forward
-from transformer.functional.one_layer import Result, block, feed_forward, multi_head_attention, sublayer_config
+from transformer.functional.one_layer import Result, block, feed_forward, multi_head_attention, sublayer_spec
 from transformer.parts import Params, Spec, Weight
 from transformer.weights.init import init_from_spec
 from transformer.weights.spec import block_spec, model_spec, stack_spec
@@ -50,9 +50,8 @@ class _Module(nn.Module):
         return results[0] if len(results) == 1 else tuple(results)
 
     def _key(self, deterministic: bool) -> PRNGKeyArray | None:
-        config = self.config
-        drops = config.dropout or config.attention_dropout or config.mlp_dropout or config.head_dropout
-        return self.make_rng("dropout") if not deterministic and (drops or self.has_rng("dropout")) else None
+        drops = has_dropout(self.config) or self.has_rng("dropout")
+        return self.make_rng("dropout") if not deterministic and drops else None
 
 
 class MultiHeadAttention(_Module):
@@ -60,8 +59,8 @@ class MultiHeadAttention(_Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
-        layer = sublayer_config(self.config, "attn", inputs.get("context") is not None)
-        return self._apply(multi_head_attention, block_spec(layer).get("attn", {}), x, deterministic, **inputs)
+        spec = sublayer_spec(self.config, "attn", inputs.get("context") is not None)
+        return self._apply(multi_head_attention, spec, x, deterministic, **inputs)
 
 
 class FeedForward(_Module):
@@ -69,8 +68,7 @@ class FeedForward(_Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
-        spec = block_spec(sublayer_config(self.config, "mlp")).get("mlp", {})
-        return self._apply(feed_forward, spec, x, deterministic, **inputs)
+        return self._apply(feed_forward, sublayer_spec(self.config, "mlp"), x, deterministic, **inputs)
 
 
 class Block(_Module):

@@ -13,6 +13,7 @@ from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
 from transformer.functional.positions import Frequencies
 from transformer.functional.positions import rotary_frequencies as rope_frequencies
 from transformer.kernels.products import matmul
+from transformer.kernels.tables import look_up
 from transformer.parts import Params
 from transformer.settings import setting
 from transformer.weights.spec import linear_spec as linear_weights
@@ -27,6 +28,7 @@ __all__ = [
     "imbalance",
     "linear",
     "linear_weights",
+    "look_up",
     "matmul",
     "norm",
     "norm_weights",

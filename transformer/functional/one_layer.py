@@ -20,7 +20,7 @@ from transformer.functional.masks import Side, clear_padding
 from transformer.functional.passes import Collected, Pass, begin, finish
 from transformer.functional.positions import count_tokens
 from transformer.functional.source import Source
-from transformer.parts import Params
+from transformer.parts import Params, Spec
 from transformer.plan import only_layer
 from transformer.weights.checks import check_params
 from transformer.weights.spec import block_spec
@@ -183,6 +183,10 @@ def feed_forward(
     call = _call(config, shared)
     x = run_part("mlp", part, params, x, call)
     return _result_of_layer(call, x, return_losses)
+
+
+def sublayer_spec(config: Config, name: str, has_context: bool = False) -> Spec:
+    return block_spec(sublayer_config(config, name, has_context)).get(name, {})
 
 
 def sublayer_config(config: Config, name: str, has_context: bool = False) -> Config:

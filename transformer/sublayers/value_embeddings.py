@@ -1,0 +1,36 @@
+"""Attention whose values also get a learned vector for each token id, as in modded-nanogpt."""
+
+from dataclasses import dataclass
+
+import jax
+
+from transformer import ops
+from transformer.config import Config
+from transformer.errors import UserError
+from transformer.functional.block import ATTENTION
+from transformer.functional.call import Call
+from transformer.functional.layers import Hidden
+from transformer.parts import Params, PartWithSettings, Spec, Weight
+
+
+@dataclass(frozen=True)
+class ValueEmbeddings(PartWithSettings):
+    """v + 2 sigmoid(gate(x)) table[token], with one gate for each key/value head. The gates begin at 1."""
+
+    name = "value_embeddings"
+    typed_weights = True
+
+    def weights(self, config: Config) -> Spec:
+        if not config.vocab_size:
+            raise UserError("Value embeddings have a row for each token id, so they need a vocab_size.")
+        return ATTENTION.weights(config) | {
+            "table": Weight((config.vocab_size, config.kv_heads * config.head_size), ("vocab", "embed")),
+            "gate": Weight((config.d_model, config.kv_heads), ("embed", None), "zeros"),
+        }
+
+    def apply(self, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+        q, k, v = (ops.heads(params, name, x, config) for name in "qkv")
+        rows = ops.look_up(params["table"], call.tokens, config.dtype, rows="vocab").reshape(v.shape)
+        gates = 2 * jax.nn.sigmoid(ops.matmul(x, params["gate"]))
+        mixed = call.attend(q, k, v + gates[..., None] * rows)
+        return ops.linear(params["out"], mixed.reshape(*x.shape[:2], -1))
