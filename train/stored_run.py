@@ -6,7 +6,7 @@ from typing import Any
 
 from train.recipe.schema import Recipe
 from transformer.storage.run_folder import RunFolder
-from transformer.text.tokenizer import Tokenizer, read_tokenizer
+from transformer.text.tokenizer import DROPS_UNKNOWN, Tokenizer, read_tokenizer
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,12 @@ class StoredRun:
             return None
         path = self.folder.path / "tokenizer.json"
         return read_tokenizer(path, self.record["tokenizer"]) if path.exists() else None
+
+    def for_reading(self, tokenizer: Tokenizer | None) -> Tokenizer | None:
+        """Text that was once misread may hold characters for which the run's weights have no row."""
+        if tokenizer is None or not self.record.get("keeps_tokenizer") or self.record["init"] is not None:
+            return tokenizer
+        return Tokenizer(tokenizer.definition, tokenizer.settings | {DROPS_UNKNOWN: True})
 
 
 NEW_RUN = StoredRun()

@@ -1,12 +1,11 @@
 """Which fields of a table hold the texts, and which the label: those that the user named, or else the usual ones."""
 
-import re
 import warnings
 from collections.abc import Container, Sequence
 from typing import Any
 
 from train.data.read import Table, flag
-from train.data.record import DECIMAL, plain
+from train.data.record import DECIMAL, is_id, plain
 from transformer.errors import UserError
 
 Names = Sequence[Sequence[str]]  # groups of names that belong together, the best first
@@ -28,7 +27,6 @@ PAIRS = (
     ("query", "document"),
     ("query", "text"),
 )
-ID = re.compile(r"|#|(.*[\W_])?(id|idx|index|uid|guid|uuid|qid)\d?|unnamed: \d+|__index_level_\d+__")
 
 
 def no_field(table: Table, name: str, setting: str) -> UserError:
@@ -62,10 +60,6 @@ def usual_fields(table: Table, groups: Names, taken: Container[str] = ()) -> lis
         if len(keys) == len(group):
             return keys
     return []
-
-
-def is_id(name: str) -> bool:
-    return bool(ID.fullmatch(plain(name))) or name.endswith(("Id", "ID"))
 
 
 def _is_number(value: Any) -> bool:

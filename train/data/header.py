@@ -100,7 +100,7 @@ def find_header(rows: Sequence[Cells], typed: Collection[str]) -> Header:
         has_numbers = heads_numbers(row, below) and not heads_numbers(first, rows[1:])
         if row.width == 1 and place > 1 and not (has_gap and own >= Naming.SURE):  # a list may hold any word
             continue
-        if not is_wider and not has_numbers and (first_naming >= Naming.SURE or _name_recurs(row, below, typed)):
+        if not is_wider and not has_numbers and (first_naming >= Naming.SURE or _name_recurs(row, rows[1:], typed)):
             continue
         is_set_apart = is_wider or has_gap or (not first_is_words and (has_numbers or row.width == 1))
         if own > first_naming and (is_set_apart or own == Naming.TYPED):
@@ -115,10 +115,10 @@ def _could_be_names(row: Cells, below: Sequence[Cells]) -> bool:
     return row.line <= HEADER_LINES and are_names and below[0].fits(row)
 
 
-def _name_recurs(row: Cells, below: Sequence[Cells], typed: Collection[str]) -> bool:
+def _name_recurs(row: Cells, rows: Sequence[Cells], typed: Collection[str]) -> bool:
     """Whether a word that would name a field turns up again in its column, as a value does."""
     known = [(column, name) for column, name in enumerate(row.names) if name in USUAL_FIELDS or name in typed]
-    return any(each.cell(column) == name and each.names != row.names for column, name in known for each in below)
+    return any(each.cell(column) == name and each.names != row.names for column, name in known for each in rows)
 
 
 def column_names(header: Header, file: str, typed: Collection[str]) -> list[str] | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformer.errors import UserError
 
+ID = re.compile(r"|#|(.*[\W_])?(id|idx|index|uid|guid|uuid|qid)\d?|unnamed: \d+|__index_level_\d+__")
 DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 
@@ -69,9 +70,9 @@ class Record:
         return None if key is None else self._among(key)[key]
 
     def value(self, name: str) -> Any:
-        """The value of a field that every record must have, unless it has none at all."""
+        """The value of a field that every record must have, unless it holds nothing but ids."""
         value = self.get(name)
-        if value is None and self.fields and self.find(name) is None:
+        if value is None and self.find(name) is None and not all(map(is_id, self.fields)):
             raise UserError(f"{self.where}: the record has no {name!r}. It has: {self.listing}.")
         return value
 
@@ -85,6 +86,10 @@ class Record:
     @property
     def listing(self) -> str:
         return list_names(with_nested(self.fields))
+
+
+def is_id(name: str) -> bool:
+    return bool(ID.fullmatch(plain(name))) or name.endswith(("Id", "ID"))
 
 
 def quoted(value: Any) -> str:

@@ -19,7 +19,7 @@ from train.data.tally import tally
 from train.data.vocabulary import byte_symbols
 from transformer.errors import UserError
 from transformer.text.joins import Encode, encode_joins
-from transformer.text.tokenizer import Tokenizer, has_template
+from transformer.text.tokenizer import DROPS_UNKNOWN, Tokenizer, has_template
 from transformer.text.turns import Example, encode_turns
 
 PIECE = 2**15  # characters
@@ -58,7 +58,12 @@ def _lookup(tokenizer: Tokenizer) -> Callable[[str], np.ndarray] | None:
         single = {ord(symbol): i for symbol, i in model["vocab"].items() if len(symbol) == 1}
         table = np.zeros(max(single, default=0) + 1, np.uint32)
         table[list(single)] = list(single.values())
-        return lambda text: table[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
+
+        def look_up(text: str) -> np.ndarray:
+            codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+            return table[codes[np.isin(codes, list(single))] if tokenizer.settings.get(DROPS_UNKNOWN) else codes]
+
+        return look_up
     splits_into_bytes = splitter["type"] == "ByteLevel" and not splitter["add_prefix_space"]
     if splits_into_bytes and model["vocab"].keys() >= set(byte_symbols()):
         table = np.array([model["vocab"][symbol] for symbol in byte_symbols()], np.uint32)

@@ -16,7 +16,7 @@ from train.data import columns
 from train.data.label_kinds import Label, Labels, LabelSurvey, listed, number_of, single
 from train.data.labels import FLAGS, folded, label_text, label_texts, listing, numbered_name, tidy
 from train.data.read import Table
-from train.data.record import Record, quoted, structure
+from train.data.record import Record, is_id, quoted, structure
 from train.data.tally import Note
 from train.initial_model import InitialModel
 from train.recipe.sections import is_chosen
@@ -263,7 +263,7 @@ def _label_fields(table: Table, labelled: bool) -> list[str]:
         return [field]
     if not labelled:
         return []
-    values = {name: table.values(name) for name in table.names if not columns.is_id(name)}
+    values = {name: table.values(name) for name in table.names if not is_id(name)}
     flags = [name for name, own in values.items() if own and all(folded(str(value)) in FLAGS for value in own)]
     if len(flags) < 2:
         raise columns.no_field(table, "label", "label_field")

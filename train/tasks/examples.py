@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Array, Bool
 
+from train.data.conll import as_sentences
 from train.data.example_dataset import ExampleDataset, Row, Rows
 from train.data.read import Source, Table
 from train.data.record import Record
@@ -136,7 +137,7 @@ class ExampleTask(Task):
         self.config, self.details, self.limit = model.config, model.details, limit
 
     def has_records(self, table: Table) -> bool:
-        return bool(table.sample)
+        return bool(as_sentences(table).sample)
 
     def examples(self, source: Source, note: Note, labelled: bool = True) -> Iterator[Example]:
         found = False

@@ -64,7 +64,8 @@ class LanguageTask(TokenTask):
         tokenizer, vocab_size = initial.tokenizer, initial.config.vocab_size or 0
         make_batch = self.batch_maker(tokenizer)
 
-        train, val = ([corpus.tokens(tokenizer, stored.is_new) for corpus in side] for side in (corpora, val_corpora))
+        reader = stored.for_reading(tokenizer)
+        train, val = ([corpus.tokens(reader, stored.is_new) for corpus in side] for side in (corpora, val_corpora))
         for tokens in train + val:
             tokens.check_ids(vocab_size)
         if initial.may_grow:  # the usual window suits text, which can be split anywhere, but would cut most chats

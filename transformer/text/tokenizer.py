@@ -35,6 +35,7 @@ NO_LIMIT = 1e20  # a model_max_length above this stands for none
 
 
 PARSE_SPECIAL = "parses special tokens"  # a key of `settings` that no file has, for a task that was asked to
+DROPS_UNKNOWN = "drops unknown characters"  # another, for a run that must go on with the characters that it has
 
 
 class CharacterSet:
@@ -215,11 +216,12 @@ class Tokenizer:
             if len(lost) > 10:
                 listed += f" and {len(lost) - 10} more"
             problem = f"The tokenizer does not know {listed} in {source}"
-            if unknown is None:
+            if unknown is None and not self.settings.get(DROPS_UNKNOWN):
                 raise UserError(
                     f"{problem}. Remove them, or train a new model, without --init, with --tokenizer byte or bpe."
                 )
-            warnings.warn(f"{problem}; each becomes {self.backend.id_to_token(unknown)}.", stacklevel=3)
+            fate = "is left out" if unknown is None else f"becomes {self.backend.id_to_token(unknown)}"
+            warnings.warn(f"{problem}; each {fate}.", stacklevel=3)
         self._checked.update(fresh)
 
     def _is_lost(self, character: str, ids: list[int]) -> bool:

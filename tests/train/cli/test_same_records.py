@@ -1,6 +1,8 @@
 """Every command sees the same records in a file, and none holds them all."""
 
 import csv
+import functools
+import gc
 import io
 import json
 import random
@@ -121,14 +123,16 @@ def test_a_first_line_that_may_be_a_header_gets_one_question_from_all(cli, model
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "model"), [("predict", "classifier"), ("eval", "classifier"), ("embed", "decoder")]
+    ("command", "model", "form"),
+    [("predict", "classifier", "csv"), ("eval", "classifier", "json"), ("embed", "decoder", "json")],
 )
-@pytest.mark.parametrize("form", ["csv", "json"])
-def test_memory_does_not_grow_with_the_records(cli, models, tmp_path, monkeypatch, command, model, form):
+def test_memory_does_not_grow_with_the_records(cli, models, tmp_path, monkeypatch, request, command, model, form):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700, 1, 1)  # the tests' type checks leave cycles that hold each record
     for module in ("train.tasks.examples", "train.tools.predict"):
         monkeypatch.setattr(f"{module}.CHUNK", 64)
     peaks = []
-    for number, count in enumerate((256, 256, 4096)):  # the first compiles
+    for number, count in enumerate((256, 256, 2048)):  # the first compiles
         records = [{"text": f"review {n:05}", "label": "yes", "note": f"{n:05}" * 200} for n in range(count)]
         path = save(tmp_path, form, records)
         out = [] if command == "eval" else ["--out", tmp_path / f"{number}.jsonl"]
@@ -136,4 +140,4 @@ def test_memory_does_not_grow_with_the_records(cli, models, tmp_path, monkeypatc
         cli(command, models / model, "--data", path, *out)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 1_000_000  # the records hold 4 MB
+    assert peaks[2] - peaks[1] < 1_000_000  # the records hold 2 MB

@@ -154,7 +154,7 @@ def test_a_file_with_one_plain_reading(tmp_path, name, content, texts, notice):
         ("a.csv", EXCEL + "\ufefftext,id\r\nbad,2\r\n", "line 3: a table with other columns", None, None),
         ("a.tsv", 'text\n"Stop\ngo\n6 feet 2"\n', "line 2: the quotation marks", None, None),
         ("a.tsv", 'id\ttext\n1\t"Stop"\n2\tgo\n', "line 2: the quotation marks", None, None),
-        ("a.jsonl", '{"id":"a1"}\n{"id":"a2","text":"real"}\n', "line 1: the record has no 'text'", "id", ["a1", "a2"]),
+        ("a.jsonl", '{"by":"a1"}\n{"by":"a2","text":"real"}\n', "line 1: the record has no 'text'", "by", ["a1", "a2"]),
         ("a.jsonl", '{"completion": "a"}\n' + PAIRS, "line 1: the record has no 'prompt'", "completion", ["a", "b"]),
         ("a.json", '{"lines": ["a"], "authors": [{"name": "Ann"}]}', "which key", "lines", ["a"]),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "which key", "train", ["a"]),

@@ -269,7 +269,7 @@ def test_fit_leaves_its_process_as_it_was(corpus, tmp_path):
     code = f"""
 import os, signal, threading, warnings
 del os.environ["JAX_COMPILATION_CACHE_DIR"]
-import jax, tokenizers, train.loop
+import jax, tensorboard.summary.writer.record_writer, tokenizers, train.loop
 from orbax.checkpoint import v1
 from jax._src import compilation_cache
 from transformer import runtime
