@@ -25,7 +25,7 @@ TWO_SCALINGS = {
         ("mpnet", dict(relative_attention_num_buckets=64), "relative_attention_num_buckets"),
         ("mpnet", dict(hidden_act="relu"), "hidden_act"),
         ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
-        ("gemma3", {}, "'gemma3' is not supported.*gemma3_text"),
+        ("gemma3n", {}, "'gemma3n' is not supported.*gemma3_text"),
         ("gemma3_text", dict(rope_scaling=dict(rope_type="yarn", beta_fast=8)), "beta_fast"),
         ("gemma3_text", dict(rope_parameters=TWO_SCALINGS), "rope_parameters"),
         ("modernbert", dict(classifier_activation="silu"), "hidden_activation"),

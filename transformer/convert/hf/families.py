@@ -24,6 +24,7 @@ from transformer.convert.hf.rotary import with_yarn_context
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import for_task, read_head_pooling, task_of, write_head_pooling
 from transformer.convert.hf.windows import layer_windows, shortest_pattern, simplest_window
+from transformer.convert.hf.wrappers import unwrap
 from transformer.errors import UserError
 from transformer.part_records import is_built_in
 from transformer.plan import plan_of
@@ -62,11 +63,19 @@ REWRITTEN = (
 )
 
 
+def text_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config.json as it is, or if it also describes a vision or audio tower, that of its text model."""
+    for family in FAMILIES.values():
+        if settings.get("model_type") in family.wrappers:
+            return unwrap(settings, family) | {key: settings[key] for key in REFUSED if settings.get(key)}
+    return dict(settings)
+
+
 def _family_of(settings: Mapping[str, Any]) -> Family:
     model_type = settings.get("model_type")
     candidates = [family for family in FAMILIES.values() if family.model_type == model_type]
     if not candidates:
-        known = dict.fromkeys(family.model_type for family in FAMILIES.values())
+        known = dict.fromkeys(name for family in FAMILIES.values() for name in (family.model_type, *family.wrappers))
         raise UserError(f"The model_type {model_type!r} is not supported. These are: {', '.join(known)}.")
     candidates += [for_task(family, kind) for family in candidates for kind in family.tasks]
     declared = optional(settings, "architectures", list, "config.json") or []
@@ -81,8 +90,9 @@ def _family_of(settings: Mapping[str, Any]) -> Family:
 
 def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
     """A setting that would change the result and is not supported is refused by name. Others are ignored."""
+    settings = text_settings(settings)
     family = _family_of(settings)
-    only_values: dict[str, Any] = {key: {} for key in REFUSED} | dict(family.required)
+    only_values: dict[str, Any] = {key: {} for key in REFUSED if key not in family.accepts} | dict(family.required)
     for key, only in only_values.items():
         if settings.get(key, only) not in (only, None):
             raise UserError(f"The setting {key}={settings[key]!r} is not supported: it would change the result.")
@@ -99,7 +109,8 @@ def read_config(settings: Mapping[str, Any]) -> tuple[Family, Config]:
 
 def other_settings(family: Family, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a config.json that no Config holds, such as its token ids and labels."""
-    ours = {*REWRITTEN, *family.rewritten, *family.synonyms, *(key for key, _ in family.settings.values())}
+    ours = {*REWRITTEN, *family.rewritten, *family.accepts, *family.synonyms}
+    ours |= {key for key, _ in family.settings.values()}
     if "pad_token_id" in family.required:
         ours.add("pad_token_id")
     return {key: value for key, value in settings.items() if key not in ours}

@@ -16,7 +16,7 @@ import jax
 
 from transformer.config import Config, pooling_of
 from transformer.convert.hf import hub
-from transformer.convert.hf.families import other_settings, read_config, write_config
+from transformer.convert.hf.families import other_settings, read_config, text_settings, write_config
 from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
 from transformer.convert.hf.sentence import MODULES, SENTENCE_FILES, read_cross_encoder, read_pooling, write_pooling
 from transformer.convert.hf.tables import Family
@@ -66,13 +66,19 @@ def download_hf(name: str, revision: str | None) -> Path:
 def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any], Family, Config]:
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} is not a run folder, a saved model or a Hugging Face folder with config.json.")
-    settings = read_json(folder / "config.json")
+    settings = text_settings(read_json(folder / "config.json"))
     return settings, *read_config(settings)
 
 
 def open_hf(folder: Path) -> Opened:
     settings, family, _ = _read_model_settings(folder, folder)
-    return open_tensors(folder, settings, Tensors(folder, family, settings))
+    tensors = Tensors(folder, family, settings)
+    opened = open_tensors(folder, settings, tensors)
+    if tensors.towers:
+        skipped = ", ".join(sorted(tensors.towers))
+        message = f"Only the text model of {folder} is loaded, and an export holds only that. Left out: {skipped}."
+        warnings.warn(message, stacklevel=2)
+    return opened
 
 
 def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) -> Opened:

@@ -119,4 +119,6 @@ GEMMA3 = dataclasses.replace(
     write=_write_gemma3,
     rewritten=(*GEMMA2.rewritten, "rope_local_base_freq", "use_bidirectional_attention"),
     tasks=decoder_tasks("Gemma3Text", tagger=None),
+    wrappers=("gemma3",),
+    unused_when_wrapped=("final_logit_softcapping", "use_bidirectional_attention"),
 )

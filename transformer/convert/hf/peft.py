@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformer.convert.hf.families import FAMILIES, read_config
+from transformer.convert.hf.families import FAMILIES, read_config, text_settings
 from transformer.convert.hf.folder import ADAPTER, open_tensors
 from transformer.convert.hf.keys import optional
 from transformer.convert.hf.peft_tensors import AdaptedTensors, AdapterFile
@@ -55,7 +55,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 def open_adapter(folder: Path, record: Mapping[str, Any], base: Path) -> Opened:
     """`base` is a Hugging Face folder that is known to be sound."""
     file = AdapterFile(folder)
-    own_settings = read_json(base / "config.json")
+    own_settings = text_settings(read_json(base / "config.json"))
     family = FAMILIES[read_config(own_settings)[0].name]
     settings = _with_task(own_settings, family, record, file)
     if (table := file.shape_of(family.tensors["embed/tokens"][0], family)) is not None:  # tokens may have been added

@@ -11,6 +11,7 @@ import numpy as np
 from transformer.config import Config
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.weights import Row, Tensors, open_safetensors, tensor_rows
+from transformer.convert.hf.wrappers import table_name, tower_of
 from transformer.errors import UserError
 
 WEIGHTS = "adapter_model.safetensors"
@@ -57,7 +58,7 @@ class AdapterFile:
 
     def shape_of(self, name: str, family: Family) -> tuple[int, ...] | None:
         """Of the tensor that replaces this one of the family's table, if any does."""
-        stored = self.whole.get(name) or self.whole.get(family.prefix + name)
+        stored = next((self.whole[full] for full in self.whole if table_name(full, family) == name), None)
         return None if stored is None else self.headers[stored][0]
 
 
@@ -72,18 +73,8 @@ def _labels(metadata: Mapping[str, str]) -> dict[str, Any]:
 class AdaptedTensors(Tensors):
     def __init__(self, base: Path, family: Family, settings: Mapping[str, Any], file: AdapterFile) -> None:
         self.file = file
-        self.merged: dict[tuple[Path, str], Callable[[], np.ndarray]] = {}  # by place, which a renaming keeps
         super().__init__(base, family, settings)
         self.folder = file.path.parent  # for messages: the base alone is known to be sound
-
-    def read(self, name: str) -> np.ndarray:
-        return self._read_place(self.places.get(name) or self.spare[name])
-
-    def _read_place(self, place: tuple[Path, str]) -> np.ndarray:
-        if place in self.merged:
-            return self.merged[place]()
-        with open_safetensors(place[0]) as handle:
-            return handle.get_tensor(place[1])
 
     def keep_only(self, config: Config) -> None:
         """Drop the head that the base was saved with."""
@@ -109,13 +100,13 @@ class AdaptedTensors(Tensors):
             self._add_product(module, scale_of, conv1d)
 
     def _name(self, full_name: str) -> str:
-        name = full_name.removeprefix(self.family.prefix)
+        name = table_name(full_name, self.family)
         return self.family.aliases.get(name, name)
 
     def _put(self, name: str, place: tuple[Path, str], header: tuple[tuple[int, ...], str]) -> None:
         if re.fullmatch(self.family.spare, name):
             self.spare[name] = place
-        elif not re.fullmatch(self.family.ignored, name):
+        elif not re.fullmatch(self.family.ignored, name) and not tower_of(name, self.family):
             self.places[name], self.headers[name] = place, header
 
     def _untie(self, table: str, head: str, copied: list[str]) -> None:
@@ -132,7 +123,7 @@ class AdaptedTensors(Tensors):
 
     def _add_product(self, module: str, scale_of: Callable[[str, int], float], conv1d: set[str]) -> None:
         name, file, pair = self._name(f"{module}.weight"), self.file, self.file.factors[module]
-        if re.fullmatch(self.family.ignored, name):
+        if re.fullmatch(self.family.ignored, name) or tower_of(name, self.family):
             return
         if len(pair) != 2:
             raise UserError(f"{file.path} has only one of the two LoRA factors of {module}.")
@@ -159,5 +150,5 @@ class AdaptedTensors(Tensors):
             product = (scale * file.read(pair["B"])) @ file.read(pair["A"])
             return self._read_place(place).astype(np.float32) + (product.T if is_transposed else product)
 
-        self.merged[file.path, pair["A"]] = merge
+        self.computed[file.path, pair["A"]] = merge
         self._put(name, (file.path, pair["A"]), (shape, "F32"))

@@ -57,7 +57,7 @@ def after_rows(count: int) -> Layout:
 
 
 # Our path, without any group of layers: (their name, its layout). The name has {} for the layer, and a second {} if
-# each expert has a tensor of its own.
+# each expert has a tensor of its own. Such a table also reads files that fuse them as gate_up_proj and down_proj.
 Tensors = dict[str, tuple[str, Layout]]
 
 
@@ -114,6 +114,9 @@ class Family:
     rewritten: tuple[str, ...] = ()  # the keys of those two, which an export never takes from its source
     tasks: Mapping[str, Task] = field(default_factory=dict)  # under "sequence", "tagger" and "span"
     variant: str = ""  # sets it apart from another family of the same model_type
+    wrappers: tuple[str, ...] = ()  # the model_types that hold this family as their text_config, beside a tower
+    unused_when_wrapped: tuple[str, ...] = ()  # keys that those do not apply as the text model does, so are refused
+    accepts: tuple[str, ...] = ()  # keys that are refused for other families, and that `read` deals with
 
     @property
     def name(self) -> str:

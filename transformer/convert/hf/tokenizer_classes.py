@@ -250,6 +250,7 @@ USUAL_CLASS = {
     "xlm-roberta": "XLMRobertaTokenizer",
     "mpnet": "MPNetTokenizer",
     "gemma2": "GemmaTokenizer",
+    "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
     "t5": "T5Tokenizer",
     "bart": "RobertaTokenizer",

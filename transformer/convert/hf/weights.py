@@ -9,7 +9,7 @@ import operator
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ import safetensors.numpy
 from jax.sharding import Mesh
 
 from transformer.config import Config
+from transformer.convert.hf import mxfp4
 from transformer.convert.hf.tables import SAME, Family, Layout
+from transformer.convert.hf.wrappers import table_name, tower_of
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import files
@@ -32,6 +34,8 @@ from transformer.weights.typed import Int8
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
+# A tensor [E,out,in] for all of a layer's experts: the matrices of one expert that lie end to end along `out`.
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @contextlib.contextmanager
@@ -41,6 +45,11 @@ def open_safetensors(file: Path) -> Iterator[Any]:
             yield handle
     except (safetensors.SafetensorError, FileNotFoundError) as error:
         raise UserError(f"{file} is missing, truncated or damaged ({error}). Download it again.") from None
+
+
+def _read_slice(file: Path, stored: str, index: tuple[int | slice, ...]) -> np.ndarray:
+    with open_safetensors(file) as handle:
+        return handle.get_slice(stored)[index]
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -104,14 +113,18 @@ class Tensors:
         self.places: dict[str, tuple[Path, str]] = {}
         self.headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self.spare: dict[str, tuple[Path, str]] = {}
+        self.computed: dict[tuple[Path, str], Callable[[], np.ndarray]] = {}  # by place, which a renaming keeps
+        self.towers: set[str] = set()
         for file in _weight_files(folder):
             with open_safetensors(file) as handle:
                 for stored in handle.keys():  # noqa: SIM118
                     name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored))
-                    name = name.removeprefix(family.prefix)
+                    name = table_name(name, family)
                     if name in self.places:
                         raise UserError(f"{folder} holds the tensor {name} twice.")
-                    if re.fullmatch(family.spare, name):
+                    if tower := tower_of(name, family):
+                        self.towers.add(tower)
+                    elif re.fullmatch(family.spare, name):
                         self.spare[name] = (file, stored)
                     elif not re.fullmatch(family.ignored, name):
                         part = handle.get_slice(stored)
@@ -120,6 +133,45 @@ class Tensors:
         for alias, name in family.aliases.items():
             self._rename(alias, name)
         self._merge_token_copies()
+        if settings.get("quantization_config"):  # read_config has refused all but MXFP4
+            self._decode_mxfp4()
+        if any(name.count("{}") > 1 for name, _ in family.tensors.values()):
+            self._split_experts()
+
+    def _add_computed(self, name: str, header: tuple[tuple[int, ...], str], compute: Callable[[], np.ndarray]) -> None:
+        """A tensor that is made from stored ones each time that it is read."""
+        if name in self.places:
+            raise UserError(f"{self.folder} holds the tensor {name} twice.")
+        self.places[name], self.headers[name] = (self.folder, name), header
+        self.computed[self.folder, name] = compute
+
+    def _split_experts(self) -> None:
+        """For a table that names each expert's tensors, and files that have one tensor for all the experts."""
+        for name, (shape, dtype) in list(self.headers.items()):
+            module, _, last = name.rpartition(".")
+            pieces = FUSED_EXPERTS.get(last)
+            if pieces is None or len(shape) != 3 or shape[1] % len(pieces):
+                continue
+            place, size = self.places.pop(name), shape[1] // len(pieces)
+            del self.headers[name]
+            for expert, number in np.ndindex(shape[0], len(pieces)):
+                read = functools.partial(_read_slice, *place, (expert, slice(number * size, (number + 1) * size)))
+                self._add_computed(f"{module}.{expert}.{pieces[number]}.weight", ((size, shape[2]), dtype), read)
+
+    def _decode_mxfp4(self) -> None:
+        """NAME_blocks and NAME_scales stand for NAME."""
+
+        def decode(blocks: tuple[Path, str], scales: tuple[Path, str]) -> np.ndarray:
+            return mxfp4.decode(self._read_place(blocks), self._read_place(scales))
+
+        for name in [name.removesuffix("_blocks") for name in self.places if name.endswith("_blocks")]:
+            blocks, scales = f"{name}_blocks", f"{name}_scales"
+            shape, dtype = self.headers.pop(blocks)
+            if (shape[3:], dtype) != ((mxfp4.BLOCK_BYTES,), "U8") or self.headers.pop(scales, 0) != (shape[:3], "U8"):
+                raise UserError(f"The tensors {blocks} and {scales} in {self.folder} are not a pair in MXFP4.")
+            experts, outputs, groups, width = shape
+            read = functools.partial(decode, self.places.pop(blocks), self.places.pop(scales))
+            self._add_computed(name, ((experts, 2 * width * groups, outputs), "BF16"), read)
 
     def _merge_token_copies(self) -> None:
         """A stack reads its own copy of the token table if the file has one. We hold one table for both."""
@@ -140,7 +192,12 @@ class Tensors:
             self.places[new], self.headers[new] = self.places.pop(old), self.headers.pop(old)
 
     def read(self, name: str) -> np.ndarray:
-        file, stored = self.places.get(name) or self.spare[name]
+        return self._read_place(self.places.get(name) or self.spare[name])
+
+    def _read_place(self, place: tuple[Path, str]) -> np.ndarray:
+        if place in self.computed:
+            return self.computed[place]()
+        file, stored = place
         with open_safetensors(file) as handle:  # once per tensor, so that mapped pages do not pile up
             return handle.get_tensor(stored)
 
