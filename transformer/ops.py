@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.functional.attention import project as heads
-from transformer.functional.experts import imbalance, run_experts, top_k
+from transformer.functional.experts import add_balance_loss, imbalance, router_logits, run_experts, top_k
 from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
 from transformer.functional.positions import Frequencies
 from transformer.functional.positions import rotary_frequencies as rope_frequencies
@@ -22,6 +22,7 @@ from transformer.weights.typed import as_arrays
 __all__ = [
     "ACTIVATIONS",
     "Frequencies",
+    "add_balance_loss",
     "as_arrays",
     "heads",
     "imbalance",
@@ -32,6 +33,7 @@ __all__ = [
     "norm_weights",
     "rms_norm",
     "rope_frequencies",
+    "router_logits",
     "run_experts",
     "setting",
     "top_k",

@@ -18,13 +18,22 @@ from transformer.weights.spec import experts_spec
 
 
 def mixture(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
-    logits = call.tap("router", matmul(clear_padding(x, call.real).astype(jnp.float32), params["router"]))
-    chances = jax.nn.softmax(logits)
+    chances = jax.nn.softmax(router_logits(params["router"], x, call))
     gates, chosen = top_k(chances, config.experts_per_token)
     if config.normalize_gates:
         gates /= gates.sum(-1, keepdims=True)
-    call.add_loss("balance", config.balance_weight / config.num_layers * imbalance(chances, chosen, call.real))
+    add_balance_loss(chances, chosen, config, call)
     return run_experts(params["experts"], x, chosen, gates, config, call)
+
+
+def router_logits(router: Float[Array, "D E"], x: Hidden, call: Call) -> Float[Array, "B T E"]:
+    """Each token's score for each expert, in float32. This is the site "router"."""
+    return call.tap("router", matmul(clear_padding(x, call.real).astype(jnp.float32), router))
+
+
+def add_balance_loss(chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], config: Config, call: Call) -> None:
+    """This layer's share of the loss that evens out the experts' load. Each token's `chances` must sum to 1."""
+    call.add_loss("balance", config.balance_weight / config.num_layers * imbalance(chances, chosen, call.real))
 
 
 def run_experts(
