@@ -26,9 +26,12 @@ def mixture(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
     return run_experts(params["experts"], x, chosen, gates, config, call)
 
 
-def router_logits(router: Float[Array, "D E"], x: Hidden, call: Call) -> Float[Array, "B T E"]:
+def router_logits(
+    router: Float[Array, "D E"], x: Hidden, call: Call, bias: Float[Array, " E"] | None = None
+) -> Float[Array, "B T E"]:
     """Each token's score for each expert, in float32. This is the site "router"."""
-    return call.tap("router", matmul(clear_padding(x, call.real).astype(jnp.float32), router))
+    logits = matmul(clear_padding(x, call.real).astype(jnp.float32), router)
+    return call.tap("router", logits if bias is None else logits + bias[None, None])
 
 
 def add_balance_loss(chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], config: Config, call: Call) -> None:

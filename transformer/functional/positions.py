@@ -104,8 +104,11 @@ def relative_bias(
     return by_distance[:, offset + reach].swapaxes(0, 1)
 
 
-def rotary_frequencies(config: Config, head_size: int) -> Frequencies:
-    """RoPE's frequencies for so many columns, with the Config's base and scaling."""
+def rotary_frequencies(config: Config, head_size: int, *, truncate: bool = True) -> Frequencies:
+    """RoPE's frequencies for so many columns, with the Config's base and scaling.
+
+    With `truncate`, YaRN's blend begins and ends at whole pairs of columns.
+    """
     if head_size % 2:
         raise UserError(f"Rotary positions need an even head size, got {head_size}.")
     config = only_layer(config)
@@ -118,19 +121,21 @@ def rotary_frequencies(config: Config, head_size: int) -> Frequencies:
         kept = np.clip((turns - low) / (high - low), 0, 1)
     amplitude = 1.0
     if config.rope_scaling == "yarn":
-        kept = _kept_by_yarn(float(theta), head_size, config.rope_original_len)
+        kept = _kept_by_yarn(float(theta), head_size, config.rope_original_len, truncate)
         amplitude += 0.1 * math.log(max(factor, 1))  # sharper scores make up for the greater number of keys
     return Frequencies(tuple(frequencies * (kept + (1 - kept) / factor)), amplitude)
 
 
-def _kept_by_yarn(theta: float, head_size: int, context: int) -> Float[np.ndarray, " half"]:
-    """How much of each wave stays as it is (Peng et al., 2023). The blend runs between whole pairs of columns."""
+def _kept_by_yarn(theta: float, head_size: int, context: int, truncate: bool) -> Float[np.ndarray, " half"]:
+    """How much of each wave stays as it is (Peng et al., 2023)."""
 
     def pair_with(turns: int) -> float:
         return head_size / 2 * math.log(context / (2 * math.pi * turns), theta)
 
-    first = max(math.floor(pair_with(YARN_FAST)), 0)
-    last = min(math.ceil(pair_with(YARN_SLOW)), head_size - 1)
+    first, last = pair_with(YARN_FAST), pair_with(YARN_SLOW)
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_size - 1)
     return 1 - np.clip((np.arange(head_size // 2) - first) / (last - first or 1e-3), 0, 1)
 
 
