@@ -8,7 +8,9 @@ from transformer.weights.spec import is_stacked, is_table, model_spec
 
 
 def _is_matrix(weight: Weight) -> bool:
-    return len(weight.shape) - is_stacked(weight) >= 2
+    stacked = is_stacked(weight)
+    by_expert = "experts" in (weight.axes or ())[stacked : stacked + 1]  # so the experts' biases are no matrix
+    return len(weight.shape) - stacked - by_expert >= 2
 
 
 def decay_mask_of(spec: Spec) -> Params:
