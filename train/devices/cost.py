@@ -77,8 +77,11 @@ def peak_flops(device_kind: str) -> float | None:
 
 def training_backend(config: Config, length: int, chip: Chip) -> tuple[str, str]:
     rate = config.dropout if config.attention_dropout is None else config.attention_dropout
-    needs = Needs(chip, length, dropout=rate > 0)
-    reasons = dict(choose_backend(layer, needs) for layer in plan_of(config).kinds)  # layers may take different ones
+    reasons = {}
+    for layer in plan_of(config).kinds:  # layers may take different ones
+        has_sinks = layer.attention_part is not None and "sinks" in layer.attention_part.weights(layer)
+        backend, reason = choose_backend(layer, Needs(chip, length, dropout=rate > 0, sinks=has_sinks))
+        reasons[backend] = reason
     return " and ".join(reasons), "; ".join(reasons.values())
 
 
