@@ -7,6 +7,7 @@ from folders import edit_json, read_json
 from helpers import same_bits, unoptimised
 
 import transformer as tj
+from transformer import ops
 from transformer.convert.hf import mxfp4
 from transformer.weights.typed import Int8
 
@@ -28,17 +29,19 @@ SHAPE = dict(
 YARN = dict(
     beta_fast=32.0, beta_slow=1.0, factor=32.0, original_max_position_embeddings=4096, rope_type="yarn", truncate=False
 )
+# With those numbers, truncation would barely show in a short text.
+SHORT_YARN = YARN | dict(rope_theta=50.0, original_max_position_embeddings=40)
 
 
 def test_gpt_oss_matches(tmp_path):
-    model = assert_matches(random_module("gpt_oss", **SHAPE, swiglu_limit=0.9), tmp_path)
+    model = assert_matches(random_module("gpt_oss", **SHAPE, swiglu_limit=0.9, rope_parameters=SHORT_YARN), tmp_path)
     assert model.config.window == (4, None) and not model.config.attention_part.truncate_yarn
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        dict(rope_parameters=YARN | dict(truncate=True), attention_bias=False, swiglu_alpha=1.1, head_dim=8),
+        dict(rope_parameters=SHORT_YARN | dict(truncate=True), attention_bias=False, swiglu_alpha=1.1, head_dim=8),
         dict(rope_parameters=dict(rope_type="default"), tie_word_embeddings=True, layer_types=["full_attention"]),
     ],
 )
@@ -81,6 +84,8 @@ def test_a_directory_in_mxfp4_loads_and_its_export_is_plain(tmp_path):
     edit_json(source / "config.json", **older, quantization_config=dict(quant_method="mxfp4"))
     model = tj.load(source)
     assert_same_logits(model, module)
+    frequencies = ops.rope_frequencies(model.config, 10, truncate=model.config.attention_part.truncate_yarn)
+    np.testing.assert_allclose(frequencies.radians, module.model.rotary_emb.inv_freq, rtol=1e-5)
     assert_exports(model, module, tmp_path / "out")
     assert "quantization_config" not in read_json(tmp_path / "out" / "config.json")
     rounded = tj.load(source, quantize="int8").params
