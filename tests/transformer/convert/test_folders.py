@@ -13,6 +13,7 @@ from helpers import byte_model, close, same_bits
 import transformer as tj
 from transformer.convert.hf import weights
 from transformer.convert.hf.families import read_config, write_config
+from transformer.convert.hf.gpt_oss import GPT_OSS
 
 SAMPLING = dict(do_sample=True, temperature=0.7, top_p=0.8)
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -142,7 +143,17 @@ def test_revision_chooses_the_commit(hub, monkeypatch):
         tj.load(newest, revision="v1")
 
 
-@pytest.mark.parametrize("settings", [dict(model_type="mamba"), dict(quantization_config={"bits": 4})])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(model_type="mamba"),
+        dict(quantization_config={"bits": 4}),
+        dict(quantization_config={"quant_method": "mxfp4"}),
+        dict(quantization_config={"quant_method": "fp8"}, model_type="gpt_oss", architectures=None),
+        dict(quantization_config={"bits": 4}, model_type="gemma3", architectures=None),
+        dict(text_config={"final_logit_softcapping": 30.0}, model_type="gemma3", architectures=None),
+    ],
+)
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(settings, hub):
     newest, _, fetched = hub
     byte_model().save(newest, format="hf")
@@ -150,6 +161,25 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(settings
     with pytest.raises(tj.UserError, match=next(iter(settings))):
         tj.load("someone/model")
     assert "config.json" in fetched and weights.SINGLE not in fetched
+
+
+def test_what_a_part_refuses_is_refused_before_the_weights_are_fetched(hub, monkeypatch):
+    newest, _, fetched = hub
+    byte_model().save(newest, format="hf")
+    edit_json(newest / "config.json", model_type="gpt_oss", architectures=None)
+    monkeypatch.setitem(GPT_OSS.fixed, "gated", False)
+    with pytest.raises(tj.UserError, match="gated=True"):
+        tj.load("someone/model")
+    assert weights.SINGLE not in fetched
+
+
+def test_a_tokenizer_is_refused_before_the_weights_are_fetched(hub):
+    newest, _, fetched = hub
+    byte_model().save(newest, format="hf")
+    edit_json(newest / "tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.json"])
+    with pytest.raises(tj.UserError, match="fast_tokenizer_files"):
+        tj.load("someone/model")
+    assert weights.SINGLE not in fetched
 
 
 @pytest.mark.parametrize("kind", ["hf", "orbax"])

@@ -3,7 +3,7 @@
 What we do not compute with travels in a Model's `details`, so that an export has it again:
 "family", "pooling", "config" and "generation" (keys that an export would not write by itself) and "spare" (tensors).
 "reranker" says that a regression head's one output is log-odds.
-"unread_tokenizer" marks the one thing that an export loses.
+"unread_tokenizer" and "towers" (of vision or audio) mark the two things that an export loses.
 """
 
 import functools
@@ -36,6 +36,7 @@ from transformer.storage.stored import Opened, write_extra_file
 from transformer.text.tasks import padding_id
 from transformer.text.tokenizer import Tokenizer
 from transformer.weights.int8 import has_int8
+from transformer.weights.spec import model_spec
 from transformer.weights.target_scale import with_target_scale
 from transformer.weights.typed import as_arrays
 
@@ -53,12 +54,16 @@ def download_hf(name: str, revision: str | None) -> Path:
     folder = hub.download(name, small, revision, partial=True)
     if (folder / ADAPTER).exists():
         return folder
-    _read_model_settings(folder, name)
+    _, _, config = _read_model_settings(folder, name)
+    model_spec(config)  # each part checks its settings against its layer's
     if not has_tokenizer(folder):
         hub.download(name, ["config.json", *VOCABULARY_FILES], revision=folder.name, partial=True)
     shards = shard_names(folder) if (folder / INDEX).exists() else []
     has_shards = bool(shards) and all((folder / shard).exists() for shard in shards)
     if not has_shards and not (folder / SINGLE).exists():
+        if has_tokenizer(folder):
+            with warnings.catch_warnings(action="ignore"):  # it is read again, once the weights are here
+                read_tokenizer_folder(folder, config.vocab_size)
         hub.download(name, [SINGLE, *shards], revision=folder.name)  # that commit, since a branch may have moved
     return folder
 
@@ -109,6 +114,7 @@ def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) ->
         "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
         "reranker": is_reranker(config, settings),
         "spare": tensors.pack_spare(),
+        "towers": sorted(tensors.towers),
         "unread_tokenizer": tokenizer is None and any((folder / name).exists() for name in OLDER_TOKENIZERS),
     }
     details = {key: value for key, value in details.items() if value}

@@ -73,6 +73,12 @@ def save_adapter(path: Path, adapters: Adapters, base: str | None, extra: Params
     if config.rope_scaling != "none":
         rope = {key: settings[key] for key in settings if key.startswith("rope_") or key == "max_position_embeddings"}
         warnings.warn(f"An adapter holds no rotary scaling. Its base must have the run's: {rope}.", stacklevel=2)
+    if details.get("towers"):
+        warnings.warn(
+            "This adapter names the tensors of a text model, and its base also has a vision or audio tower. "
+            "For PEFT, export the base first, which leaves only its text model, and open the adapter on that.",
+            stacklevel=2,
+        )
     with new_folder(path) as folder:
         write_extra_file(folder, extra)
         write_json(folder / ADAPTER, record)
