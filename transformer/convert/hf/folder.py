@@ -3,7 +3,7 @@
 What we do not compute with travels in a Model's `details`, so that an export has it again:
 "family", "pooling", "config" and "generation" (keys that an export would not write by itself) and "spare" (tensors).
 "reranker" says that a regression head's one output is log-odds.
-"unread_tokenizer" marks the one thing that an export loses.
+"unread_tokenizer" and "towers" (of vision or audio) mark the two things that an export loses.
 """
 
 import functools
@@ -16,7 +16,7 @@ import jax
 
 from transformer.config import Config, pooling_of
 from transformer.convert.hf import hub
-from transformer.convert.hf.families import other_settings, read_config, write_config
+from transformer.convert.hf.families import other_settings, read_config, text_settings, write_config
 from transformer.convert.hf.generation import GENERATION, GENERATION_KEYS, TOKEN_IDS, end_ids, read_generation
 from transformer.convert.hf.sentence import MODULES, SENTENCE_FILES, read_cross_encoder, read_pooling, write_pooling
 from transformer.convert.hf.tables import Family
@@ -36,6 +36,7 @@ from transformer.storage.stored import Opened, write_extra_file
 from transformer.text.tasks import padding_id
 from transformer.text.tokenizer import Tokenizer
 from transformer.weights.int8 import has_int8
+from transformer.weights.spec import model_spec
 from transformer.weights.target_scale import with_target_scale
 from transformer.weights.typed import as_arrays
 
@@ -53,12 +54,16 @@ def download_hf(name: str, revision: str | None) -> Path:
     folder = hub.download(name, small, revision, partial=True)
     if (folder / ADAPTER).exists():
         return folder
-    _read_model_settings(folder, name)
+    _, _, config = _read_model_settings(folder, name)
+    model_spec(config)  # each part checks its settings against its layer's
     if not has_tokenizer(folder):
         hub.download(name, ["config.json", *VOCABULARY_FILES], revision=folder.name, partial=True)
     shards = shard_names(folder) if (folder / INDEX).exists() else []
     has_shards = bool(shards) and all((folder / shard).exists() for shard in shards)
     if not has_shards and not (folder / SINGLE).exists():
+        if has_tokenizer(folder):
+            with warnings.catch_warnings(action="ignore"):  # it is read again, once the weights are here
+                read_tokenizer_folder(folder, config.vocab_size)
         hub.download(name, [SINGLE, *shards], revision=folder.name)  # that commit, since a branch may have moved
     return folder
 
@@ -66,13 +71,19 @@ def download_hf(name: str, revision: str | None) -> Path:
 def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any], Family, Config]:
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} is not a run folder, a saved model or a Hugging Face folder with config.json.")
-    settings = read_json(folder / "config.json")
+    settings = text_settings(read_json(folder / "config.json"))
     return settings, *read_config(settings)
 
 
 def open_hf(folder: Path) -> Opened:
     settings, family, _ = _read_model_settings(folder, folder)
-    return open_tensors(folder, settings, Tensors(folder, family, settings))
+    tensors = Tensors(folder, family, settings)
+    opened = open_tensors(folder, settings, tensors)
+    if tensors.towers:
+        skipped = ", ".join(sorted(tensors.towers))
+        message = f"Only the text model of {folder} is loaded, and an export holds only that. Left out: {skipped}."
+        warnings.warn(message, stacklevel=2)
+    return opened
 
 
 def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) -> Opened:
@@ -103,6 +114,7 @@ def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) ->
         "generation": _beyond(generation, _generation_ids(tokenizer, config)) if config.causal else None,
         "reranker": is_reranker(config, settings),
         "spare": tensors.pack_spare(),
+        "towers": sorted(tensors.towers),
         "unread_tokenizer": tokenizer is None and any((folder / name).exists() for name in OLDER_TOKENIZERS),
     }
     details = {key: value for key, value in details.items() if value}
