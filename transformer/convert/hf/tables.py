@@ -108,6 +108,7 @@ class Family:
     unties_copies: bool = False  # whether tie_word_embeddings=false makes transformers need those
     # For a config.json, a pattern for tensors that we have and it lacks. They are read as changing nothing.
     absent: Callable[[Mapping[str, Any]], str] = lambda settings: "$^"
+    surplus: Callable[[Mapping[str, Any]], str] = lambda settings: "$^"  # and one for more that are `ignored`
     # For settings that are not one key each: Config fields from their config.json, and the reverse.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda settings: {}
     write: Callable[[Config], dict[str, Any]] = lambda config: {}
