@@ -1,16 +1,17 @@
 """Decoders with experts: Mixtral and Qwen3-MoE."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformer.config import Config
 from transformer.convert.hf.decoders import LLAMA, QWEN3, ROTARY_FIXED, ROTARY_SETTINGS
-from transformer.convert.hf.keys import optional, positive
+from transformer.convert.hf.keys import checked, optional, positive
 from transformer.convert.hf.rotary import read_rope, write_rope
 from transformer.convert.hf.tables import TRANSPOSED, Tensors, table
 from transformer.convert.hf.tasks import decoder_tasks
-from transformer.convert.hf.windows import narrowest_window
+from transformer.convert.hf.windows import DEEPEST, narrowest_window, shortest_pattern
+from transformer.plan import plan_of
 
 
 def _experts(module: str, **names: str) -> Tensors:
@@ -19,6 +20,21 @@ def _experts(module: str, **names: str) -> Tensors:
     for ours, theirs in names.items():
         tensors |= table(f"blocks/mlp/experts/{ours}", f"layers.{{}}.{module}.experts.{{}}.{theirs}", TRANSPOSED)
     return tensors
+
+
+def by_density(depth: int, is_dense: Callable[[int], bool], **fields: tuple[Any, Any]) -> dict[str, Any]:
+    """Config fields, each given as (its value in a dense layer, its value in a layer with experts)."""
+    layers = range(min(depth, DEEPEST))
+    return {
+        name: shortest_pattern([dense if is_dense(layer) else sparse for layer in layers])
+        for name, (dense, sparse) in fields.items()
+    }
+
+
+def dense_and_sparse(config: Config) -> tuple[Config, Config]:
+    """A dense layer and a layer with experts, each to speak for its kind. If there is none, the other stands in."""
+    layers = sorted(plan_of(config).layers, key=lambda layer: layer.num_experts)
+    return layers[0], layers[-1]
 
 
 def _read_mixtral(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,11 +49,34 @@ def _write_mixtral(config: Config) -> dict[str, Any]:
 def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
     slides = optional(settings, "use_sliding_window", bool, "config.json")
     window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json") if slides else None
-    return read_rope(settings) | {"window": window}
+    return read_rope(settings) | {"window": window} | _read_qwen_layers(settings)
+
+
+def _read_qwen_layers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    step = positive(settings, "decoder_sparse_step", "config.json") or 1
+    listed = optional(settings, "mlp_only_layers", list, "config.json") or []
+    dense = [checked(layer, int, "each of mlp_only_layers", "config.json") for layer in listed]
+    count = positive(settings, "num_experts", "config.json") or 128
+    dense_width = positive(settings, "intermediate_size", "config.json") or 6144
+    width = positive(settings, "moe_intermediate_size", "config.json") or 768
+    return by_density(
+        positive(settings, "num_hidden_layers", "config.json") or 24,
+        lambda layer: layer in dense or (layer + 1) % step != 0,
+        num_experts=(0, count),
+        d_ff=(dense_width, width),
+    )
 
 
 def _write_qwen(config: Config) -> dict[str, Any]:
-    return _write_mixtral(config) | {"use_sliding_window": narrowest_window(config) is not None}
+    dense, sparse = dense_and_sparse(config)
+    keys = {
+        "use_sliding_window": narrowest_window(config) is not None,
+        "num_experts": sparse.num_experts,
+        "moe_intermediate_size": sparse.ff_size,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [index for index, layer in enumerate(plan_of(config).layers) if not layer.num_experts],
+    }
+    return _write_mixtral(config) | keys | ({} if dense.num_experts else {"intermediate_size": dense.ff_size})
 
 
 MIXTRAL = dataclasses.replace(
@@ -79,9 +118,9 @@ QWEN3_MOE = dataclasses.replace(
         "balance_weight": ("router_aux_loss_coef", 0.001),
     },
     tensors=_experts("mlp", gate="gate_proj", down="down_proj", up="up_proj"),
-    required={**LLAMA.required, "decoder_sparse_step": 1, "mlp_only_layers": []},
     synonyms={"num_local_experts": "num_experts"},
     read=_read_qwen,
     write=_write_qwen,
+    rewritten=("decoder_sparse_step", "mlp_only_layers", "intermediate_size"),
     tasks=decoder_tasks("Qwen3Moe"),
 )
