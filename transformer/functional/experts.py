@@ -33,7 +33,8 @@ def router_logits(router: Float[Array, "D E"], x: Hidden, call: Call) -> Float[A
 
 def add_balance_loss(chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], config: Config, call: Call) -> None:
     """This layer's share of the loss that evens out the experts' load. Each token's `chances` must sum to 1."""
-    call.add_loss("balance", config.balance_weight / config.num_layers * imbalance(chances, chosen, call.real))
+    layers = max(config.num_layers - call.shared.dense_layers, 1)  # so the total is a mean over those with experts
+    call.add_loss("balance", config.balance_weight / layers * imbalance(chances, chosen, call.real))
 
 
 def run_experts(

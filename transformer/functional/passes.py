@@ -64,6 +64,7 @@ class Pass:
     capture: Captures = ()
     edits: tuple[Edit, ...] = ()
     max_segments: int | None = None
+    dense_layers: int = 0  # among layers with experts
     tokens: Int[Array, "B T"] | None = None
     embeddings: Float[Array, "B T D"] | None = None  # the first block's input
 
@@ -98,7 +99,8 @@ def begin(config: Config, inputs: Inputs, capture: Captures = (), edits: tuple[E
     ]
     rotary = {frequencies: rotary_table(positions, frequencies) for frequencies in dict.fromkeys(waves)}
     seed = seed_from(inputs.dropout_key)
-    shared = Pass(inputs.shape[0], queries, keys, inputs.attention_mask, rotary, seed, cache, slots)
+    dense = sum(not layer.num_experts for layer in plan_of(config).layers) if config.num_experts else 0
+    shared = Pass(inputs.shape[0], queries, keys, inputs.attention_mask, rotary, seed, cache, slots, dense_layers=dense)
     return dataclasses.replace(
         shared, capture=capture, edits=edits, max_segments=inputs.max_segments, tokens=inputs.tokens
     )
