@@ -9,13 +9,14 @@ import numpy as np
 from jax.sharding import Mesh, make_single_device_sharding
 
 from transformer.config import Config
-from transformer.parts import Params, Spec
+from transformer.parts import Params, Spec, Weight
 from transformer.sharding import spec_shardings
 from transformer.trees import flatten, unflatten
 from transformer.weights.int8 import int8_spec, round_like
 from transformer.weights.typed import TypedWeight
 
 AS_STORED = "as stored"
+ALWAYS_FLOAT32 = ("/router_bias",)  # small differences between its values choose the experts
 
 
 class Reader(Protocol):
@@ -29,7 +30,8 @@ class Reader(Protocol):
 
 def dtype_of(params: Params) -> str:
     """The dtype of the plain weights: bfloat16 only if they all have it."""
-    plain = {weight.dtype for weight in flatten(params).values() if not isinstance(weight, TypedWeight)}
+    weights = (weight for path, weight in flatten(params).items() if not path.endswith(ALWAYS_FLOAT32))
+    plain = {weight.dtype for weight in weights if not isinstance(weight, TypedWeight)}
     return "bfloat16" if plain == {jnp.dtype("bfloat16")} else "float32"
 
 
@@ -37,14 +39,23 @@ def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
     """A ShapeDtypeStruct with a sharding for each weight."""
     here = make_single_device_sharding(jax.local_devices()[0])
     shardings = jax.tree.map(lambda _: here, spec) if mesh is None else spec_shardings(spec, mesh)
-    return jax.tree.map(lambda w, s: jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype), sharding=s), spec, shardings)
+
+    def target(keys: Any, weight: Weight, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        return jax.ShapeDtypeStruct(weight.shape, _dtype_at(path, dtype), sharding=sharding)
+
+    return jax.tree.map_with_path(target, spec, shardings)
+
+
+def _dtype_at(path: str, dtype: str) -> np.dtype:
+    return jnp.dtype("float32" if path.endswith(ALWAYS_FLOAT32) else dtype)
 
 
 def int8_targets(spec: Spec, config: Config, dtype: str, mesh: Mesh | None) -> Params:
     found = flatten(targets(int8_spec(spec, config), "float32", mesh))
     for path, target in found.items():
         if isinstance(target, jax.ShapeDtypeStruct):
-            found[path] = target.update(dtype=jnp.dtype(dtype))
+            found[path] = target.update(dtype=_dtype_at(path, dtype))
         else:
             found[path] = dataclasses.replace(target, values=target.values.update(dtype=jnp.dtype("int8")))
     return unflatten(found)
