@@ -1,0 +1,33 @@
+"""Attention whose output passes through a sigmoid gate (Qiu et al., 2025), as in Qwen3-Next and Qwen3.5."""
+
+from dataclasses import dataclass
+
+import jax
+from jaxtyping import Array, Float
+
+from transformer import ops
+from transformer.config import Config
+from transformer.functional.block import ATTENTION
+from transformer.functional.call import Call
+from transformer.parts import Params, PartWithSettings, Spec
+
+
+@dataclass(frozen=True)
+class GatedAttention(PartWithSettings):
+    """Each token chooses how much of each column of each head's output to let through."""
+
+    rope_fraction: float = ops.setting(1.0, "share of each head's columns that RoPE turns", 1e-3, 1)
+
+    name = "gated_attention"
+    typed_weights = True
+
+    def weights(self, config: Config) -> Spec:
+        spec = ATTENTION.weights(config)
+        return spec | {"gate": dict(spec["q"])}
+
+    def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
+        q, k, v = (ops.heads(params, name, x, config) for name in ("q", "k", "v"))
+        width = int(config.head_size * self.rope_fraction)
+        mixed = call.attend(call.rotate(q, width), call.rotate(k, width), v, rotate=False)
+        gate = jax.nn.sigmoid(ops.linear(params["gate"], x))
+        return ops.linear(params["out"], gate * mixed.reshape(gate.shape))
