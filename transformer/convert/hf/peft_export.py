@@ -22,7 +22,7 @@ from transformer.convert.hf.sentence import write_pooling
 from transformer.convert.hf.tables import Family
 from transformer.convert.hf.tasks import LABEL_KEYS, number_keys, task_of
 from transformer.convert.hf.tokenizer_files import write_tokenizer_folder
-from transformer.convert.hf.weights import Row, tensor_rows
+from transformer.convert.hf.weights import Row, joined, tensor_rows
 from transformer.parts import Params
 from transformer.storage.files import new_folder, write_json
 from transformer.storage.stored import Adapters, write_extra_file
@@ -96,7 +96,7 @@ def _joined_factors(rows: list[Row], weights: Mapping[str, np.ndarray]) -> tuple
         b = weights[_factor(row, "b")][row.place]
         before, after = number * len(b), (len(rows) - 1 - number) * len(b)
         pieces.append(row.layout.write(np.pad(b, ((before, after), (0, 0)))))
-    b = np.concatenate(pieces, rows[0].layout.axis)
+    b = joined(pieces, rows[0].layout)
     return a.T, b.T if is_conv1d(rows[0]) else b
 
 

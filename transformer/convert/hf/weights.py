@@ -299,7 +299,7 @@ def unpack_spare(packed: str) -> dict[str, np.ndarray]:
     return safetensors.numpy.load(base64.b64decode(packed))
 
 
-def _joined(pieces: list[np.ndarray], layout: Layout) -> np.ndarray:
+def joined(pieces: list[np.ndarray], layout: Layout) -> np.ndarray:
     return np.concatenate(pieces, layout.axis) if layout.join is None else layout.join(pieces)
 
 
@@ -336,7 +336,7 @@ def write_weights(
     for number, names in enumerate(shards.values(), 1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes wrong data for an array that is not contiguous.
-        tensors = {name: np.ascontiguousarray(_joined(pieces[name], layouts.get(name, SAME))) for name in names}
+        tensors = {name: np.ascontiguousarray(joined(pieces[name], layouts.get(name, SAME))) for name in names}
         try:
             safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:
