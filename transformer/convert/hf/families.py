@@ -28,6 +28,7 @@ from transformer.convert.hf.wrappers import unwrap
 from transformer.errors import UserError
 from transformer.part_records import is_built_in
 from transformer.plan import plan_of
+from transformer.sublayers.delta import GatedDeltaNet
 
 FAMILIES = {
     family.name: family
@@ -128,6 +129,8 @@ def _explicit(config: Config) -> dict[str, Any]:
 
 
 def _explicit_layer(layer: Config) -> dict[str, Any]:
+    if isinstance(layer.attention_part, GatedDeltaNet):
+        layer = layer.replace(attention_part=layer.attention_part.explicit(layer))
     record = dict.fromkeys((*CODE, *CODE_SETTINGS.values())) | to_record(layer)
     follows = {
         "num_kv_heads": layer.kv_heads,
