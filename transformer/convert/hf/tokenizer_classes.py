@@ -25,6 +25,7 @@ SPACE = "▁"
 QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 
 
 def token_text(token: Any) -> Any:
@@ -60,11 +61,16 @@ def _gpt2(backend: Backend, settings: Settings) -> Steps:
     return {"normalizer": None, "pre_tokenizer": split, "decoder": decoder}
 
 
-def _qwen2(backend: Backend, settings: Settings) -> Steps:
-    words = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated")
+def _qwen2(backend: Backend, settings: Settings, pattern: str = QWEN2_WORDS) -> Steps:
+    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
     split = pre_tokenizers.Sequence([words, to_bytes])
     return _gpt2(backend, settings) | {"normalizer": normalizers.NFC(), "pre_tokenizer": split}
+
+
+def _qwen3_5(backend: Backend, settings: Settings) -> Steps:
+    """A combining mark counts as a letter."""
+    return _qwen2(backend, settings, QWEN3_5_WORDS)
 
 
 def _roberta(backend: Backend, settings: Settings) -> Steps:
@@ -237,6 +243,7 @@ CLASSES |= {
     "BartTokenizer": CLASSES["RobertaTokenizer"],
     "GemmaTokenizer": TokenizerClass(models.BPE, _gemma, _GEMMA, pads_left=True),
     "MPNetTokenizer": TokenizerClass(models.WordPiece, _mpnet, _ROBERTA | {"unk_token": "[UNK]"}, _ENDS),
+    "Qwen3_5Tokenizer": TokenizerClass(models.BPE, _qwen3_5, CLASSES["Qwen2Tokenizer"].tokens, byte_level=True),
     "T5Tokenizer": TokenizerClass(models.Unigram, _t5, _T5, ("eos_token",), unknown_id=2, more_tokens=_sentinels),
 }
 
@@ -244,6 +251,8 @@ USUAL_CLASS = {
     "gpt2": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_next": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "bert": "BertTokenizer",
     "distilbert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
@@ -256,12 +265,13 @@ USUAL_CLASS = {
     "bart": "RobertaTokenizer",
     "blenderbot": "BlenderbotTokenizer",
 }
+OVERRULED = ("mistral", "qwen2", "modernbert", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def class_used(model_type: str | None, settings: Settings) -> str:
-    """The class that AutoTokenizer picks. For three families it overrules the folder, unless that has an auto_map."""
+    """The class that AutoTokenizer picks. For some families it overrules the folder, unless that has an auto_map."""
     named = settings.get("tokenizer_class")
-    overruled = model_type in ("mistral", "qwen2", "modernbert") and "auto_map" not in settings
+    overruled = model_type in OVERRULED and "auto_map" not in settings
     if overruled or named is None:
         return USUAL_CLASS.get(str(model_type), PLAIN)
     name = named.removesuffix("Fast")
