@@ -106,6 +106,8 @@ class Call(LayerPass):
         call = self._attending(q, sinks, scale, rotate)
         if isinstance(v, int) and (call.config.positions == "rotary" or not 0 < v <= k.shape[-1]):
             raise UserError(f"To use the keys' first {v} columns as values, give rotate=False and keys that wide.")
+        if isinstance(v, int) and any(edit.site in ("k", "v") for edit in self.shared.edits):
+            raise UserError("This layer's keys are its values too, so 'k' and 'v' cannot be edited. Try 'head_out'.")
         q, keys = prepare("q", q, call), call.remember(prepare("k", k, call))
         values = keys[..., :v] if isinstance(v, int) else call.remember(prepare("v", v, call))
         if publish is not None:
