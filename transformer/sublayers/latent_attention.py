@@ -1,7 +1,8 @@
 """Multi-head latent attention (DeepSeek-AI, 2024): every head's keys and values come from one narrow vector."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -39,6 +40,11 @@ class LatentAttention(PartWithSettings):
         if rotary % 2 or not 0 < rotary < config.head_size:
             raise UserError(f"rope_dim must be even and less than the head size of {config.head_size}, got {rotary}.")
         return config.head_size - rotary, rotary, self.value_dim or config.head_size
+
+    def explicit(self, config: Config) -> Self:
+        """The same part, with the sizes that it takes from the Config spelled out."""
+        _, rotary, value = self.head_sizes(config)
+        return replace(self, rope_dim=rotary, value_dim=value)
 
     def weights(self, config: Config) -> Spec:
         if config.kv_heads != config.num_heads or config.qk_norm:

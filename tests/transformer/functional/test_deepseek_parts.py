@@ -36,6 +36,12 @@ def test_the_cache_holds_only_the_latent_and_the_rotary_key():
     assert [x.shape for x in jax.tree.leaves(cache.layers)] == [(2, 1, 16, 6 + 4)] * 3
 
 
+def test_cached_latents_are_not_edited_as_if_they_were_keys():
+    config, edits = PLAIN.replace(attention_part=LATENT), [tj.Edit.zero("k", heads=1)]
+    with pytest.raises(tj.UserError, match="cannot be edited"):
+        tj.forward(random_params(config), TOKENS, config, cache=tj.init_cache(config, 4, 8), edits=edits)
+
+
 @slow
 def test_softmax_routing_is_the_usual_one_plus_a_gated_shared_expert():
     config = SPARSE.replace(feed_forward_part=tj.RoutedExperts(shared=5, shared_gate=True))
@@ -159,7 +165,7 @@ def test_a_setting_that_is_not_computed_is_named(settings):
 
 
 def test_only_what_deepseek_computes_is_exported_as_it():
-    assert write_config(CONFIG, None)["model_type"] == "deepseek_v3"
+    assert write_config(CONFIG.replace(attention_part=tj.LatentAttention()), None)["model_type"] == "deepseek_v3"
     gated = tj.RoutedExperts(shared=8, shared_gate=True, scoring="sigmoid")
     for changes in (dict(num_layers=4), dict(feed_forward_part=(None, gated, gated))):  # a dense layer comes last
         with pytest.raises(tj.UserError, match="fits no Hugging Face family"):

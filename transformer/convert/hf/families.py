@@ -29,6 +29,7 @@ from transformer.errors import UserError
 from transformer.part_records import is_built_in
 from transformer.plan import plan_of
 from transformer.sublayers.delta import GatedDeltaNet
+from transformer.sublayers.latent_attention import LatentAttention
 
 FAMILIES = {
     family.name: family
@@ -129,7 +130,7 @@ def _explicit(config: Config) -> dict[str, Any]:
 
 
 def _explicit_layer(layer: Config) -> dict[str, Any]:
-    if isinstance(layer.attention_part, GatedDeltaNet):
+    if isinstance(layer.attention_part, GatedDeltaNet | LatentAttention):
         layer = layer.replace(attention_part=layer.attention_part.explicit(layer))
     record = dict.fromkeys((*CODE, *CODE_SETTINGS.values())) | to_record(layer)
     follows = {
