@@ -49,10 +49,10 @@ def _write_mixtral(config: Config) -> dict[str, Any]:
 def _read_qwen(settings: Mapping[str, Any]) -> dict[str, Any]:
     slides = optional(settings, "use_sliding_window", bool, "config.json")
     window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json") if slides else None
-    return read_rope(settings) | {"window": window} | _read_qwen_layers(settings)
+    return read_rope(settings) | {"window": window} | read_qwen_layers(settings)
 
 
-def _read_qwen_layers(settings: Mapping[str, Any]) -> dict[str, Any]:
+def read_qwen_layers(settings: Mapping[str, Any]) -> dict[str, Any]:
     step = positive(settings, "decoder_sparse_step", "config.json") or 1
     listed = optional(settings, "mlp_only_layers", list, "config.json") or []
     dense = [checked(layer, int, "each of mlp_only_layers", "config.json") for layer in listed]
@@ -67,16 +67,20 @@ def _read_qwen_layers(settings: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def _write_qwen(config: Config) -> dict[str, Any]:
+def write_qwen_layers(config: Config) -> dict[str, Any]:
     dense, sparse = dense_and_sparse(config)
     keys = {
-        "use_sliding_window": narrowest_window(config) is not None,
         "num_experts": sparse.num_experts,
         "moe_intermediate_size": sparse.ff_size,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [index for index, layer in enumerate(plan_of(config).layers) if not layer.num_experts],
     }
-    return _write_mixtral(config) | keys | ({} if dense.num_experts else {"intermediate_size": dense.ff_size})
+    return keys | ({} if dense.num_experts else {"intermediate_size": dense.ff_size})
+
+
+def _write_qwen(config: Config) -> dict[str, Any]:
+    slides = narrowest_window(config) is not None
+    return _write_mixtral(config) | {"use_sliding_window": slides} | write_qwen_layers(config)
 
 
 MIXTRAL = dataclasses.replace(
