@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
+from transformer.errors import UserError
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
 from transformer.parts import Params, PartWithSettings, Spec
@@ -21,13 +22,23 @@ class GatedAttention(PartWithSettings):
     name = "gated_attention"
     typed_weights = True
 
+    def rope_width(self, config: Config) -> int:
+        width = int(config.head_size * self.rope_fraction)
+        if config.positions == "rotary" and (width == 0 or width % 2):
+            raise UserError(
+                f"A rope_fraction (partial_rotary_factor) of {self.rope_fraction} turns {width} of a head's "
+                f"{config.head_size} columns. Rotary positions need an even number, from 2 on."
+            )
+        return width
+
     def weights(self, config: Config) -> Spec:
+        self.rope_width(config)  # so that it is refused before any weight is made
         spec = ATTENTION.weights(config)
         return spec | {"gate": dict(spec["q"])}
 
     def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         q, k, v = (ops.heads(params, name, x, config) for name in ("q", "k", "v"))
-        width = int(config.head_size * self.rope_fraction)
+        width = self.rope_width(config)
         mixed = call.attend(call.rotate(q, width), call.rotate(k, width), v, rotate=False)
         gate = jax.nn.sigmoid(ops.linear(params["gate"], x))
         return ops.linear(params["out"], gate * mixed.reshape(gate.shape))

@@ -14,7 +14,7 @@ from transformer.weights import lora
 from transformer.weights.init import init_from_spec
 from transformer.weights.typed import Int8, as_arrays
 
-HYBRID = MODERN.replace(attention_part=(GatedDeltaNet(key_heads=2, value_size=6), GatedAttention(0.5)))
+HYBRID = MODERN.replace(head_dim=16, attention_part=(GatedDeltaNet(key_heads=2, value_size=6), GatedAttention(0.5)))
 TOKENS = random_tokens((2, 8))
 
 
@@ -46,10 +46,8 @@ def test_the_delta_rule_is_exact_with_repeated_keys_and_strong_decay(length):
 @pytest.mark.slow
 def test_chunks_have_the_recurrences_gradients():
     def by_token(memory, *tokens):
-        memory, outputs = jax.lax.scan(
-            lambda memory, token: delta_rule(memory, *token), memory, [x.swapaxes(0, 1)[:, :, None] for x in tokens]
-        )
-        return memory, outputs
+        singly = [x.swapaxes(0, 1)[:, :, None] for x in tokens]
+        return jax.lax.scan(lambda memory, token: delta_rule(memory, *token), memory, singly)
 
     def gradients(rule):
         return jax.jit(jax.grad(lambda inputs: sum(jnp.sin(x).sum() for x in rule(*inputs))))(hard_inputs(70))
@@ -57,9 +55,10 @@ def test_chunks_have_the_recurrences_gradients():
     close(gradients(delta_rule), gradients(by_token))
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length_and_a_cache_does_not_grow():
     config = MODERN.replace(num_layers=1, attention_part=GatedDeltaNet())
-    weights = tj.layer_params(random_params(config), 0)["attn"]
+    weights = jax.tree.map(lambda w: np.zeros(w.shape, np.float32), config.attention_part.weights(config))
 
     def saved(length):
         def backward(x):
@@ -110,7 +109,7 @@ def test_bfloat16_int8_and_lora(tmp_path):
     params, config = random_params(HYBRID), HYBRID.replace(dtype="bfloat16")
     out = tj.forward(params, TOKENS, config, cache=tj.init_cache(config, 2, 8))
     assert out.cache.states[0]["attn"]["memory"].dtype == jnp.float32
-    close(out.logits, tj.forward(params, TOKENS, HYBRID).logits, 0.1)
+    close(out.logits, tj.forward(params, TOKENS, HYBRID).logits, 0.03)
 
     tj.Model(params, HYBRID).save(tmp_path / "model")
     rounded = tj.load(tmp_path / "model", quantize="int8").params
