@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.functional.attention import project as heads
-from transformer.functional.experts import add_balance_loss, imbalance, router_logits, run_experts, top_k
+from transformer.functional.experts import imbalance, run_experts, top_k
 from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
 from transformer.functional.positions import Frequencies
 from transformer.functional.positions import rotary_frequencies as rope_frequencies
 from transformer.kernels.products import matmul
+from transformer.kernels.tables import look_up
 from transformer.parts import Params
 from transformer.settings import setting
 from transformer.weights.spec import linear_spec as linear_weights
@@ -22,18 +23,17 @@ from transformer.weights.typed import as_arrays
 __all__ = [
     "ACTIVATIONS",
     "Frequencies",
-    "add_balance_loss",
     "as_arrays",
     "heads",
     "imbalance",
     "linear",
     "linear_weights",
+    "look_up",
     "matmul",
     "norm",
     "norm_weights",
     "rms_norm",
     "rope_frequencies",
-    "router_logits",
     "run_experts",
     "setting",
     "top_k",

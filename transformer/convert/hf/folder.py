@@ -90,6 +90,8 @@ def open_tensors(folder: Path, settings: Mapping[str, Any], tensors: Tensors) ->
     if not declares_head or config.tie_embeddings or not config.causal:
         config = tensors.settle_head(config)
     tensors.check(config)
+    if notice := family.notice(settings, config):
+        warnings.warn(notice, stacklevel=2)
 
     generation = read_generation(folder, settings)
     if config.encoder_layers:

@@ -108,6 +108,10 @@ class Family:
     unties_copies: bool = False  # whether tie_word_embeddings=false makes transformers need those
     # For a config.json, a pattern for tensors that we have and it lacks. They are read as changing nothing.
     absent: Callable[[Mapping[str, Any]], str] = lambda settings: "$^"
+    # For a config.json, a pattern for tensors that a file may hold though those settings never read them.
+    unused: Callable[[Mapping[str, Any]], str] = lambda settings: "$^"
+    # What to tell whoever loads that config.json as this Config, if anything.
+    notice: Callable[[Mapping[str, Any], Config], str | None] = lambda settings, config: None
     # For settings that are not one key each: Config fields from their config.json, and the reverse.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda settings: {}
     write: Callable[[Config], dict[str, Any]] = lambda config: {}

@@ -115,6 +115,7 @@ class Tensors:
         self.spare: dict[str, tuple[Path, str]] = {}
         self.computed: dict[tuple[Path, str], Callable[[], np.ndarray]] = {}  # by place, which a renaming keeps
         self.towers: set[str] = set()
+        ignored = f"{family.ignored}|{family.unused(settings)}"
         for file in _weight_files(folder):
             with open_safetensors(file) as handle:
                 for stored in handle.keys():  # noqa: SIM118
@@ -126,7 +127,7 @@ class Tensors:
                         self.towers.add(tower)
                     elif re.fullmatch(family.spare, name):
                         self.spare[name] = (file, stored)
-                    elif not re.fullmatch(family.ignored, name):
+                    elif not re.fullmatch(ignored, name):
                         part = handle.get_slice(stored)
                         self.places[name] = (file, stored)
                         self.headers[name] = (tuple(part.get_shape()), part.get_dtype())
