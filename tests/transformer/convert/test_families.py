@@ -27,7 +27,6 @@ TWO_SCALINGS = {
         ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
         ("gemma3n", {}, "'gemma3n' is not supported.*gemma3_text"),
         ("gemma3_text", dict(rope_scaling=dict(rope_type="yarn", beta_fast=8)), "beta_fast"),
-        ("gemma3_text", dict(rope_parameters=TWO_SCALINGS), "rope_parameters"),
         ("modernbert", dict(classifier_activation="silu"), "hidden_activation"),
         ("modernbert", dict(layer_types=[FULL]), "layer_types"),
     ],
@@ -49,6 +48,12 @@ def test_a_setting_that_cannot_be_applied_is_named(family, settings, message):
 def test_an_encoder_decoder_that_fits_no_family_is_told_why(changes, message):
     with pytest.raises(tj.UserError, match=message):
         write_config(SMALL.replace(**dict(encoder_layers=1, start_token=0) | changes), None)
+
+
+def test_each_kind_of_layer_has_its_own_rotary_scaling():
+    _, config = read_config(dict(model_type="gemma3_text", sliding_window_pattern=2, rope_parameters=TWO_SCALINGS))
+    assert (config.rope_scaling, config.rope_factor) == (("linear", "llama3"), 2)
+    assert read_config(write_config(config, None))[1] == config
 
 
 def test_an_encoder_decoder_with_our_defaults_comes_back_from_an_export(tmp_path):

@@ -1,11 +1,10 @@
 """Rotary settings in config.json: one set for the model, or one for each kind of layer."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from transformer.config import Config
+from transformer.config import Config, distinct_layers
 from transformer.convert.hf.keys import checked, optional
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, shortest_pattern
 from transformer.errors import UserError
@@ -17,16 +16,20 @@ LLAMA3_ROPE = {
     "rope_high_freq_factor": "high_freq_factor",
     "rope_original_len": "original_max_position_embeddings",
 }
-YARN_ONLY = {"beta_fast": YARN_FAST, "beta_slow": YARN_SLOW, "truncate": True, "attention_factor": None, "mscale": None}
-BY_LAYER = ("rope_theta", "rope_factor")  # the fields in which layers may differ
+YARN_ONLY = {"beta_fast": YARN_FAST, "beta_slow": YARN_SLOW, "truncate": True, "mscale": None}
 
 
-def read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+def declared_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     rope = optional(settings, key, dict, "config.json") or {}
     if any(isinstance(value, dict) for value in rope.values()):
         raise UserError(f"{key} for each kind of layer is not supported.")
+    return rope
+
+
+def read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    rope = declared_rope(settings)
     if original := settings.get("original_max_position_embeddings"):
         rope = rope | {"original_max_position_embeddings": original}
     return _fields({"rope_theta": settings.get("rope_theta", 10_000.0)} | rope, settings)
@@ -50,18 +53,27 @@ def _fields(rope: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
         for key, only in YARN_ONLY.items():
             if rope.get(key, only) != only:
                 raise UserError(f"YaRN with {key}={rope[key]!r} is not supported: it would change the result.")
+        _require_usual_amplitude(rope.get("attention_factor"), rope.get("factor"))
     if kind in ("llama3", "yarn"):
         original = rope.get("original_max_position_embeddings")
         fields["rope_original_len"] = original or settings.get("max_position_embeddings")
     return fields
 
 
+def _require_usual_amplitude(amplitude: Any, factor: Any) -> None:
+    """Some folders spell out the attention_factor that YaRN has anyway."""
+    if amplitude is None:
+        return
+    are_numbers = isinstance(amplitude, int | float) and isinstance(factor, int | float)
+    if not are_numbers or not math.isclose(amplitude, 1 + 0.1 * math.log(max(factor, 1))):
+        raise UserError(f"YaRN with attention_factor={amplitude!r} is not supported: it would change the result.")
+
+
 def with_yarn_context(config: Config) -> Config:
     """Model cards have users add YaRN to config.json, and leave max_position_embeddings as it was."""
-    if config.rope_scaling != "yarn":
-        return config
-    stretched = int(np.max(config.rope_original_len) * np.max(config.rope_factor))
-    return config.replace(max_len=max(config.max_len, stretched))
+    layers = [layer for layer in distinct_layers(config) if layer.rope_scaling == "yarn"]
+    stretched = [int(layer.rope_original_len * layer.rope_factor) for layer in layers]
+    return config.replace(max_len=max(config.max_len, *stretched)) if stretched else config
 
 
 def _scaling(layer: Config) -> dict[str, Any] | None:
@@ -94,23 +106,23 @@ def read_rope_by_kind(
     declared = optional(settings, "rope_parameters", dict, "config.json") or {}
     if not declared.keys() <= {FULL, SLIDING}:
         raise UserError(f"rope_parameters in config.json must have the keys {FULL} and {SLIDING}.")
-    older_scaling = optional(settings, "rope_scaling", dict, "config.json") or {}
+    older = optional(settings, "rope_scaling", dict, "config.json") or {}
 
     by_kind = {}
-    for kind in set(kinds):
+    for kind in dict.fromkeys(kinds):
         rope = checked(declared.get(kind) or {"rope_type": "default"}, dict, f"rope_parameters.{kind}", "config.json")
         if kind in scaled:
-            rope = rope | older_scaling
+            rope = rope | older
         by_kind[kind] = _fields({"rope_theta": settings.get(*bases[kind])} | rope, settings)
 
-    fields: dict[str, Any] = {}
-    for own in by_kind.values():
-        for name, value in own.items():
-            if name not in BY_LAYER and fields.setdefault(name, value) != value:
-                raise UserError("rope_parameters with another scaling for each kind of layer is not supported.")
-    for name in BY_LAYER:  # a kind with no scaling has a factor of 1
-        fields[name] = shortest_pattern([by_kind[kind].get(name, 1.0) for kind in kinds])
-    return fields
+    # A kind with no scaling has a factor of 1. What it does not use follows the other kind, to keep Config short.
+    unused = {name: value for own in by_kind.values() for name, value in own.items()} | {"rope_factor": 1.0}
+    return {name: shortest_pattern([by_kind[kind].get(name, unused[name]) for kind in kinds]) for name in unused}
+
+
+def older_scaling(rope: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The key rope_scaling, from one kind's rope_parameters."""
+    return None if rope["rope_type"] == "default" else {key: x for key, x in rope.items() if key != "rope_theta"}
 
 
 def write_rope_by_kind(config: Config, bases: Bases) -> dict[str, Any]:
