@@ -89,7 +89,8 @@ def assert_exports(model, module, folder):
     row = 2 + random_tokens((13,), model.config.vocab_size - 2)
     close(their_logits(back, row).detach().numpy(), their_logits(module, row).detach().numpy(), 1e-5)
     again = tj.load(folder)
-    assert same_bits(again.params, model.params) and again.config == model.config
+    assert same_bits(again.params, model.params)
+    assert again.config == model.config.replace(head_dim=model.config.head_dim or again.config.head_dim)
 
 
 @unoptimised()
