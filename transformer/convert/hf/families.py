@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from transformer.config import CODE, CODE_SETTINGS, Config, code_of, distinct_layers, idle_fields, pooling_of, to_record
+from transformer.config import (
+    CODE,
+    CODE_SETTINGS,
+    ROTARY,
+    Config,
+    code_of,
+    distinct_layers,
+    idle_fields,
+    pooling_of,
+    to_record,
+)
 from transformer.convert.hf import (
     decoders,
     deepseek,
@@ -128,6 +138,8 @@ def _explicit(config: Config) -> dict[str, Any]:
 
 
 def _explicit_layer(layer: Config) -> dict[str, Any]:
+    if layer.rope_factor == 1:  # nothing stretches, whatever the scaling is called
+        layer = layer.replace(**{name: getattr(Config, name) for name in ROTARY if name != "rope_theta"})
     record = dict.fromkeys((*CODE, *CODE_SETTINGS.values())) | to_record(layer)
     follows = {
         "num_kv_heads": layer.kv_heads,
@@ -151,7 +163,11 @@ def _write(family: Family, config: Config) -> dict[str, Any]:
     }
     bare, with_head, *_ = family.architectures
     settings = {"model_type": family.model_type, "architectures": [with_head if config.has_head else bare]}
-    return settings | {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)
+    settings |= {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)
+    for ours, (key, _) in family.settings.items():
+        if isinstance(settings[key], tuple):  # it would survive our round trip, and transformers could not read it
+            raise UserError(f"{ours}={settings[key]} (it needs one value for all layers)")
+    return settings
 
 
 def _misfits(family: Family, config: Config) -> list[str]:
