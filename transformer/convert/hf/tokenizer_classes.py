@@ -259,9 +259,9 @@ USUAL_CLASS = {
 
 
 def class_used(model_type: str | None, settings: Settings) -> str:
-    """The class that AutoTokenizer picks. For three families it overrules the folder, unless that has an auto_map."""
+    """The class that AutoTokenizer picks. For some families it overrules the folder, unless that has an auto_map."""
     named = settings.get("tokenizer_class")
-    overruled = model_type in ("mistral", "qwen2", "modernbert") and "auto_map" not in settings
+    overruled = model_type in ("mistral", "qwen2", "modernbert", "phi3", "olmo3") and "auto_map" not in settings
     if overruled or named is None:
         return USUAL_CLASS.get(str(model_type), PLAIN)
     name = named.removesuffix("Fast")
