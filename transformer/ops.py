@@ -7,8 +7,10 @@ through them can say `typed_weights=True`.
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from transformer.config import Config
+from transformer.errors import UserError
 from transformer.functional.attention import project as heads
-from transformer.functional.experts import add_balance_loss, imbalance, router_logits, run_experts, top_k
+from transformer.functional.experts import imbalance, run_experts, top_k
 from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
 from transformer.functional.positions import Frequencies
 from transformer.functional.positions import rotary_frequencies as rope_frequencies
@@ -23,7 +25,6 @@ from transformer.weights.typed import as_arrays
 __all__ = [
     "ACTIVATIONS",
     "Frequencies",
-    "add_balance_loss",
     "as_arrays",
     "heads",
     "imbalance",
@@ -35,11 +36,22 @@ __all__ = [
     "norm_weights",
     "rms_norm",
     "rope_frequencies",
-    "router_logits",
+    "rope_width",
     "run_experts",
     "setting",
     "top_k",
 ]
+
+
+def rope_width(config: Config, fraction: float) -> int:
+    """How many of a head's columns partial RoPE turns."""
+    width = int(config.head_size * fraction)
+    if config.positions == "rotary" and (width == 0 or width % 2):
+        raise UserError(
+            f"A RoPE fraction (partial_rotary_factor) of {fraction} turns {width} of a head's {config.head_size} "
+            "columns. Rotary positions need an even number, from 2 on."
+        )
+    return width
 
 
 def rms_norm(params: Params, x: Float[Array, "*batch D"], eps: float) -> Float[Array, "*batch D"]:

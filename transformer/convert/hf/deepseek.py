@@ -158,7 +158,7 @@ DEEPSEEK_V3 = dataclasses.replace(
     | linear("blocks/mlp/shared/down", "layers.{}.mlp.shared_experts.down_proj"),
     layer_tensors=_query_tensors,
     required={**LLAMA.required, **ROUTING},
-    surplus=_prediction_layers,
+    unused=_prediction_layers,
     synonyms={"num_local_experts": "n_routed_experts"},
     accepts=("auto_map",),  # it names DeepSeek's own code for this architecture, which is never run
     read=_read,

@@ -265,7 +265,7 @@ USUAL_CLASS = {
     "bart": "RobertaTokenizer",
     "blenderbot": "BlenderbotTokenizer",
 }
-OVERRULED = ("mistral", "qwen2", "modernbert", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+OVERRULED = ("phi3", "olmo3", "mistral", "qwen2", "modernbert", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def class_used(model_type: str | None, settings: Settings) -> str:

@@ -115,7 +115,7 @@ class Tensors:
         self.spare: dict[str, tuple[Path, str]] = {}
         self.computed: dict[tuple[Path, str], Callable[[], np.ndarray]] = {}  # by place, which a renaming keeps
         self.towers: set[str] = set()
-        ignored = re.compile(f"{family.ignored}|{family.surplus(settings)}")
+        ignored = re.compile(f"{family.ignored}|{family.unused(settings)}")
         for file in _weight_files(folder):
             with open_safetensors(file) as handle:
                 for stored in handle.keys():  # noqa: SIM118
