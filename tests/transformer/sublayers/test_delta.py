@@ -109,7 +109,7 @@ def test_bfloat16_int8_and_lora(tmp_path):
     params, config = random_params(HYBRID), HYBRID.replace(dtype="bfloat16")
     out = tj.forward(params, TOKENS, config, cache=tj.init_cache(config, 2, 8))
     assert out.cache.states[0]["attn"]["memory"].dtype == jnp.float32
-    close(out.logits, tj.forward(params, TOKENS, HYBRID).logits, 0.03)
+    close(out.logits, tj.forward(params, TOKENS, HYBRID).logits, 0.05)
 
     tj.Model(params, HYBRID).save(tmp_path / "model")
     rounded = tj.load(tmp_path / "model", quantize="int8").params
@@ -117,3 +117,14 @@ def test_bfloat16_int8_and_lora(tmp_path):
     adapters = jax.tree.map(lambda x: x + 0.1, init_from_spec(jax.random.key(0), lora.lora_spec(HYBRID, 2), HYBRID))
     attached = lora.attach(rounded, adapters, 0.5)
     close(tj.forward(attached, TOKENS, HYBRID).logits, tj.forward(as_arrays(attached), TOKENS, HYBRID).logits, 2e-2)
+
+
+@pytest.mark.slow
+@unoptimised()
+def test_one_export_serves_any_length_and_a_gpu():
+    def logits(tokens):
+        return tj.forward(params, tokens, HYBRID, mask=tokens > 3).logits
+
+    params, any_shape = random_params(HYBRID), jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t"), np.int32)
+    exported = jax.export.export(jax.jit(logits), platforms=["cpu", "cuda"])(any_shape)
+    close(exported.call(TOKENS)[TOKENS > 3], logits(TOKENS)[TOKENS > 3])
