@@ -55,7 +55,8 @@ def test_an_encoder_decoder_that_fits_no_family_is_told_why(changes, message):
 
 
 def test_each_kind_of_layer_has_its_own_rotary_scaling():
-    _, config = read_config(dict(model_type="gemma3_text", sliding_window_pattern=2, rope_parameters=TWO_SCALINGS))
+    settings = dict(num_hidden_layers=2, max_position_embeddings=8192, rope_parameters=TWO_SCALINGS)
+    _, config = read_config(dict(model_type="gemma3_text", sliding_window_pattern=2, **settings))
     assert (config.rope_scaling, config.rope_factor) == (("linear", "llama3"), 2)
     assert read_config(write_config(config, None))[1] == config
 
