@@ -133,7 +133,8 @@ def _explicit(config: Config) -> dict[str, Any]:
     layers = plan_of(deepest).layers
     records = {layer: _explicit_layer(layer) for layer in dict.fromkeys(layers)}
     names = dict.fromkeys(name for record in records.values() for name in record)
-    record = {name: shortest_pattern([records[layer].get(name) for layer in layers]) for name in names}
+    in_order = [records[layer] for layer in layers]  # once, since a Config is slow to hash
+    record = {name: shortest_pattern([own.get(name) for own in in_order]) for name in names}
     return record | {"num_layers": config.num_layers, "window": simplest_window(layer_windows(deepest), config.max_len)}
 
 
