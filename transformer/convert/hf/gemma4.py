@@ -181,7 +181,7 @@ def _write(config: Config) -> dict[str, Any]:
     return keys
 
 
-def _unused(settings: Mapping[str, Any]) -> str:
+def _surplus(settings: Mapping[str, Any]) -> str:
     """Released checkpoints hold matrices for keys and values even in the layers that borrow them."""
     roles = _sharing(settings, _kinds(settings))
     borrowers = "|".join(str(layer) for layer, role in enumerate(roles) if role == "borrows")
@@ -243,7 +243,7 @@ GEMMA4 = Family(
     accepts=("per_layer_config",),
     wrappers=("gemma4",),
     ignored=LLAMA.ignored,
-    unused=_unused,
+    surplus=_surplus,
     read=_read,
     write=_write,
     rewritten=(

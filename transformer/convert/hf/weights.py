@@ -115,7 +115,7 @@ class Tensors:
         self.spare: dict[str, tuple[Path, str]] = {}
         self.computed: dict[tuple[Path, str], Callable[[], np.ndarray]] = {}  # by place, which a renaming keeps
         self.towers: set[str] = set()
-        ignored = f"{family.ignored}|{family.unused(settings)}"
+        ignored = re.compile(f"{family.ignored}|{family.surplus(settings)}")
         for file in _weight_files(folder):
             with open_safetensors(file) as handle:
                 for stored in handle.keys():  # noqa: SIM118
@@ -127,7 +127,7 @@ class Tensors:
                         self.towers.add(tower)
                     elif re.fullmatch(family.spare, name):
                         self.spare[name] = (file, stored)
-                    elif not re.fullmatch(ignored, name):
+                    elif not ignored.fullmatch(name):
                         part = handle.get_slice(stored)
                         self.places[name] = (file, stored)
                         self.headers[name] = (tuple(part.get_shape()), part.get_dtype())
@@ -300,7 +300,7 @@ def unpack_spare(packed: str) -> dict[str, np.ndarray]:
     return safetensors.numpy.load(base64.b64decode(packed))
 
 
-def _joined(pieces: list[np.ndarray], layout: Layout) -> np.ndarray:
+def joined(pieces: list[np.ndarray], layout: Layout) -> np.ndarray:
     return np.concatenate(pieces, layout.axis) if layout.join is None else layout.join(pieces)
 
 
@@ -337,7 +337,7 @@ def write_weights(
     for number, names in enumerate(shards.values(), 1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors writes wrong data for an array that is not contiguous.
-        tensors = {name: np.ascontiguousarray(_joined(pieces[name], layouts.get(name, SAME))) for name in names}
+        tensors = {name: np.ascontiguousarray(joined(pieces[name], layouts.get(name, SAME))) for name in names}
         try:
             safetensors.numpy.save_file(tensors, folder / file, {"format": "pt"})
         except safetensors.SafetensorError as error:
