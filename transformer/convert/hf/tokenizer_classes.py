@@ -265,7 +265,7 @@ USUAL_CLASS = {
     "bart": "RobertaTokenizer",
     "blenderbot": "BlenderbotTokenizer",
 }
-OVERRULED = ("phi3", "olmo3", "mistral", "qwen2", "modernbert", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+OVERRULED = ("mistral", "qwen2", "modernbert", "phi3", "olmo3", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def class_used(model_type: str | None, settings: Settings) -> str:
