@@ -34,7 +34,7 @@ OLMO = LLAMA.replace(attention_part=OlmoAttention(), norm_position="output", win
 )
 def test_a_setting_that_cannot_be_applied_is_named(family, settings, message):
     with pytest.raises(tj.UserError, match=message):
-        read_config({"model_type": family} | settings)
+        tj.count_params(read_config({"model_type": family} | settings)[1])
 
 
 @pytest.mark.parametrize(

@@ -98,19 +98,8 @@ def _read_phi3(settings: Mapping[str, Any]) -> dict[str, Any]:
     fields["window"] = positive(settings, "sliding_window", "config.json")
     fraction = rope.get("partial_rotary_factor", settings.get("partial_rotary_factor", 1.0))
     if kind in LONG_ROPE:
-        fields |= _read_long_rope(settings, rope, fraction)
-    elif fraction != 1:
-        fields["attention_part"] = PartialRope(fraction)
-    if "attention_part" in fields:  # settings that do not fit the heads are refused before any download
-        fields["attention_part"].frequencies(Config(head_dim=_phi3_head_size(settings), max_len=1))
-    return fields
-
-
-def _phi3_head_size(settings: Mapping[str, Any]) -> int:
-    size, width, heads = (
-        positive(settings, key, "config.json") for key in ("head_dim", "hidden_size", "num_attention_heads")
-    )
-    return size or (width or 3072) // (heads or 32)
+        return fields | _read_long_rope(settings, rope, fraction)
+    return fields | {"attention_part": None if fraction == 1 else PartialRope(fraction)}
 
 
 def _read_long_rope(settings: Mapping[str, Any], rope: Mapping[str, Any], fraction: float) -> dict[str, Any]:
