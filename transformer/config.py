@@ -81,7 +81,7 @@ class Config(Settings):
     rope_scaling: Literal["none", "linear", "llama3", "yarn"] | ByLayer = setting(
         "none", "how rotary wavelengths stretch"
     )
-    rope_factor: float | tuple[float, ...] = setting(1.0, "by how much they stretch; or a list", 1e-3, 1e6)
+    rope_factor: float | ByLayer = setting(1.0, "by how much they stretch; or a list", 1e-3, 1e6)
     rope_low_freq_factor: float | ByLayer = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
     rope_high_freq_factor: float | ByLayer = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
     rope_original_len: int | ByLayer = setting(8192, "llama3 and yarn: the context before it was stretched", 1, 2**24)
@@ -384,8 +384,8 @@ def from_record(record: Mapping[str, Any], parts: Parts = ()) -> Config:
         if key not in settings_of(Config):
             raise UserError(f"Unknown model setting {key!r}. {suggest(key, settings_of(Config))}")
     values.update(recorded_code(record, parts))
-    newer = {name: field.default for name, field in settings_of(Config).items() if name not in values}
-    return Config(**newer, **values)
+    defaults: dict[str, Any] = {name: field.default for name, field in settings_of(Config).items()}
+    return Config(**(defaults | values))  # as a copy of all settings, even if some are newer than the record
 
 
 def has_dropout(config: Config) -> bool:

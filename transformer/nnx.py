@@ -32,7 +32,7 @@ class _Module(nnx.Module):
     With `rngs`, dropout runs until `eval()` is called, as in `nnx.Dropout`. Without them it is off.
     """
 
-    spec_of: Callable[[Config], Spec]
+    spec_of: Callable[..., Spec]  # of a Config
 
     def __init__(
         self,

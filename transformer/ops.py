@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.attention import project as heads
-from transformer.functional.experts import imbalance, run_experts, top_k
+from transformer.functional.experts import add_balance_loss, imbalance, router_logits, run_experts, top_k
 from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
 from transformer.functional.positions import Frequencies
 from transformer.functional.positions import rotary_frequencies as rope_frequencies
@@ -25,6 +25,7 @@ from transformer.weights.typed import as_arrays
 __all__ = [
     "ACTIVATIONS",
     "Frequencies",
+    "add_balance_loss",
     "as_arrays",
     "heads",
     "imbalance",
@@ -37,6 +38,7 @@ __all__ = [
     "rms_norm",
     "rope_frequencies",
     "rope_width",
+    "router_logits",
     "run_experts",
     "setting",
     "top_k",

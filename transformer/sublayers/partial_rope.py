@@ -31,11 +31,11 @@ class PartialRope(PartWithSettings):
     typed_weights = True
 
     def __post_init__(self) -> None:
-        for name in ("short_factors", "long_factors"):
-            factors = getattr(self, name)
+        for field in ("short_factors", "long_factors"):
+            factors = getattr(self, field)
             if not isinstance(factors, list | tuple) or not all(isinstance(x, int | float) and x > 0 for x in factors):
-                raise UserError(f"{self.name}'s {name} must be a list of positive numbers, got {factors!r:.60}.")
-            object.__setattr__(self, name, tuple(map(float, factors)))
+                raise UserError(f"{self.name}'s {field} must be a list of positive numbers, got {factors!r:.60}.")
+            object.__setattr__(self, field, tuple(map(float, factors)))
         super().__post_init__()
 
     @property

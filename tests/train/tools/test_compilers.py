@@ -108,6 +108,14 @@ def test_packed_rows_and_experts_never_make_the_host_wait(mesh):
 
 
 @cuda
+def test_the_built_in_parts_never_make_the_host_wait():
+    mixers = "delta,latent_attention,sink_attention,gated_attention,partial_rope,value_embeddings"
+    parts = ["--model.attention-part", mixers, "--model.feed-forward-part", "routed_experts(shared=64),feed_forward"]
+    layers = ["--model.num-layers", 6, "--model.num-experts", "4,0", "--model.qk-norm", "false"]
+    assert plan(*SMALL, *parts, *layers, "--target", "h100-1")["host_waits"] == 0
+
+
+@cuda
 def test_cudnn_serves_heads_of_256_on_an_h100():
     assert set(plan(*SMALL, "--model.head-dim", 256, "--target", "h100-1")["kernels"]) == CUDNN
 

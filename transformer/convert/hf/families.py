@@ -167,7 +167,8 @@ def _write(family: Family, config: Config) -> dict[str, Any]:
         "head_pooling": write_head_pooling(config),
     }
     bare, with_head, *_ = family.architectures
-    settings = {"model_type": family.model_type, "architectures": [with_head if config.has_head else bare]}
+    architecture = with_head if config.has_head else bare
+    settings: dict[str, Any] = {"model_type": family.model_type, "architectures": [architecture]}
     settings |= {key: fields[ours] for ours, (key, _) in family.settings.items()} | family.write(config)
     for ours, (key, _) in family.settings.items():
         if isinstance(settings[key], tuple):  # it would survive our round trip, and transformers could not read it

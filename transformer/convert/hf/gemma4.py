@@ -76,7 +76,8 @@ def _read_heads(settings: Mapping[str, Any], kinds: list[str]) -> dict[str, Any]
 
 def _read_rope(settings: Mapping[str, Any], kinds: list[str]) -> tuple[dict[str, Any], dict[str, float]]:
     """Config's fields, and for each kind of layer the share of its waves that turn."""
-    usual, fractions = {}, {}
+    usual: dict[str, Any] = {}
+    fractions: dict[str, Any] = {}
     for kind, rope in (optional(settings, "rope_parameters", dict, "config.json") or ROPE).items():
         usual[kind] = rope
         if isinstance(rope, dict) and rope.get("rope_type") == "proportional":
@@ -181,7 +182,7 @@ def _write(config: Config) -> dict[str, Any]:
     return keys
 
 
-def _surplus(settings: Mapping[str, Any]) -> str:
+def _unused_tensors(settings: Mapping[str, Any]) -> str:
     """Released checkpoints hold matrices for keys and values even in the layers that borrow them."""
     roles = _sharing(settings, _kinds(settings))
     borrowers = "|".join(str(layer) for layer, role in enumerate(roles) if role == "borrows")
@@ -243,7 +244,7 @@ GEMMA4 = Family(
     accepts=("per_layer_config",),
     wrappers=("gemma4",),
     ignored=LLAMA.ignored,
-    unused=_surplus,
+    unused=_unused_tensors,
     read=_read,
     write=_write,
     rewritten=(
