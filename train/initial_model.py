@@ -17,7 +17,7 @@ from train.recipe.schema import Recipe
 from train.recipe.sections import SHAPE, TUNABLE, is_chosen
 from train.recipe.tasks import with_task_defaults
 from train.stored_run import NEW_RUN, StoredRun
-from transformer.config import CODE, ROTARY, Config, to_record
+from transformer.config import CODE, ROTARY, Config, has_rope, to_record
 from transformer.devices import Chip
 from transformer.errors import UserError
 from transformer.parts import Params
@@ -142,7 +142,7 @@ def _require_shape(recipe: Recipe, config: Config) -> None:
         if wanted == held or (is_default and name not in given(recipe.model)):
             continue
         conflict = f"The recipe sets model.{name} to {asked.get(name)!r}, but {recipe.init} has {held!r}."
-        if name in ROTARY and config.positions == "rotary":
+        if name in ROTARY and has_rope(config):
             raise UserError(f"{conflict} To change it, also set --model.max-len above {config.max_len}.")
         raise UserError(
             f"{conflict} A fine-tuned model keeps its shape: remove the setting, or use the finetune recipe."

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.attention import project as heads
-from transformer.functional.experts import add_balance_loss, imbalance, router_logits, run_experts, top_k
+from transformer.functional.experts import add_balance_loss, imbalance, route, router_logits, run_experts, top_k
 from transformer.functional.layers import ACTIVATIONS, linear, norm, normalize
-from transformer.functional.positions import Frequencies
+from transformer.functional.positions import Frequencies, yarn_amplitude
 from transformer.functional.positions import rotary_frequencies as rope_frequencies
 from transformer.kernels.products import matmul
 from transformer.kernels.tables import look_up
@@ -38,10 +38,12 @@ __all__ = [
     "rms_norm",
     "rope_frequencies",
     "rope_width",
+    "route",
     "router_logits",
     "run_experts",
     "setting",
     "top_k",
+    "yarn_amplitude",
 ]
 
 

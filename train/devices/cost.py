@@ -16,9 +16,10 @@ from transformer.errors import UserError
 from transformer.functional.head_loss import chunk_tokens
 from transformer.kernels.choice import Needs, choose_backend
 from transformer.plan import encoder_of, plan_of
+from transformer.sublayers.latent_attention import LatentAttention
 from transformer.trees import flatten
 from transformer.weights.layers import without_group
-from transformer.weights.spec import active_size, is_stacked, model_spec
+from transformer.weights.spec import active_size, is_matrix, model_spec
 
 # Dense bfloat16 TFLOP/s for one JAX device, by a part of its device_kind. The first match counts.
 PEAK_TFLOPS = {
@@ -41,8 +42,7 @@ def flops_per_token(config: Config, length: int, source_length: int | None = Non
     """
     in_products = on_source = 0
     for path, weight in flatten(model_spec(config)).items():
-        is_matrix = len(weight.shape) - is_stacked(weight) >= 2
-        if not is_matrix or path.startswith(("embed/", "relative/", "encoder/")):
+        if not is_matrix(weight) or path.startswith(("embed/", "relative/", "encoder/")):
             continue
         if without_group(path).startswith(("blocks/cross/k/", "blocks/cross/v/")):
             on_source += math.prod(weight.shape)
@@ -62,9 +62,17 @@ def flops_per_token(config: Config, length: int, source_length: int | None = Non
 def _attention_products(layer: Config, length: int, source_length: int) -> int:
     """H K T for one layer. A recurrent one's cost does not grow with the length, and counts by its weights alone."""
     span = min(length, layer.window) if isinstance(layer.window, int) else length
-    if layer.attention_part is not None and layer.attention_part.state is not None:
-        span = 0
-    return layer.num_heads * layer.head_size * (span + source_length * layer.has_source)
+    keys = span * _attends(layer) + source_length * layer.has_source
+    return layer.num_heads * (layer.head_size + _value_size(layer)) * keys // 2
+
+
+def _attends(layer: Config) -> bool:
+    return layer.attention_part is None or layer.attention_part.state is None
+
+
+def _value_size(layer: Config) -> int:
+    part = layer.attention_part
+    return part.head_sizes(layer)[-1] if isinstance(part, LatentAttention) else layer.head_size
 
 
 def peak_flops(device_kind: str) -> float | None:
@@ -78,9 +86,11 @@ def peak_flops(device_kind: str) -> float | None:
 def training_backend(config: Config, length: int, chip: Chip) -> tuple[str, str]:
     rate = config.dropout if config.attention_dropout is None else config.attention_dropout
     reasons = {}
-    for layer in plan_of(config).kinds:  # layers may take different ones
+    kinds = plan_of(config).kinds  # layers may take different ones
+    for layer in [layer for layer in kinds if _attends(layer)] or kinds:
         has_sinks = layer.attention_part is not None and "sinks" in layer.attention_part.weights(layer)
-        backend, reason = choose_backend(layer, Needs(chip, length, dropout=rate > 0, sinks=has_sinks))
+        needs = Needs(chip, length, (layer.head_size, _value_size(layer)), dropout=rate > 0, sinks=has_sinks)
+        backend, reason = choose_backend(layer, needs)
         reasons[backend] = reason
     return " and ".join(reasons), "; ".join(reasons.values())
 
@@ -112,7 +122,7 @@ def _token_bytes(config: Config, length: int, source_length: int, layout: Layout
     if config.num_experts:  # a device makes room for all the tokens of those that share the experts with it
         units = (units + 2 * config.d_model) * config.experts_per_token * mesh.get("expert", 1)
     products = ((config.num_heads + config.kv_heads) * 2 * config.head_size + units) / mesh["tensor"]
-    scores = 8 * config.num_heads * length / mesh["tensor"] * ("plain" in backend)
+    scores = 8 * config.num_heads * length / mesh["tensor"] * ("plain" in backend and _attends(config))
     streams = 4 * config.d_model
     if config.has_source:  # cross-attention is always plain
         heads = config.num_heads + config.kv_heads * source_length / length

@@ -8,7 +8,7 @@ from train.recipe.objectives import OBJECTIVES
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.sections import NEW_WEIGHTS, Optimizer
 from train.recipe.tasks import objective_of
-from transformer.config import Config, idle_fields
+from transformer.config import Config, has_rope, idle_fields
 from transformer.plan import encoder_of, plan_of
 from transformer.settings import settings_of, warn_idle
 
@@ -100,7 +100,7 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
         if f"model.{name}" in chosen and isinstance(values, tuple) and len(values) > depth:
             warnings.warn(f"model.{name}={values} is cut to {values[:depth]}, one for each layer.", stacklevel=2)
     if "model.max_len" in chosen and recipe.model.max_len > config.max_len:
-        advice = " To extend that, add --model.rope-scaling yarn." if config.positions == "rotary" else ""
+        advice = " To extend that, add --model.rope-scaling yarn." if has_rope(config) else ""
         warnings.warn(
             f"model.max_len={recipe.model.max_len} is cut to {config.max_len}, the context of {recipe.init}.{advice}",
             stacklevel=2,

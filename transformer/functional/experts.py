@@ -18,12 +18,18 @@ from transformer.weights.spec import experts_spec
 
 
 def mixture(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
-    chances = jax.nn.softmax(router_logits(params["router"], x, call))
+    gates, chosen = route(router_logits(params["router"], x, call), config, call)
+    return run_experts(params["experts"], x, chosen, gates, config, call)
+
+
+def route(logits: Float[Array, "B T E"], config: Config, call: Call) -> tuple[Array, Int[Array, "B T k"]]:
+    """Each token's gates and experts, by a softmax. It adds the balancing loss."""
+    chances = jax.nn.softmax(logits)
     gates, chosen = top_k(chances, config.experts_per_token)
     if config.normalize_gates:
         gates /= gates.sum(-1, keepdims=True)
     add_balance_loss(chances, chosen, config, call)
-    return run_experts(params["experts"], x, chosen, gates, config, call)
+    return gates, chosen
 
 
 def router_logits(

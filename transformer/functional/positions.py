@@ -122,8 +122,13 @@ def rotary_frequencies(config: Config, head_size: int, *, truncate: bool = True)
     amplitude = 1.0
     if config.rope_scaling == "yarn":
         kept = _kept_by_yarn(float(theta), head_size, config.rope_original_len, truncate)
-        amplitude += 0.1 * math.log(max(factor, 1))  # sharper scores make up for the greater number of keys
+        amplitude = yarn_amplitude(factor)
     return Frequencies(tuple(frequencies * (kept + (1 - kept) / factor)), amplitude)
+
+
+def yarn_amplitude(factor: float, strength: float = 1.0) -> float:
+    """YaRN's factor on queries and on keys. Sharper scores make up for the greater number of keys."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _kept_by_yarn(theta: float, head_size: int, context: int, truncate: bool) -> Float[np.ndarray, " half"]:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.arguments import whole_number
-from transformer.config import Config
+from transformer.config import Config, distinct_layers
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.attention import attention_scores
@@ -128,6 +128,10 @@ def _run(params: Params, config: Config, ids: list[int], source: list[int] | Non
     limit = min(MAX_TOKENS, config.max_len)
     if not 0 < len(ids) <= limit:
         raise UserError(f"A trace of this model takes 1 to {limit} tokens, and the text has {len(ids)}.")
+    layers = distinct_layers(config)
+    is_recurrent = any(layer.attention_part and layer.attention_part.state for layer in layers)
+    if is_recurrent or len({(layer.num_heads, layer.kv_heads, layer.head_size) for layer in layers}) > 1:
+        raise UserError("A trace needs attention, with the same heads, in every layer. Use forward with capture=.")
     check_range("Token id", np.array(ids), config.vocab_size or 0)
     source_row = None if source is None else np.array([source])
     plain = config.replace(attention="plain")

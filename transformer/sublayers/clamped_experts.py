@@ -39,11 +39,7 @@ class ClampedExperts(PartWithSettings):
         return spec
 
     def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
-        chances = jax.nn.softmax(ops.router_logits(params["router"], x, call, params["router_bias"]))
-        gates, chosen = ops.top_k(chances, config.experts_per_token)
-        if config.normalize_gates:  # the same as a softmax over the chosen experts alone
-            gates /= gates.sum(-1, keepdims=True)
-        ops.add_balance_loss(chances, chosen, config, call)
+        gates, chosen = ops.route(ops.router_logits(params["router"], x, call, params["router_bias"]), config, call)
         return ops.run_experts(params["experts"], x, chosen, gates, config, call, self._swiglu)
 
     def _swiglu(self, up: Float[Array, "*batch F"], gate: Float[Array, "*batch F"]) -> Float[Array, "*batch F"]:

@@ -9,7 +9,6 @@ from transformer import ops
 from transformer.config import Config
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
-from transformer.functional.layers import Hidden
 from transformer.parts import Params, PartWithSettings, Spec
 
 
@@ -30,7 +29,7 @@ class GemmaAttention(PartWithSettings):
             unused = ["k", "k_norm", "v"]
         return {name: weights for name, weights in ATTENTION.weights(config).items() if name not in unused}
 
-    def apply(self, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+    def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         shared = f"keys and values for window={config.window}"
         q = self._rotate(ops.heads(params, "q", x, config), config, call)
         if self.sharing == "borrows":

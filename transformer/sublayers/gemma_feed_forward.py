@@ -15,7 +15,6 @@ from transformer.errors import UserError
 from transformer.functional.block import FEED_FORWARD
 from transformer.functional.call import Call
 from transformer.functional.experts import EXPERTS
-from transformer.functional.layers import Hidden
 from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 EMBEDDINGS = "per-layer embeddings"
@@ -55,7 +54,7 @@ class GemmaFeedForward(PartWithSettings):
             spec["projection_norm"] = {"scale": Weight((width,), (None,), "ones")}
         return spec | {name: ops.norm_weights(config) for name in norms}
 
-    def apply(self, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+    def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         update = FEED_FORWARD.apply(params, ops.norm(params["in_norm"], x, config), config, call)
         if config.num_experts:
             update = ops.norm(params["dense_out_norm"], update, config) + _experts(params, x, config, call)
@@ -70,17 +69,13 @@ class GemmaFeedForward(PartWithSettings):
         return x * jax.lax.stop_gradient(params["stream_scale"][0])  # a constant of the checkpoint, never trained
 
 
-def _experts(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+def _experts(params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
     """The router and the experts each have their own norm of the residual stream."""
     if call.real is not None:
         x = jnp.where(call.real[..., None], x, 0)
     seen = ops.rms_norm(params["router_norm"], x.astype(jnp.float32), config.norm_eps) * config.d_model**-0.5
-    chances = jax.nn.softmax(call.tap("router", ops.matmul(seen, params["router"])))
-    gates, chosen = ops.top_k(chances, config.experts_per_token)
-    if config.normalize_gates:
-        gates /= gates.sum(-1, keepdims=True)
+    gates, chosen = ops.route(call.tap("router", ops.matmul(seen, params["router"])), config, call)
     gates *= jnp.asarray(params["gate_scales"])[chosen]
-    ops.add_balance_loss(chances, chosen, config, call)
 
     x = ops.norm(params["experts_in_norm"], x, config)
     mixed = ops.run_experts(params["experts"], x, chosen, gates, config, call)

@@ -1,6 +1,5 @@
 """Multi-head latent attention (DeepSeek-AI, 2024): every head's keys and values come from one narrow vector."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -100,6 +99,5 @@ class LatentAttention(PartWithSettings):
 
 
 def _sharpening(config: Config, strength: float) -> float:
-    """YaRN's factor on queries and on keys, which makes up for the greater number of keys."""
     is_stretched = config.positions == "rotary" and config.rope_scaling == "yarn"
-    return 1 + 0.1 * strength * math.log(max(config.rope_factor, 1)) if is_stretched else 1.0
+    return ops.yarn_amplitude(config.rope_factor, strength) if is_stretched else 1.0

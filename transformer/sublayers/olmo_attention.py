@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from jaxtyping import Array, Float
+
 from transformer import ops
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
-from transformer.functional.layers import Hidden
 from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 
@@ -23,7 +24,7 @@ class OlmoAttention(PartWithSettings):
         norms = {name: {"scale": Weight((width,), ("heads",), "ones")} for name, width in widths.items()}
         return ATTENTION.weights(config) | norms
 
-    def apply(self, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+    def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         q = ops.rms_norm(params["q_norm"], ops.linear(params["q"], x), config.norm_eps)
         k = ops.rms_norm(params["k_norm"], ops.linear(params["k"], x), config.norm_eps)
         v = ops.linear(params["v"], x)

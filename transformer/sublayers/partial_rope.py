@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
-from transformer.functional.layers import Hidden
 from transformer.parts import Params, PartWithSettings, Spec
 
 
@@ -60,7 +60,7 @@ class PartialRope(PartWithSettings):
         self.frequencies(config)  # so that settings that do not fit are refused before any weight is made
         return ATTENTION.weights(config)
 
-    def apply(self, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+    def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         q, k, v = (ops.heads(params, name, x, config) for name in "qkv")
         q, k = (call.rotate(heads, frequencies=self.frequencies(config)) for heads in (q, k))
         mixed = call.attend(q, k, v, rotate=False)

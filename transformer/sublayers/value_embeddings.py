@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 import jax
+from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
-from transformer.functional.layers import Hidden
 from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 
@@ -28,7 +28,7 @@ class ValueEmbeddings(PartWithSettings):
             "gate": Weight((config.d_model, config.kv_heads), ("embed", None), "zeros"),
         }
 
-    def apply(self, params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
+    def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         q, k, v = (ops.heads(params, name, x, config) for name in "qkv")
         rows = ops.look_up(params["table"], call.tokens, config.dtype, rows="vocab").reshape(v.shape)
         gates = 2 * jax.nn.sigmoid(ops.matmul(x, params["gate"]))

@@ -1,31 +1,28 @@
 """Which weights an optimiser should treat as matrices."""
 
+from typing import Any
+
 import jax
 
 from transformer.config import Config
 from transformer.parts import Params, Spec, Weight
-from transformer.weights.spec import is_stacked, is_table, model_spec
-
-
-def _is_matrix(weight: Weight) -> bool:
-    stacked = is_stacked(weight)
-    by_expert = "experts" in (weight.axes or ())[stacked : stacked + 1]  # so the experts' biases are no matrix
-    return len(weight.shape) - stacked - by_expert >= 2
+from transformer.weights.spec import is_matrix, is_stacked, is_table, model_spec
 
 
 def decay_mask_of(spec: Spec) -> Params:
-    return jax.tree.map(_is_matrix, spec)
+    return jax.tree.map(is_matrix, spec)
 
 
 def muon_axes_of(spec: Spec) -> Params:
     from optax.contrib import MuonDimensionNumbers
 
-    def axes(weight: Weight) -> MuonDimensionNumbers | None:
+    def axes(path: tuple[Any, ...], weight: Weight) -> MuonDimensionNumbers | None:
         rank = len(weight.shape)
-        is_block_matrix = is_stacked(weight) and _is_matrix(weight) and not is_table(weight)
+        is_convolution = jax.tree_util.DictKey("conv") in path  # its taps treat each column by itself
+        is_block_matrix = is_stacked(weight) and is_matrix(weight) and not is_table(weight) and not is_convolution
         return MuonDimensionNumbers(rank - 2, rank - 1) if is_block_matrix else None
 
-    return jax.tree.map(axes, spec)
+    return jax.tree.map_with_path(axes, spec)
 
 
 def weight_decay_mask(config: Config) -> Params:

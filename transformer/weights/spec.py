@@ -200,6 +200,12 @@ def is_by_expert(weight: Weight) -> bool:
     return "experts" in (weight.axes or ())
 
 
+def is_matrix(weight: Weight) -> bool:
+    stacked = is_stacked(weight)
+    by_expert = "experts" in (weight.axes or ())[stacked : stacked + 1]  # so the experts' biases are no matrix
+    return len(weight.shape) - stacked - by_expert >= 2
+
+
 def is_table(weight: Weight) -> bool:
     """Whether it has a row for each token id."""
     return "vocab" in (weight.axes or ())

@@ -128,3 +128,8 @@ def test_one_export_serves_any_length_and_a_gpu():
     params, any_shape = random_params(HYBRID), jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t"), np.int32)
     exported = jax.export.export(jax.jit(logits), platforms=["cpu", "cuda"])(any_shape)
     close(exported.call(TOKENS)[TOKENS > 3], logits(TOKENS)[TOKENS > 3])
+
+
+def test_muon_leaves_the_convolution_to_adamw():
+    axes = tj.muon_axes(tj.Config(vocab_size=9, attention_part=tj.GatedDeltaNet()))["blocks"]["attn"]
+    assert set(axes["conv"].values()) == {None} and axes["q"]["kernel"] is not None

@@ -8,7 +8,7 @@ from transformer.config import Config
 from transformer.convert.hf.decoders import LLAMA, ROTARY_FIXED
 from transformer.convert.hf.keys import optional, positive
 from transformer.convert.hf.moe import QWEN3_MOE, by_density, dense_and_sparse
-from transformer.convert.hf.rotary import read_rope, write_rope
+from transformer.convert.hf.rotary import read_rope, rope_key, write_rope
 from transformer.convert.hf.tables import SAME, Family, Tensors, linear, norm
 from transformer.errors import UserError
 from transformer.plan import plan_of
@@ -42,7 +42,7 @@ def _size(settings: Mapping[str, Any], key: str) -> int:
 
 def _read_rope(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The Config's rotary fields, and the part's."""
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    key = rope_key(settings)
     rope = optional(settings, key, dict, "config.json") or {}
     fields = read_rope({**settings, key: {name: value for name, value in rope.items() if name not in MSCALES}})
     mscales = {name: rope[name] for name in MSCALES if rope.get(name)}

@@ -200,7 +200,7 @@ MODERN_BIASES = {
 
 def _read_modernbert(settings: Mapping[str, Any]) -> dict[str, Any]:
     period = positive(settings, "global_attn_every_n_layers", "config.json") or 3
-    kinds = read_kinds(settings, 22, slides=lambda layer: layer % period != 0)
+    kinds = read_kinds(settings, 22, lambda layer: layer % period != 0)
     span = positive(settings, "local_attention", "config.json") or 128  # over both sides
     reach = positive(settings, "sliding_window", "config.json") or span // 2
     head_activation = settings.get("classifier_activation", "gelu")

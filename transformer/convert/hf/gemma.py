@@ -7,7 +7,7 @@ from typing import Any
 from transformer.config import Config
 from transformer.convert.hf.decoders import LLAMA, ROTARY_FIXED, write_llama
 from transformer.convert.hf.keys import optional, positive
-from transformer.convert.hf.rotary import read_rope, read_rope_by_kind, write_rope_by_kind
+from transformer.convert.hf.rotary import older_scaling, read_rope, read_rope_by_kind, write_rope_by_kind
 from transformer.convert.hf.tables import LESS_ONE, Family, norm
 from transformer.convert.hf.tasks import decoder_tasks
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, narrowest_window, read_kinds, window_by_kind
@@ -29,7 +29,7 @@ def _read_window(settings: Mapping[str, Any]) -> int | None:
 
 
 def _read_gemma2(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = read_kinds(settings, 26, slides=lambda layer: layer % 2 == 0)
+    kinds = read_kinds(settings, 26, lambda layer: layer % 2 == 0)
     return _read_scales(settings) | read_rope(settings) | {"window": window_by_kind(kinds, _read_window(settings))}
 
 
@@ -47,7 +47,7 @@ def _write_gemma2(config: Config) -> dict[str, Any]:
 
 def _read_gemma3(settings: Mapping[str, Any]) -> dict[str, Any]:
     period = positive(settings, "sliding_window_pattern", "config.json") or 6
-    kinds = read_kinds(settings, 26, slides=lambda layer: (layer + 1) % period != 0)
+    kinds = read_kinds(settings, 26, lambda layer: (layer + 1) % period != 0)
     causal = not optional(settings, "use_bidirectional_attention", bool, "config.json")
     window = _read_window(settings)
     if window is not None and not causal:  # it spans both sides
@@ -58,9 +58,7 @@ def _read_gemma3(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write_gemma3(config: Config) -> dict[str, Any]:
     keys = _write_gemma2(config) | write_rope_by_kind(config, BASES)
-    full = keys["rope_parameters"][FULL]
-    scaling = {key: value for key, value in full.items() if key != "rope_theta"}
-    keys["rope_scaling"] = None if full["rope_type"] == "default" else scaling
+    keys["rope_scaling"] = older_scaling(keys["rope_parameters"][FULL])
     keys["use_bidirectional_attention"] = not config.causal
     if not config.causal:
         keys["sliding_window"] = 2 * (keys["sliding_window"] - 1)

@@ -38,7 +38,7 @@ def _flag(settings: Mapping[str, Any], key: str) -> bool:
 
 def _kinds(settings: Mapping[str, Any]) -> list[str]:
     """transformers makes the last layer full, whatever layer_types says."""
-    return [*read_kinds(settings, 30, slides=lambda layer: (layer + 1) % 6 != 0)[:-1], FULL]
+    return [*read_kinds(settings, 30, lambda layer: (layer + 1) % 6 != 0)[:-1], FULL]
 
 
 def _sharing(settings: Mapping[str, Any], kinds: list[str]) -> list[str]:

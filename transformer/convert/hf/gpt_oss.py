@@ -6,7 +6,7 @@ from typing import Any
 from transformer.config import Config
 from transformer.convert.hf.decoders import LLAMA, ROTARY_FIXED
 from transformer.convert.hf.keys import optional, positive
-from transformer.convert.hf.rotary import read_rope, write_rope
+from transformer.convert.hf.rotary import read_rope, rope_key, write_rope
 from transformer.convert.hf.tables import SAME, TRANSPOSED, Family, interleaved
 from transformer.convert.hf.tasks import decoder_tasks
 from transformer.convert.hf.windows import SLIDING, layer_kinds, narrowest_window, read_kinds, window_by_kind
@@ -24,7 +24,7 @@ def _read(settings: Mapping[str, Any]) -> dict[str, Any]:
     quantization = optional(settings, "quantization_config", dict, "config.json")
     if quantization and (method := quantization.get("quant_method")) != "mxfp4":
         raise UserError(f"A quantization_config with quant_method={method!r} is not supported. Only 'mxfp4' is.")
-    kinds = read_kinds(settings, 36, slides=lambda layer: layer % 2 == 0)
+    kinds = read_kinds(settings, 36, lambda layer: layer % 2 == 0)
     window = positive({"sliding_window": WINDOW, **settings}, "sliding_window", "config.json")
     if window is None and SLIDING in kinds:
         raise UserError("sliding_window in config.json is null, and some of its layers slide.")
@@ -34,7 +34,7 @@ def _read(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A config.json that names no scaling has YaRN. Whether that is truncated is a setting of the attention."""
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    key = rope_key(settings)
     declared = optional(settings, key, dict, "config.json")
     rope = dict(YARN if declared is None else declared)
     truncate = bool(rope.pop("truncate", True))

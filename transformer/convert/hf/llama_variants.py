@@ -39,7 +39,7 @@ OLMO_BASES = dict.fromkeys((SLIDING, FULL), ("rope_theta", OLMO_THETA))
 
 def _rotary_layers(settings: Mapping[str, Any]) -> list[bool]:
     """Despite its name, no_rope_layers holds 1 for a layer that has RoPE."""
-    depth = len(read_kinds(settings, 36, slides=lambda layer: False))
+    depth = len(read_kinds(settings, 36, lambda layer: False))
     flags = optional(settings, "no_rope_layers", list, "config.json")
     if flags is None:
         interval = positive(settings, "no_rope_layer_interval", "config.json") or 4
@@ -52,7 +52,7 @@ def _rotary_layers(settings: Mapping[str, Any]) -> list[bool]:
 def _read_smollm3(settings: Mapping[str, Any]) -> dict[str, Any]:
     rotary = _rotary_layers(settings)
     slides = bool(optional(settings, "use_sliding_window", bool, "config.json"))
-    kinds = read_kinds(settings, 36, slides=lambda layer: slides and not rotary[layer])
+    kinds = read_kinds(settings, 36, lambda layer: slides and not rotary[layer])
     return read_rope({"rope_theta": 2e6, **settings}) | {
         "positions": shortest_pattern(["rotary" if turns else "none" for turns in rotary]),
         "window": window_by_kind(kinds, positive(settings, "sliding_window", "config.json")),
@@ -181,7 +181,7 @@ PHI3 = dataclasses.replace(
 
 
 def _read_olmo3(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = read_kinds(settings, 32, slides=lambda layer: (layer + 1) % 4 != 0)
+    kinds = read_kinds(settings, 32, lambda layer: (layer + 1) % 4 != 0)
     theta = settings.get("rope_theta", OLMO_THETA)
     if theta != OLMO_THETA and SLIDING in kinds and not settings.get("rope_parameters"):
         raise UserError(

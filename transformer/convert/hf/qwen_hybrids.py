@@ -9,12 +9,12 @@ import numpy as np
 
 from transformer.config import Config, parts_of
 from transformer.convert.hf.decoders import QWEN3
-from transformer.convert.hf.keys import optional, positive
+from transformer.convert.hf.keys import positive
 from transformer.convert.hf.moe import QWEN3_MOE, read_qwen_layers, write_qwen_layers
 from transformer.convert.hf.rotary import declared_rope, read_rope, write_rope
 from transformer.convert.hf.tables import LESS_ONE, SAME, Family, Layout, Tensors, fused_unevenly, linear, norm, under
 from transformer.convert.hf.tasks import decoder_tasks
-from transformer.convert.hf.windows import DEEPEST, FULL, shortest_pattern
+from transformer.convert.hf.windows import FULL, read_kinds, shortest_pattern
 from transformer.errors import UserError
 from transformer.plan import plan_of
 from transformer.sublayers.delta import GatedDeltaNet
@@ -36,17 +36,6 @@ def _number(settings: Mapping[str, Any], key: str, default: int) -> int:
     return positive(settings, key, "config.json") or default
 
 
-def _read_kinds(settings: Mapping[str, Any], default_depth: int) -> list[str]:
-    depth = _number(settings, "num_hidden_layers", default_depth)
-    kinds = optional(settings, "layer_types", list, "config.json")
-    if kinds is None:
-        interval = _number(settings, "full_attention_interval", 4)
-        return [LINEAR if (layer + 1) % interval else FULL for layer in range(min(depth, DEEPEST))]
-    if len(kinds) != depth or any(kind not in (LINEAR, FULL) for kind in kinds):
-        raise UserError(f"layer_types must say {FULL} or {LINEAR} for each of {depth} layers.")
-    return kinds
-
-
 def _read_mixers(settings: Mapping[str, Any], default_depth: int) -> dict[str, Any]:
     """The mrope keys give images three positions. A text's three are equal, so there they change nothing."""
     for key in ("hidden_act", "output_gate_type"):  # after DeltaNet's convolution, and in its gate
@@ -57,7 +46,9 @@ def _read_mixers(settings: Mapping[str, Any], default_depth: int) -> dict[str, A
     attention = GatedAttention(1.0 if fraction is None else fraction)
     delta = GatedDeltaNet(**{ours: _number(settings, *theirs) for ours, theirs in DELTA_SETTINGS.items()})
 
-    parts = [delta if kind == LINEAR else attention for kind in _read_kinds(settings, default_depth)]
+    interval = _number(settings, "full_attention_interval", 4)
+    kinds = read_kinds(settings, default_depth, lambda layer: (layer + 1) % interval != 0, LINEAR)
+    parts = [delta if kind == LINEAR else attention for kind in kinds]
     rotary = read_rope({**settings, "rope_scaling": None, "rope_parameters": rope})
     return rotary | {"attention_part": shortest_pattern(parts)}
 

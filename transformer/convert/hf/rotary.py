@@ -8,7 +8,7 @@ from transformer.config import Config, distinct_layers
 from transformer.convert.hf.keys import checked, optional
 from transformer.convert.hf.windows import FULL, SLIDING, layer_kinds, shortest_pattern
 from transformer.errors import UserError
-from transformer.functional.positions import YARN_FAST, YARN_SLOW
+from transformer.functional.positions import YARN_FAST, YARN_SLOW, yarn_amplitude
 from transformer.plan import plan_of
 
 LLAMA3_ROPE = {
@@ -19,9 +19,13 @@ LLAMA3_ROPE = {
 YARN_ONLY = {"beta_fast": YARN_FAST, "beta_slow": YARN_SLOW, "truncate": True, "mscale": None}
 
 
-def declared_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+def rope_key(settings: Mapping[str, Any]) -> str:
     """transformers 5 writes rope_parameters; older folders have rope_theta and rope_scaling."""
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    return "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+
+
+def declared_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    key = rope_key(settings)
     rope = optional(settings, key, dict, "config.json") or {}
     if any(isinstance(value, dict) for value in rope.values()):
         raise UserError(f"{key} for each kind of layer is not supported.")
@@ -65,7 +69,7 @@ def _require_usual_amplitude(amplitude: Any, factor: Any) -> None:
     if amplitude is None:
         return
     are_numbers = isinstance(amplitude, int | float) and isinstance(factor, int | float)
-    if not are_numbers or not math.isclose(amplitude, 1 + 0.1 * math.log(max(factor, 1))):
+    if not are_numbers or not math.isclose(amplitude, yarn_amplitude(factor)):
         raise UserError(f"YaRN with attention_factor={amplitude!r} is not supported: it would change the result.")
 
 

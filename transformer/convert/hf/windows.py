@@ -42,21 +42,23 @@ def window_by_kind(kinds: list[str], window: int | None) -> int | tuple[int | No
     return shortest_pattern([window if kind == SLIDING else None for kind in kinds])
 
 
-def read_kinds(settings: Mapping[str, Any], default_depth: int, slides: Callable[[int], bool]) -> list[str]:
-    """Each layer's kind. Without layer_types, `slides` tells it from the layer's number."""
+def read_kinds(
+    settings: Mapping[str, Any], default_depth: int, is_other: Callable[[int], bool], other: str = SLIDING
+) -> list[str]:
+    """Each layer's kind: full or `other`. Without layer_types, `is_other` tells it from the layer's number."""
     depth = positive(settings, "num_hidden_layers", "config.json") or default_depth
     kinds = optional(settings, "layer_types", list, "config.json")
     if kinds is None:
-        return [SLIDING if slides(layer) else FULL for layer in range(min(depth, DEEPEST))]
-    if len(kinds) != depth or any(kind not in (SLIDING, FULL) for kind in kinds):
-        raise UserError(f"layer_types must say {FULL} or {SLIDING} for each of {depth} layers.")
+        return [other if is_other(layer) else FULL for layer in range(min(depth, DEEPEST))]
+    if len(kinds) != depth or any(kind not in (other, FULL) for kind in kinds):
+        raise UserError(f"layer_types must say {FULL} or {other} for each of {depth} layers.")
     return kinds
 
 
 def read_window(settings: Mapping[str, Any], first_sliding: int) -> int | tuple[int | None, ...] | None:
     """Without layer_types, layers slide from `first_sliding` on."""
     window = positive({"sliding_window": 4096, **settings}, "sliding_window", "config.json")
-    kinds = read_kinds(settings, 32, slides=lambda layer: layer >= first_sliding)
+    kinds = read_kinds(settings, 32, lambda layer: layer >= first_sliding)
     max_len = positive(settings, "max_position_embeddings", "config.json") or math.inf
     return simplest_window([window if kind == SLIDING else None for kind in kinds], max_len)
 
