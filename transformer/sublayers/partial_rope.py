@@ -34,7 +34,7 @@ class PartialRope(PartWithSettings):
         for field in ("short_factors", "long_factors"):
             factors = getattr(self, field)
             if not isinstance(factors, list | tuple) or not all(isinstance(x, int | float) and x > 0 for x in factors):
-                raise UserError(f"{self.name}'s {field} must be a list of positive numbers, got {factors!r:.60}.")
+                raise UserError(f"LongRoPE's {field} must be a list of positive numbers, got {factors!r:.60}.")
             object.__setattr__(self, field, tuple(map(float, factors)))
         super().__post_init__()
 
