@@ -1,33 +1,36 @@
-"""fit: the training loop."""
+"""fit: open the run, make or read its state, loop over its steps, and return the result."""
 
 import contextlib
 import os
-import signal
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import optax
 
 from train.devices import cost, failures, hosts
 from train.process import split_cpu
 from train.recipe.schema import Recipe
+from train.run.callbacks import Callback, checked_callbacks
+from train.run.frozen import FrozenWeights
+from train.run.identity import require_same_model
 from train.run.metrics import Row
 from train.run.report import Report
 from train.run.result import Run
+from train.run.state import restore
+from train.run.step_loop import StepLoop
 from train.run.tracker import require_tracker
 from train.run.writer import RunWriter
-from train.step import MAX_STREAK
+from train.step import State
 from train.tasks.custom import Custom, Loss, Validate
+from train.tasks.rewards import RewardFunction
 from train.trainer import Trainer
 from train.validation import run_validation
 from transformer.errors import UserError
+from transformer.parts import Params
+from transformer.storage import checkpoint
 from transformer.storage.bucket_run import run_folder_to_write
 from transformer.storage.files import any_path
 from transformer.storage.validation_score import ValidationScore
-
-PROFILED_STEPS = 3
 
 
 def fit(
@@ -41,16 +44,35 @@ def fit(
     extra_weights: Mapping[str, Any] | None = None,
     val_batches: Iterable[Any] | None = None,
     validate: Validate | None = None,
+    frozen: Mapping[str, Any] | None = None,
+    reward: RewardFunction | None = None,
+    callbacks: Sequence[Callback] = (),
     on_metrics: Callable[[Row], Any] | None = None,
 ) -> Run:
-    """Train, or resume the run in `recipe.out`. With no `out`, train in memory.
+    """Train a model, or resume the run in `recipe.out`. With no `out`, train in memory.
 
-    `data` and `val_data` replace the recipe's. Each is a list of dicts, a DataFrame, a datasets.Dataset, or paths.
+    Args:
+        recipe: A Recipe, the name of a built-in recipe, a TOML file or a run folder.
+        data: Replaces the recipe's data: paths, a list of dicts, a DataFrame or a datasets.Dataset.
+        val_data: The same, for validation.
+        loss: `loss(params, batch, config, key)` returns a mean, or that and a dict of means to log.
+        optimizer: An Optax optimiser, in place of the recipe's.
+        batches: `batches(step)` returns arrays with a leading batch axis, and should depend on `step` alone.
+        extra_weights: A dict of Weights or arrays that train beside the model's, and join them in `params`.
+        val_batches: Batches that the loss scores at each validation, with `key=None`.
+        validate: `validate(params, config)` runs outside jit and returns what a loss does. The lowest value marks
+            the best checkpoint.
+        frozen: A dict of arrays or trees, such as `{"teacher": model.params}`, that join `params` and never train.
+        reward: `reward(prompts, completions, **fields)` returns one number for each completion. It selects GRPO.
+        callbacks: Functions that get a TrainState after each step. Each may return a dict of metrics, or stop the run.
+        on_metrics: A function that gets each line of metrics once it is logged.
 
-    `loss(params, batch, config, key)` returns a mean, or that and a dict of means to log. `batches(step)` returns
-    arrays with a leading batch axis, and should depend on `step` alone. `extra_weights`, a dict of Weights or arrays,
-    train beside the model's and join them in `params`. `val_batches` are scored by the loss, with `key=None`.
-    `validate(params, config)` runs outside jit, and returns what a loss does; the lowest marks the best checkpoint.
+    Returns:
+        A Run, with the trained `model` and its `metrics`.
+
+    Example:
+        run = fit(Recipe.load("tiny", steps=10), data=[{"text": f"{n} and {n} make {2 * n}."} for n in range(999)])
+        print(run.val_loss, run.model.generate("7 and", max_new_tokens=9)[0].text)
 
     An interrupt saves, and returns the run so far. If JAX has not started, the CPU is split as by `use_all_cores`.
     Nothing else about the process is left changed. With several processes, an error that only some of them meet is
@@ -63,148 +85,89 @@ def fit(
         extra_weights=extra_weights,
         val_batches=val_batches,
         validate=validate,
+        frozen=frozen,
+        reward=reward,
     )
     with failures.ending_together():
         recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
         tables = {name: table for name, table in (("data", data), ("val_data", val_data)) if table is not None}
         if isinstance(data, list | tuple) and not data:  # to a recipe, that means the built-in corpus
             raise UserError("data is an empty list.")
-        return run_recipe(recipe.replace(**tables), own, on_metrics)
+        return run_recipe(recipe.replace(**tables), own, on_metrics, checked_callbacks(callbacks))
 
 
 def run_recipe(
     recipe: Recipe,
     own: Custom,
     on_metrics: Callable[[Row], Any] | None = None,
+    callbacks: Sequence[Callback] = (),
     on_ready: Callable[[Trainer], Any] = lambda trainer: None,
 ) -> Run:
     """`fit`. `on_ready` is called before the first step."""
     folder = None if recipe.out is None else run_folder_to_write(any_path(recipe.out))
     if recipe.profile and folder is None:
         raise UserError("A profile is written to the run folder. Set out.")
+    if own.reward is not None and recipe.objective == "auto":
+        recipe = recipe.replace(objective="grpo")
     require_tracker(recipe.tracker)
     split_cpu(recipe)
     hosts.require_joined()
     with hosts.agreed_compilation_cache(), cost.advice_if_out_of_memory():
         trainer = Trainer(recipe, own, folder)
+        if trainer.stored.is_parent:
+            _check_branch(trainer)
         with contextlib.nullcontext() if folder is None else RunWriter(folder, trainer).claim() as writer:
-            return _run(trainer, writer, Report(trainer, writer, on_metrics), on_ready)
+            return _run(trainer, writer, Report(trainer, writer, on_metrics), callbacks, on_ready)
 
 
-def _run(trainer: Trainer, writer: RunWriter | None, report: Report, on_ready: Callable[[Trainer], Any]) -> Run:
-    step = 0 if writer is None else writer.saved_step
-    make_state = writer.restore if writer is not None and step else trainer.new_state
+def _check_branch(trainer: Trainer) -> None:
+    require_same_model(trainer)
+    if (step := trainer.stored.record["branch"]["step"]) >= trainer.recipe.steps:
+        raise UserError(f"A branch goes on counting from its parent's step {step}. Set --steps above that.")
+
+
+def _first_step(trainer: Trainer, writer: RunWriter | None) -> tuple[int, Callable[[], tuple[State, Params | None]]]:
+    """The step that the run goes on from, and what makes or reads its state."""
+    if writer is not None and writer.saved_step:
+        return writer.saved_step, writer.restore
+    if trainer.stored.is_parent and (parent := trainer.stored.folder) is not None:
+        step = trainer.stored.record["branch"]["step"]
+        checkpoint.verify(parent.checkpoint(step))
+        return step, lambda: restore(trainer, FrozenWeights(parent, trainer), step)
+    return 0, trainer.new_state
+
+
+def _run(
+    trainer: Trainer,
+    writer: RunWriter | None,
+    report: Report,
+    callbacks: Sequence[Callback],
+    on_ready: Callable[[Trainer], Any],
+) -> Run:
+    step, make_state = _first_step(trainer, writer)
     interrupted = None
     report.introduce(step)
     if step == trainer.recipe.steps:
         trainer.state, trainer.frozen = make_state()
+        if not any(row["step"] == step for row in report.rows):  # an error ended the run before its last validation
+            report.log({"step": step} | run_validation(trainer, last=True)[0])
     else:
         batch = trainer.batch(step)
         report.say("Compiling the step.")
         trainer.prepare(make_state, batch)
+        if trainer.stored.is_parent and writer is not None:  # from here on, the branch does not need its parent
+            writer.save(step, ValidationScore())
         on_ready(trainer)
+        if trainer.on_policy is not None and not step:
+            report.validated(step, run_validation(trainer, last=False)[0], 0)
         with hosts.stop_requests() as stop_request, report.progress(step), report.tracking(), failures.announcing():
-            step, interrupted = _train(trainer, writer, report, step, batch, stop_request)
+            loop = StepLoop(trainer, writer, report, callbacks, step, batch)
+            interrupted, step = loop.run(stop_request), loop.step
             if writer is not None:
                 writer.wait()
         report.conclude(step)
-    params, extra = trainer.weights(last=True)
+    ema = trainer.model(trainer.weights(ema=True)[0]) if trainer.recipe.ema_decay else None
+    params, extra = trainer.weights(last=ema is None)
     out = None if writer is None else writer.folder.path
-    return Run(trainer.model(params), report.rows, step, out, interrupted, extra)
-
-
-def _train(
-    trainer: Trainer,
-    writer: RunWriter | None,
-    report: Report,
-    step: int,
-    batch: Any,
-    stop_request: Callable[[int], int | None],
-) -> tuple[int, signal.Signals | None]:
-    """Go on from `step`, whose batch this is. Returns the step reached, and the signal that stopped it early."""
-    recipe = trainer.recipe
-    profile_folder = writer.profile_folder() if recipe.profile and writer is not None else None
-    profile_from = min(step + 2, recipe.steps - 1)  # the first steps are not typical
-    profile_to = min(step + 2 + PROFILED_STEPS, recipe.steps)
-    with contextlib.ExitStack() as profiler:
-        try:
-            while step < recipe.steps:
-                if profile_folder is not None and step == profile_from:
-                    profiler.enter_context(jax.profiler.trace(profile_folder))
-                measured = trainer.step(batch)
-                step += 1
-                report.advance(step, batch)
-                last = step == recipe.steps
-                if not last:
-                    batch = trainer.batch(step)  # on its way to the devices while they work
-                if recipe.profile and step == profile_to:
-                    jax.block_until_ready(measured)
-                    profiler.close()
-
-                if writer is not None:
-                    writer.check()
-                stop = None if last else stop_request(step)
-                logs = last or _is_due(step, recipe.log_every)
-                validates = last or _is_due(step, recipe.eval_every)
-                saves = last or _is_due(step, recipe.checkpoint_every) or stop is not None
-                if not (logs or validates or saves):
-                    continue
-                measured = jax.device_get(measured)  # only now does the host wait for the devices
-                if measured["streak"] >= MAX_STREAK:
-                    cause = f"{MAX_STREAK} steps in a row had a loss or gradient that is not finite"
-                    raise _diverged(cause, step, writer)
-
-                row, val_score = report.meter.row(step, measured), ValidationScore()
-                if validates:
-                    began = time.perf_counter()
-                    scores, val_score = run_validation(trainer, last)
-                    report.validated(step, scores, time.perf_counter() - began)
-                    row |= scores
-                logs = logs or "val_loss" in row
-                if logs:
-                    report.log(row)
-                is_best = writer is not None and val_score.beats(writer.best)
-                if saves or is_best:
-                    _save(trainer, writer, report, step, batch, val_score)
-                if logs and hosts.on_any(report.call_back(row)):  # after the save, since it may interrupt
-                    break
-                if stop is not None:
-                    return step, signal.Signals(stop)
-                report.meter.restart()
-            else:
-                return step, None
-        except KeyboardInterrupt:  # a second Ctrl-C
-            if jax.process_count() > 1:  # the others may be at another step, so there can be no save
-                raise
-        is_unsaved = step > (0 if writer is None else writer.saved_step)
-        if is_unsaved and not jax.tree.leaves(trainer.state)[0].is_deleted():
-            _save(trainer, writer, report, step, batch, ValidationScore())
-    return step, signal.SIGINT
-
-
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
-
-
-def _save(
-    trainer: Trainer, writer: RunWriter | None, report: Report, step: int, batch: Any, val_score: ValidationScore
-) -> None:
-    """A ruined state is never saved, and never returned as a finished run."""
-    if step == trainer.recipe.steps:
-        if not trainer.is_sound(batch):
-            raise _diverged("The last weights give a loss or gradient that is not finite", step, writer)
-    elif writer is not None and not trainer.is_sound(batch):
-        report.say(f"Step {step} was not saved: its loss or gradient is not finite.")
-        return
-    if writer is not None:
-        writer.save(step, val_score)
-
-
-def _diverged(cause: str, step: int, writer: RunWriter | None) -> UserError:
-    if writer is not None:
-        writer.wait()  # the message names the last checkpoint, and a job that has failed may not wait for it
-    kept = f" The checkpoint of step {writer.saved_step} is sound." if writer is not None and writer.saved_step else ""
-    return UserError(
-        f"{cause}, so training stopped at step {step}.{kept} Start a new run with a lower "
-        "--optimizer.learning-rate, more --optimizer.warmup-steps, or --model.qk-norm true."
-    )
+    moments = trainer.state["optimizer"]
+    return Run(trainer.model(params), report.rows, step, out, interrupted, extra, moments, ema, report.samples)

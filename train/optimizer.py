@@ -1,14 +1,20 @@
 """The Optax optimiser and schedule that a recipe describes."""
 
+import operator
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from train.recipe.sections import Optimizer
-from transformer.parts import Spec
+from train.recipe.sections import Optimizer, factors
+from transformer.errors import UserError
+from transformer.parts import Params, Spec
 from transformer.sharding import partition
+from transformer.trees import flatten, unflatten
+from transformer.weights.layers import without_group
 from transformer.weights.optimizing import decay_mask_of, muon_axes_of
 
 
@@ -24,6 +30,34 @@ def make_schedule(settings: Optimizer, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(settings: Optimizer, steps: int, spec: Spec, mesh: Mesh) -> optax.GradientTransformation:
+    optimizer = _adamw_or_muon(settings, steps, spec, mesh)
+    if not settings.multipliers:
+        return optimizer
+    scales = multipliers_of(spec, factors(settings.multipliers))
+    # The gradient of a weight that does not train must not count in the norm that is clipped.
+    return optax.chain(_scale_by(jax.tree.map(bool, scales)), optimizer, _scale_by(scales))
+
+
+def multipliers_of(spec: Spec, by_name: Mapping[str, float]) -> Params:
+    """Each weight's factor. A name matches whole parts of a path, with * for anything, and the last match wins."""
+    scales = dict.fromkeys(flatten(spec), 1.0)
+    for name, factor in by_name.items():
+        pattern = f"*/{name.strip('/')}/*"
+        matched = [path for path in scales if any(fnmatchcase(f"/{x}/", pattern) for x in (path, without_group(path)))]
+        if not matched:
+            names = ", ".join(dict.fromkeys(without_group(path).rpartition("/")[0] or path for path in scales))
+            raise UserError(f"optimizer.multipliers names {name!r}, which matches no weight that trains: {names}.")
+        scales |= dict.fromkeys(matched, factor)
+    if not any(scales.values()):
+        raise UserError("optimizer.multipliers gives every weight 0, so nothing would train.")
+    return unflatten(scales)
+
+
+def _scale_by(scales: Params) -> optax.GradientTransformation:
+    return optax.stateless(lambda updates, _: jax.tree.map(operator.mul, updates, scales))
+
+
+def _adamw_or_muon(settings: Optimizer, steps: int, spec: Spec, mesh: Mesh) -> optax.GradientTransformation:
     schedule, mask, decay = make_schedule(settings, steps), decay_mask_of(spec), settings.weight_decay
     clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
     if settings.name == "adamw":

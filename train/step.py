@@ -1,6 +1,8 @@
 """The training state and the compiled functions that make, advance and score it."""
 
 import functools
+import math
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -27,7 +29,8 @@ from transformer.weights.init import init_from_spec
 from transformer.weights.layers import unstack_params
 from transformer.weights.spec import count_params, model_spec
 
-State = dict[str, Any]  # weights (those that train), optimizer, step, skipped, streak
+State = dict[str, Any]  # weights (those that train), optimizer, step, skipped, streak, and any ema of the weights
+Merge = Callable[[Params, Params, float], Params]  # joins frozen weights and adapters, at a scale
 MAX_STREAK = 10  # non-finite steps in a row that end a run
 MODEL_ENTRIES = ("embed", "blocks", "final_norm", "head")  # of params, in one model or another
 
@@ -37,7 +40,8 @@ class StepFunctions:
 
     The state's weights are the model's and the task's extra ones, and `frozen` is None. With LoRA they are the
     adapters, a task's head and the extra ones, and `frozen` is the rest of the model's. Without LoRA, a task
-    that needs a reference has a copy of the initial model as `frozen`.
+    that needs a reference has a copy of the initial model as `frozen`. The frozen weights that a task brings, such as a
+    teacher, stand in `frozen` under their own names.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class StepFunctions:
         self.spec = own_spec | self.extra_spec
         self.has_lora = recipe.lora_rank > 0
         self.lora_scale = recipe.lora_alpha / max(1, recipe.lora_rank)
+        self.ema_decay = recipe.ema_decay
         self.own_optimizer = optimizer is not None
         self.optimizer = optimizer or make_optimizer(recipe.optimizer, recipe.steps, self.spec, mesh)
         self.replicated = NamedSharding(mesh, PartitionSpec())
@@ -64,10 +69,15 @@ class StepFunctions:
         shardings = state_shardings(shapes, shapes["weights"], spec_shardings(self.spec, mesh), mesh)
         self.abstract = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         has_frozen = self.has_lora or task.needs_reference
-        self.abstract_frozen = targets(lora.frozen_spec(config), "float32", mesh) if has_frozen else None
+        self.abstract_initial = targets(lora.frozen_spec(config), "float32", mesh) if has_frozen else None
         self.is_int8 = recipe.quantize == "int8"
         if self.is_int8:
-            self.abstract_frozen = int8_targets(lora.frozen_spec(config), config, "float32", mesh)
+            self.abstract_initial = int8_targets(lora.frozen_spec(config), config, "float32", mesh)
+        self.abstract_given = task.frozen_weights(config, mesh)
+        _require_free_names(
+            self.abstract_given, [*self.extra_spec, *["reference"] * task.needs_reference], config, "frozen weights"
+        )
+        self.abstract_frozen = (self.abstract_initial or {}) | self.abstract_given or None
         self.chip = chip_of_mesh(mesh)
         platform = mesh.devices.flat[0].platform
         options = step_options(platform, mesh.size, cpu_library) | quick_options(platform, count_params(config), 1)
@@ -79,10 +89,10 @@ class StepFunctions:
         self.validate = jit(self.validation_outputs, out_shardings=self.replicated)
 
     def start(self, pretrained: Params, extra: Params) -> tuple[State, Params | None]:
-        """The first state, and the frozen weights. What trains, and is not among these values, is drawn."""
-        if self.abstract_frozen is None:
+        """The first state, and the model's frozen weights. What trains, and is not among these values, is drawn."""
+        if self.abstract_initial is None:
             return self.init(pretrained | extra), None
-        frozen = {name: pretrained[name] for name in self.abstract_frozen}
+        frozen = {name: pretrained[name] for name in self.abstract_initial}
         if not self.has_lora:
             return self.init(jax.tree.map(jnp.copy, pretrained) | extra), frozen  # `init` uses up what it is given
         head = {name: entry for name, entry in pretrained.items() if name not in frozen}
@@ -97,7 +107,7 @@ class StepFunctions:
         counters = {name: jnp.zeros((), jnp.int32) for name in ("step", "skipped", "streak")}
         # Weak types would change after one step, and compile it again.
         moments = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(weights))
-        return {"weights": weights, "optimizer": moments, **counters}
+        return {"weights": weights, "optimizer": moments, **counters} | ({"ema": weights} if self.ema_decay else {})
 
     def train_step(
         self, state: State, frozen: Params | None, batch: Any, seed: Array, live: Array
@@ -118,11 +128,18 @@ class StepFunctions:
         # A full streak is final, so that the run stops in the same state whenever the host notices.
         good = live & finite & (state["streak"] < MAX_STREAK)
         new = {"weights": optax.apply_updates(state["weights"], updates), "optimizer": moments}
+        if self.ema_decay:
+            new["ema"] = optax.incremental_update(new["weights"], state["ema"], self._ema_rate(state))
         old = {name: state[name] for name in new}
         kept = jax.tree.map(lambda a, b: jnp.where(good, a, b).astype(b.dtype), new, old)
         counters = {"skipped": state["skipped"] + (live & ~good), "streak": jnp.where(good, 0, state["streak"] + live)}
         measured = {"loss": loss, "metrics": metrics, "grad_norm": norm, "finite": finite, **counters}
         return kept | counters | {"step": state["step"] + live}, measured
+
+    def _ema_rate(self, state: State) -> Array:
+        """As in Adam's bias correction, the average is of the updated weights alone, and not of the initial ones."""
+        updates = state["step"] - state["skipped"] + 1
+        return (1 - self.ema_decay) / -jnp.expm1(updates * math.log(self.ema_decay))
 
     def gradient(
         self, weights: Params, frozen: Params | None, batch: Any, key: PRNGKeyArray
@@ -167,24 +184,30 @@ class StepFunctions:
         extra = {name: weights[name] for name in self.extra_spec}
         return {name: entry for name, entry in weights.items() if name not in extra}, extra
 
+    def initial_weights(self, frozen: Params | None) -> Params | None:
+        """The model's own among the frozen weights. A run stores only these."""
+        if frozen is None or self.abstract_initial is None:
+            return None
+        return {name: frozen[name] for name in self.abstract_initial}
+
     def _params(self, weights: Params, frozen: Params | None) -> Params:
         """What a task's functions are given."""
-        if frozen is None:
-            return weights
+        given = {name: entry for name, entry in (frozen or {}).items() if name in self.abstract_given}
+        if (initial := self.initial_weights(frozen)) is None:
+            return weights | given
         own, extra = self.split(weights)
-        frozen = int8.for_training(frozen)
-        params = lora.attach(frozen, own, self.lora_scale) if self.has_lora else own
-        reference = {"reference": frozen} if self.task.needs_reference else {}
-        return params | extra | reference
+        initial = int8.for_training(initial)
+        params = lora.attach(initial, own, self.lora_scale) if self.has_lora else own
+        reference = {"reference": initial} if self.task.needs_reference else {}
+        return params | extra | reference | given
 
-    def merged(self, weights: Params, frozen: Params | None, in_place: bool = False) -> tuple[Params, Params]:
-        """The model's weights with any adapters, and the extra weights. `in_place` uses up `frozen`."""
+    def merged(self, weights: Params, frozen: Params | None, merge: Merge = lora.merge) -> tuple[Params, Params]:
+        """The model's weights with any adapters, and the extra weights. Adapters over int8 weights stay apart."""
         own, extra = self.split(weights)
-        if frozen is None or not self.has_lora:
+        if not self.has_lora or (initial := self.initial_weights(frozen)) is None:
             return own, extra
-        merge = lora.merge_in_place if in_place else lora.merge
         join = lora.attach if self.is_int8 else merge
-        return join(frozen, own, self.lora_scale), extra
+        return join(initial, own, self.lora_scale), extra
 
 
 def _restacked(tree: Params) -> Params:
@@ -204,11 +227,18 @@ def _in_float32(measured: Measured) -> Measured:
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32), measured)
 
 
+def _require_free_names(names: Iterable[str], taken: Collection[str], config: Config, what: str) -> None:
+    for name in names:
+        if name in MODEL_ENTRIES or name in model_spec(config) or name in taken:
+            raise UserError(
+                f"params already keeps other weights under {name!r}. Give the {what} another name, "
+                'as in {"mine": weights}.'
+            )
+
+
 def _extra_spec(task: Task, config: Config) -> Spec:
     spec = task.extra_weights(config)
-    for name in spec:
-        if name in MODEL_ENTRIES or name in model_spec(config):
-            raise UserError(f"A model keeps its own weights under {name!r}. Give the extra weight another name.")
+    _require_free_names(spec, (), config, "extra weight")
 
     def with_axes(weight: Weight) -> Weight:
         """As in a part, an unnamed weight is sharded along its first axis of the model's width."""

@@ -15,6 +15,7 @@ class StoredRun:
 
     folder: RunFolder | None = None
     record: Mapping[str, Any] = field(default_factory=dict)
+    is_parent: bool = False  # whether it is the run that a new branch begins from
 
     @property
     def is_new(self) -> bool:
@@ -38,6 +39,7 @@ class StoredRun:
     def tokenizer(self, recipe: Recipe) -> Tokenizer | None:
         """Its own, where making it again would need the network or a BPE trainer, or could give another."""
         is_cheap = recipe.tokenizer in (None, "char") and not self.record.get("keeps_tokenizer")
+        is_cheap = is_cheap and "branch" not in self.record  # its data may be new, and its weights are not
         if self.folder is None or is_cheap or self.record.get("tokenizer_source") != tokenizer_source(recipe):
             return None
         path = self.folder.path / "tokenizer.json"

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from train.branching import open_run_or_parent
+from train.data.rollouts import Rollouts
 from train.devices import cost
 from train.devices.cpu_tuning import CpuSettings, choose_cpu_settings
 from train.devices.layout import Layout, make_layout
@@ -18,21 +20,23 @@ from train.devices.micro_batches import choose_micro_batches
 from train.devices.prefetch import DEPTH, Prefetch, SegmentBound
 from train.devices.probe import with_sound_kernel
 from train.initial_model import open_initial_model, read_weights
-from train.migrate import open_run
 from train.recipe import unused_settings
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.tasks import filled, with_steps
 from train.step import State, StepFunctions
 from train.tasks.base import choose_task
 from train.tasks.custom import Custom, CustomTask
+from train.tasks.on_policy import OnPolicyTask
 from transformer.devices import chip_of_device
 from transformer.kernels.cudnn_packed import can_pack, usual_segments
 from transformer.model import Model
 from transformer.parts import Params
 from transformer.profiling import bytes_per_device, program_bytes
 from transformer.storage.bucket import is_url
+from transformer.storage.placing import cast
 from transformer.storage.run_folder import RunFolder
 from transformer.storage.stored import TRAINED
+from transformer.weights import lora
 
 # Steps that may wait on the devices. With a full queue, XLA's CPU collectives can deadlock.
 MAX_QUEUED = 8
@@ -41,12 +45,14 @@ MAX_QUEUED = 8
 class Trainer:
     def __init__(self, recipe: Recipe, own: Custom | None = None, folder: RunFolder | None = None) -> None:
         """Open the model, then the task's data, and build the step. It allocates no weights, and compiles little."""
-        self.own, self.cpu, self.stored = own or Custom(), CpuSettings(), open_run(folder, recipe)
+        self.own, self.cpu, self.stored = own or Custom(), CpuSettings(), open_run_or_parent(folder, recipe)
         self.chip = chip_of_device(jax.local_devices()[0])
         self.initial = open_initial_model(recipe, self.chip, self.stored, self.own.given)
 
         self.task = self._built_in = choose_task(recipe, self.initial.config)
         self.recipe = self.task.recipe
+        self.task.take_reward(self.own.reward)
+        self.on_policy = self.task if isinstance(self.task, OnPolicyTask) else None  # if it samples its batches
         if self.own.given:
             self.task = CustomTask(self.task, self.own, self.initial.config)
         self.batch_size, self.length = self.task.batch_shape(self.initial)
@@ -150,9 +156,26 @@ class Trainer:
         return self.layout.place(lambda rows: self.data.rows(self.recipe.seed, self.batch_size, step, rows))
 
     def new_state(self) -> tuple[State, Params | None]:
-        """The state, and the weights that LoRA leaves frozen."""
+        """The state, and the frozen weights."""
         pretrained = read_weights(self.initial, self.recipe, self.mesh)
-        return self.functions.start(pretrained, self.task.extra_values())
+        state, frozen = self.functions.start(pretrained, self.task.extra_values())
+        return state, self.with_given_weights(frozen)
+
+    def with_given_weights(self, frozen: Params | None) -> Params | None:
+        """The model's frozen weights, and those that the task brings."""
+        return (frozen or {}) | self.task.frozen_values(self.config, self.mesh) or None
+
+    def rollouts(self, step: int) -> Rollouts:
+        """The replies that step number `step` trains on, sampled with the weights as they are."""
+        assert self.on_policy is not None
+        return self.on_policy.rollouts(self._policy(self.state["weights"]), step)
+
+    def _policy(self, weights: Params) -> Model:
+        """In bfloat16, adapters stay apart, since merging would round away their small changes."""
+        dtype = self.config.dtype
+        merge = lora.merge if dtype == "float32" and self.chip.platform == "cpu" else lora.attach
+        params = self._gathered(self.functions.merged(weights, self.frozen, merge)[0])
+        return Model(cast(params, dtype), self.config.replace(attention="auto"), self.initial.tokenizer)
 
     def prepare(self, make_state: Callable[[], tuple[State, Params | None]], batch: Any) -> None:
         """Compile the step on a thread of its own while the state is made or read."""
@@ -198,16 +221,23 @@ class Trainer:
     def unfinished_steps(self) -> int:
         return sum(not loss.is_ready() for loss in self.queued)
 
-    def score(self, limit: int | None = None) -> dict[str, float]:
+    def score(self, limit: int | None = None, ema: bool = False) -> dict[str, float]:
         """The "loss" and the metrics of the validation batches, or of `limit` rows. Empty if nothing counts."""
         if self._validation_ready is not None:
             self._validation_ready.result()
-        return self.task.validate(self._validation_outputs(limit))
+        weights = self.state["ema" if ema else "weights"]
 
-    def _validation_outputs(self, limit: int | None) -> Iterator[Any]:
+        def score(batches: Iterable[Any]) -> dict[str, float]:
+            return self.task.validate(self._validation_outputs(weights, batches))
+
+        if self.on_policy is None:
+            return score(self.data.validation(self.layout, limit))
+        return self.on_policy.score_held_out(self._policy(weights), limit, lambda x: score(x.batches(self.layout)))
+
+    def _validation_outputs(self, weights: Params, batches: Iterable[Any]) -> Iterator[Any]:
         started: collections.deque[Any] = collections.deque()
-        for batch in self.data.validation(self.layout, limit):
-            started.append(self.functions.validate(self.state["weights"], self.frozen, batch))
+        for batch in batches:
+            started.append(self.functions.validate(weights, self.frozen, batch))
             if len(started) > MAX_QUEUED:
                 yield jax.device_get(started.popleft())
         yield from jax.device_get(list(started))
@@ -217,9 +247,12 @@ class Trainer:
         # One batch may be at fault itself, so the first batch gets a say too.
         return bool(self.step(batch, live=False)["finite"] or self.step(self.batch(0), live=False)["finite"])
 
-    def weights(self, last: bool = False) -> tuple[Params, Params]:
+    def weights(self, last: bool = False, ema: bool = False) -> tuple[Params, Params]:
         """The model's weights, with any adapters merged in, and the extra weights. No step can follow the `last`."""
-        weights = self.functions.merged(self.state["weights"], self.frozen, in_place=last)
+        merge = lora.merge_in_place if last else lora.merge
+        return self._gathered(self.functions.merged(self.state["ema" if ema else "weights"], self.frozen, merge))
+
+    def _gathered(self, weights: Any) -> Any:
         small = jax.default_backend() == "cpu" or all(x.is_fully_replicated for x in jax.tree.leaves(weights))
         if jax.process_count() == 1 and small:
             # So that they mix with the caller's arrays. Put on a bare device, their type would still name the mesh.

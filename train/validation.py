@@ -15,18 +15,25 @@ def ranking_metric(trainer: Trainer) -> str | None:
 def run_validation(trainer: Trainer, last: bool) -> tuple[dict[str, Any], ValidationScore]:
     """The `val_` entries of a line of metrics, and what ranks this step's checkpoint."""
     usual_rows = trainer.recipe.eval_batches * trainer.batch_size
-    scores = trainer.score(usual_rows)
-    ranked = scores
     # The last validation reads every row, but is ranked on the same ones as the others.
-    if last and trainer.data.val_rows > usual_rows:
-        scores = trainer.score()
-    if trainer.own.validate is not None:
-        scores = {"batch_loss" if name == "loss" else name: value for name, value in scores.items()}
-        params, extra = trainer.weights()
-        loss, metrics = loss_and_metrics(trainer.own.validate(params | extra, trainer.config), "validate", scores)
-        ranked = scores = {"loss": loss} | metrics | scores
+    limit = None if last and trainer.data.val_rows > usual_rows else usual_rows
+    ranked = scores = _scores(trainer, limit, ema=False)
+    if limit is None and trainer.own.validate is None:
+        ranked = trainer.score(usual_rows)
+    if trainer.recipe.ema_decay:
+        scores = scores | {f"ema_{name}": value for name, value in _scores(trainer, limit, ema=True).items()}
     entries = {f"val_{name}": finite(value) for name, value in scores.items()}
     return entries, _ranking_score(ranked, ranking_metric(trainer))
+
+
+def _scores(trainer: Trainer, limit: int | None, ema: bool) -> dict[str, Any]:
+    scores = trainer.score(limit, ema)
+    if trainer.own.validate is None:
+        return scores
+    scores = {"batch_loss" if name == "loss" else name: value for name, value in scores.items()}
+    params, extra = trainer.weights(ema=ema)
+    loss, metrics = loss_and_metrics(trainer.own.validate(params | extra, trainer.config), "validate", scores)
+    return {"loss": loss} | metrics | scores
 
 
 def _ranking_score(scores: dict[str, Any], best_by: str | None) -> ValidationScore:

@@ -384,6 +384,7 @@ def load(
     revision: str | None = None,
     rules: UserRules | None = None,
     quantize: Literal["int8"] | None = None,
+    ema: bool = False,
 ) -> Model:
     """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
 
@@ -392,6 +393,7 @@ def load(
     `parts` supplies the Parts and the score_mod that the model was built with.
     `revision` is a Hub model's branch, tag or commit. `rules` names the axes of `mesh`, as in `param_shardings`.
     `quantize="int8"` rounds the large weights to 8 bits as they are read. A model that was saved so loads so anyway.
+    `ema=True` reads the moving average of the weights, which a run with `ema_decay` keeps.
     """
     if quantize not in (None, "int8"):
         raise UserError(f"quantize must be 'int8' or None, got {quantize!r}.")
@@ -402,7 +404,7 @@ def load(
         dtype = "float32"
     for _ in range(3):
         try:
-            config, tokenizer, details, read = open_model(source, step, parts, revision)
+            config, tokenizer, details, read = open_model(source, step, parts, revision, ema)
             wanted = AS_STORED if dtype is None else config.replace(dtype=dtype).dtype
             params = _read_onto(mesh, rules, functools.partial(read, wanted, int8=quantize is not None), config)
             config = config.replace(dtype=dtype_of(params) if dtype is None else dtype)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from train.cli import options
 from train.terminal import show, show_table
 from transformer.errors import UserError
-from transformer.settings import warn_idle
+from transformer.settings import given, warn_idle
 
 if TYPE_CHECKING:
     from train.data.read import Source
@@ -21,35 +21,44 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--window", type=int, metavar="N", help="tokens of context; default: the model's, up to 1,024")
     parser.add_argument("--stride", type=int, metavar="N", help="tokens between windows; default: half a window")
     parser.add_argument("--last-word", action="store_true", help="predict each record's last word, as in LAMBADA")
+    options.add_reward(parser)
+    options.add_settings(parser, ("max_new_tokens", "temperature"))
     options.add_json(parser)
 
 
 def _last_words(args: argparse.Namespace, source: "Source") -> dict[str, Any]:
     from train.tools.predict import count_texts, last_word
 
-    given = source.reading.given
-    if "source_field" in given or "target_field" in given:
+    typed = source.reading.given
+    if "source_field" in typed or "target_field" in typed:
         raise UserError("--last-word reads single texts, and not pairs. Leave out --source-field and --target-field.")
     flags = {"--window": args.window is not None, "--stride": args.stride is not None}
-    flags |= {"--parse-special": "parse_special" in given, "--label-field": "label_field" in given}
+    flags |= {"--parse-special": "parse_special" in typed, "--label-field": "label_field" in typed}
     warn_idle({flag: "--last-word reads each text whole, and as plain text" for flag in flags if flags[flag]})
     total = count_texts(source)
     return last_word(options.load_model(args), source, total)
 
 
 def _scores(args: argparse.Namespace, source: "Source") -> dict[str, Any]:
+    from train.data.read import flag
     from train.evaluate import Request
     from train.migrate import open_run
-    from train.recipe.objectives import OBJECTIVES
+    from train.recipe.objectives import OBJECTIVES, SAMPLING
+    from train.recipe.parts import read_reward
     from train.recipe.tasks import objective_of
     from train.tools.run_settings import task_for
     from transformer.storage.files import any_path
     from transformer.storage.run_folder import RunFolder
 
     chosen, model = options.settings(args), options.load_model(args)
-    task = task_for(args.model, model.config, source.reading, chosen.objective)
-    if task.needs_reference and chosen.objective == "auto" and not _holds_preferences(source):
+    sampling = {name: getattr(chosen, name) for name in SAMPLING if name in given(chosen)}
+    asked = "grpo" if args.reward and chosen.objective == "auto" else chosen.objective
+    task = task_for(args.model, model.config, source.reading, asked, sampling)
+    if task.needs_reference and asked == "auto" and not _holds_preferences(source):
         task = task_for(args.model, model.config, source.reading, "next_token")
+    task.take_reward(read_reward(args.reward))
+    if asked != "grpo":
+        warn_idle({flag(name): "only a --reward is scored on sampled replies" for name in sampling})
     objective = objective_of(task.recipe, model.config)
     if chosen.label_field is not None and "label_field" not in OBJECTIVES[objective].settings:
         warn_idle({"--label-field": f"{args.model} is scored by the {objective} objective, which reads no labels"})

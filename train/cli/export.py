@@ -31,7 +31,7 @@ def _export_model(args: argparse.Namespace) -> Params:
     from transformer.storage.stored import read_extra_weights
 
     model = options.load_model(args)
-    extra = read_extra_weights(any_path(args.model), args.step, None)
+    extra = read_extra_weights(any_path(args.model), args.step, None, args.ema)
     model.save(args.out, format=args.format, extra_weights=extra)
     return extra
 
@@ -47,10 +47,10 @@ def _export_adapter(args: argparse.Namespace) -> Params:
 
     if args.format != "hf" or args.quantize:
         raise UserError("--adapter writes PEFT's format. Leave out --format and --quantize.")
-    adapters = read_adapters(any_path(args.model), args.step, read_parts(args.parts))
+    adapters = read_adapters(any_path(args.model), args.step, read_parts(args.parts), args.ema)
     weights, config = with_target_scale(adapters.weights, adapters.config, 0.0, 1.0)
     weights = jax.tree.map(lambda x: x.astype(args.dtype), weights)
-    extra = read_extra_weights(adapters.folder, "latest", None)
+    extra = read_extra_weights(adapters.folder, "latest", None, args.ema)
     base = base_of(adapters.folder)
     architecture = save_adapter(any_path(args.out), adapters._replace(weights=weights, config=config), base, extra)
     labels = f" with num_labels={len(adapters.config.labels)}" if adapters.config.labels else ""

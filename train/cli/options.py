@@ -34,8 +34,10 @@ def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, 
             style = {"nargs": "?", "const": "true", "metavar": "BOOL"}
         elif is_per_layer(field):
             style = {"metavar": f"{style['metavar']}[,...]" if choices(field) else "N[,N...]"}
-        elif key in ("out", "init"):
-            style = {"metavar": "DIR" if key == "out" else "MODEL"}
+        elif key in ("out", "init", "teacher", "branch"):
+            style = {"metavar": {"out": "DIR", "branch": "RUN"}.get(key, "MODEL")}
+        elif key == "optimizer.multipliers":
+            style = {"nargs": "+", "action": "extend", "metavar": "NAME=X"}
         elif key in ("data", "val_data"):
             style = {"nargs": "+", "action": "extend", "metavar": "PATH"}
         elif key == "mix":
@@ -87,8 +89,14 @@ def add_parts(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--parts", action="append", default=[], metavar="FILE.py", help=text)
 
 
+def add_reward(parser: argparse._ActionsContainer) -> None:
+    text = "grpo: a Python file to run, which defines reward(prompts, completions, **fields)"
+    parser.add_argument("--reward", metavar="FILE.py", help=text)
+
+
 def recipe_name(args: argparse.Namespace) -> str:
-    return args.recipe or ("finetune" if "init" in typed_settings(args) else "tiny")
+    typed = typed_settings(args)
+    return args.recipe or typed.get("branch") or ("finetune" if "init" in typed else "tiny")
 
 
 def recipe(args: argparse.Namespace) -> tuple[Recipe, PartNames]:
@@ -111,6 +119,9 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
         "model", metavar="MODEL", help="a run folder, a saved model, a Hugging Face folder or a Hub name"
     )
     parser.add_argument("--step", default="latest", help="of a run folder: latest, best or a number")
+    parser.add_argument(
+        "--ema", action="store_true", help="of a run with --ema-decay: the moving average of its weights"
+    )
     parser.add_argument("--revision", metavar="REF", help="of a Hub model: a branch, a tag or a commit")
     parser.add_argument(
         "--dtype",
@@ -142,6 +153,7 @@ def load_model(args: argparse.Namespace) -> "Model":
         parts=read_parts(args.parts),
         quantize=args.quantize,
         revision=args.revision,
+        ema=args.ema,
     )
     if args.parts and not code_of(model.config):
         warn_idle({"--parts": f"{args.model} was built with no part"})

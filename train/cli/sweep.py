@@ -28,6 +28,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="default: curves.png in --out")
     options.add_json(parser)
     options.add_recipe(parser)
+    options.add_reward(parser)
 
 
 def _combinations(args: argparse.Namespace) -> list[dict[str, str]]:
@@ -56,6 +57,7 @@ def _train(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     """In a process of its own, since some settings hold for a whole process. A stop lets it save."""
     words = [sys.executable, "-P", "-m", "train.cli.tethered", "train", *filter(None, [args.recipe])]
     words += [f"--parts={path}" for path in args.parts]
+    words += [f"--reward={args.reward}"] if args.reward else []
     for key, value in settings.items():
         words += [f"--{key.replace('_', '-')}={item}" for item in (value if isinstance(value, list) else [value])]
     stops: list[int] = []

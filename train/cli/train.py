@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from train.cli import options
+from train.recipe.parts import read_reward
 from train.recipe.reading import find_recipe
 from train.recipe.schema import Recipe
 from train.terminal import say, show
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_recipe(parser)
+    options.add_reward(parser)
     group = parser.add_argument_group("several processes")
     group.add_argument("--distributed", action="store_true", help="join the Cloud TPU or Slurm job that this runs in")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="or join by hand: process 0's address")
@@ -56,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     set_up(recipe)
     with _joined(args):
         recipe = options.with_parts(args, recipe, part_names)
-        result = _train(recipe)
+        result = _train(recipe, args.reward)
     if jax.process_index() == 0:
         _conclude(recipe, result, args.parts, sample=jax.process_count() == 1)
     return 128 + result.interrupted if result.interrupted else 0
@@ -76,14 +78,14 @@ def _joined(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]
     return ending_together()
 
 
-def _train(recipe: Recipe) -> "Run":
+def _train(recipe: Recipe, reward_file: str | None) -> "Run":
     import jax
 
     from train.loop import run_recipe
     from train.tasks.custom import Custom
 
     try:
-        return run_recipe(recipe, Custom(), on_ready=_rehearse_sample)
+        return run_recipe(recipe, Custom(reward=read_reward(reward_file)), on_ready=_rehearse_sample)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         is_connection = any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE"))
         if not is_connection or not jax.distributed.is_initialized():

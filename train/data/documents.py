@@ -118,13 +118,18 @@ def read_texts(tables: Iterable[Table]) -> Iterator[tuple[Record, str]]:
             yield record, "".join(map(record.text, names))
 
 
+def prompt_fields(table: Table) -> list[str]:
+    """The field that holds a table's prompts, and any that holds their answers."""
+    later = [*([name] for name in CHATS), *INSTRUCTIONS, ["instruction"], ["question"], ["source"]]
+    return typed_fields(table, "source_field") or text_fields(table, [["prompt"]], later, counts=(1, 2))
+
+
 def read_prompts(tables: Iterable[Table], has_template: bool) -> Iterator[tuple[Record, str | Chat]]:
     """What `generate` answers for each record, in the form that training gives it. A chat's last answer is left out."""
     for table in map(as_sentences, tables):
         if not table.sample:
             continue
-        later = [*([name] for name in CHATS), *INSTRUCTIONS, ["instruction"], ["question"], ["source"]]
-        names = typed_fields(table, "source_field") or text_fields(table, [["prompt"]], later, counts=(1, 2))
+        names = prompt_fields(table)
         name, form = names[0], tuple(map(plain, names))
         is_instruction = form in INSTRUCTIONS or form[0] in ("instruction", "question")
         is_instruction = is_instruction or table.find(*chats.BESIDE, "response") is not None

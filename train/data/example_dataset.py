@@ -78,10 +78,14 @@ class ExampleDataset(Dataset):
     def example(self) -> Batch:
         return self.examples.batch(self.train[:1], self.widths[-1])
 
+    def chosen(self, seed: int, batch_size: int, step: int) -> Int[np.ndarray, " B"]:
+        """The numbers of this step's rows, and -1 for a filler."""
+        epoch, place = divmod(step, math.ceil(len(self.train) / batch_size))
+        return self._epoch(seed, batch_size, epoch)[place]
+
     def rows(self, seed: int, batch_size: int, step: int, rows: Int[np.ndarray, " N"]) -> Batch:
         """The width is that of the whole batch, whichever rows are asked for."""
-        epoch, place = divmod(step, math.ceil(len(self.train) / batch_size))
-        chosen = self._epoch(seed, batch_size, epoch)[place]
+        chosen = self.chosen(seed, batch_size, step)
         width = buckets.width_for(self.lengths[chosen[chosen >= 0]].max(), self.widths)
         return self.examples.batch(np.where(rows < 0, -1, chosen[rows]), width)
 

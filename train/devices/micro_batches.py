@@ -31,7 +31,8 @@ def choose_micro_batches(recipe: Recipe, initial: InitialModel, backend: str, te
 
 
 def _weight_bytes(recipe: Recipe, initial: InitialModel) -> int:
-    """The frozen weights, or else the weights with their gradients, two moments and any reference."""
+    """The frozen weights, or else the weights with their gradients, two moments and any reference or EMA."""
     if recipe.lora_rank:
         return count_params(initial.config) * (1 if recipe.quantize == "int8" else 4)
-    return count_params(initial.config) * 4 * (5 if recipe.objective == "preference" else 4)
+    copies = 4 + (recipe.objective == "preference" or recipe.kl_penalty > 0) + (recipe.ema_decay > 0)
+    return count_params(initial.config) * 4 * copies

@@ -16,6 +16,8 @@ from transformer.part_records import describe, is_built_in, name_of, own_setting
 from transformer.storage.files import absolute
 from transformer.trees import unflatten
 
+PLACES = ("out", "branch", "branch_step")  # a run folder may be moved, and its recipe copied for another run
+
 
 def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None = None) -> Recipe:
     """A recipe file with `flags` on top, where any part that they name is built in."""
@@ -45,10 +47,11 @@ def by_name(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_toml(recipe: Recipe) -> str:
-    """Every setting that has a value, but for `out`, since a run folder may be moved, and a shape that `init` sets."""
-    values = {key: value for key, value in to_flat(recipe).items() if value is not None and key != "out"}
-    if not recipe.mix:
-        del values["mix"]
+    """Every setting that has a value, but for PLACES and a shape that `init` sets."""
+    values = {key: value for key, value in to_flat(recipe).items() if value is not None and key not in PLACES}
+    for key in ("mix", "optimizer.multipliers"):
+        if not values[key]:
+            del values[key]
     for key in ("tracker", "quantize"):
         if values[key] == "none":
             del values[key]
@@ -60,7 +63,7 @@ def to_toml(recipe: Recipe) -> str:
                 values.pop(f"model.{name}", None)
     for key in ("data", "val_data"):
         values[key] = [str(path) if isinstance(path, MemoryTable) else absolute(path) for path in values[key]]
-    for key in ("init", "tokenizer"):
+    for key in ("init", "teacher", "tokenizer"):
         if values.get(key, "char") not in ("char", "byte", "bpe") and os.path.exists(values[key]):
             values[key] = os.path.abspath(values[key])
     for field, code in code_of(recipe.model).items():

@@ -14,6 +14,7 @@ class Defaults:
     epochs: int = 3
     least_steps: int = 200  # a small file is read more often, since a new head takes a while to learn
     has_dropout: bool = True
+    generations: int | None = None  # replies to each prompt, if the model trains on its own samples
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Objective:
     heads: tuple[str, ...] = ()  # those that it trains. `auto` chooses it for a model that has one
 
 
+SAMPLING = ("generations", "max_new_tokens", "temperature")
 OBJECTIVES = {
     "next_token": Objective("train.tasks.language:NextToken"),
     "masked": Objective("train.tasks.masked:Masked", settings=("mask_rate",)),
@@ -46,5 +48,16 @@ OBJECTIVES = {
         Defaults(8, 1e-5, length=1024, epochs=1, least_steps=1, has_dropout=False),  # noise would part it from init
         ("preference_beta",),
     ),
+    "grpo": Objective(
+        "train.tasks.grpo:Grpo",
+        Defaults(64, 2e-5, length=128, epochs=1, least_steps=100, has_dropout=False, generations=8),
+        (*SAMPLING, "kl_penalty"),
+    ),
+    "distill": Objective(
+        "train.tasks.distill:Distill",
+        Defaults(16, 5e-5, length=128, epochs=1, least_steps=100, has_dropout=False, generations=1),
+        (*SAMPLING, "teacher"),
+    ),
 }
 FINE_TUNING = {name: objective.defaults for name, objective in OBJECTIVES.items() if objective.defaults is not None}
+ON_POLICY = tuple(name for name, defaults in FINE_TUNING.items() if defaults.generations is not None)

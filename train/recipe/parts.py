@@ -20,7 +20,7 @@ def read_parts(paths: Iterable[str]) -> dict[str, Code]:
     """Run these files, and return their Parts and functions by name. Only for paths that the user typed."""
     found: dict[str, Code] = {}
     for path in paths:
-        variables = _run(Path(path).expanduser())
+        variables = _run("--parts", path)
         for name in variables.get("__all__", variables):
             for label, code in _candidates(name, variables.get(name)).items():
                 clashes = found.get(label, code) is not code
@@ -28,10 +28,20 @@ def read_parts(paths: Iterable[str]) -> dict[str, Code]:
     return found
 
 
-def _run(path: Path) -> dict[str, Any]:
+def read_reward(path: str | None) -> Any:
+    """Run this file, and return its function `reward`. Only for a path that the user typed."""
+    if path is None:
+        return None
+    if not callable(reward := _run("--reward", path).get("reward")):
+        raise UserError(f"--reward {path} defines no function reward(prompts, completions, **fields).")
+    return reward
+
+
+def _run(flag: str, typed: str) -> dict[str, Any]:
+    path, what = Path(typed).expanduser(), flag.removeprefix("--")
     if not path.is_file():
-        raise UserError(f"--parts {path} is not a file. Give the Python file that defines the parts.")
-    name = f"_parts_{path.stem}"  # not __main__, so that a training script may serve as it is
+        raise UserError(f"{flag} {path} is not a file. Give the Python file that defines the {what}.")
+    name = f"_{what}_{path.stem}"  # not __main__, so that a training script may serve as it is
     loader = SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(path)))
     module.__file__ = str(path)
@@ -44,7 +54,7 @@ def _run(path: Path) -> dict[str, Any]:
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f" at line {lines[-1]}" if lines else ""
-        raise UserError(f"--parts {path} failed{place}: {type(error).__name__}: {error}") from error
+        raise UserError(f"{flag} {path} failed{place}: {type(error).__name__}: {error}") from error
     return vars(module)
 
 

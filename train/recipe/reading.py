@@ -34,7 +34,7 @@ ALWAYS_WRITTEN = """
 """.split()  # noqa: SIM905
 # A task has defaults of its own for these, so in a run's recipe even the usual default is a choice.
 SETTLED_BY_TASK = """
-    steps batch_size checkpoint_every model.max_len model.dropout model.attention_dropout model.mlp_dropout
+    steps batch_size checkpoint_every log_every model.max_len model.dropout model.attention_dropout model.mlp_dropout
     optimizer.learning_rate optimizer.weight_decay optimizer.warmup_steps
 """.split()  # noqa: SIM905
 S = TypeVar("S", bound=Settings)
@@ -168,7 +168,10 @@ def _read_file(path: Path, fields: Fields) -> dict[str, Any]:
     if not text.strip():
         raise UserError(f"{path} is empty. Write a setting in it, or name a built-in recipe: {', '.join(built_in())}.")
     try:
-        return parse(flatten(tomllib.loads(text), separator="."), fields)
+        table = tomllib.loads(text)
+        if isinstance(section := table.get("optimizer"), dict) and isinstance(section.get("multipliers"), dict):
+            section["multipliers"] = [f"{name}={x}" for name, x in flatten(section["multipliers"]).items()]
+        return parse(flatten(table, separator="."), fields)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:

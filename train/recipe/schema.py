@@ -45,10 +45,19 @@ class Recipe(Settings):
         "auto", "classify: what marks the best checkpoint; auto: macro f1, or loss (as rmse) for a number"
     )
     class_weights: Literal["none", "balanced"] = setting("none", "classify: balanced gives each class the same weight")
+    generations: int | None = setting(
+        None, "replies to sample for each prompt; none: 8 for grpo, 1 for distill", 1, 2**20
+    )
+    max_new_tokens: int | None = setting(None, "the longest reply to sample; none: 256, or half the context", 1, 2**24)
+    temperature: float = setting(1.0, "the temperature at which grpo and distill sample their replies", 0.01, 100)
+    kl_penalty: float = setting(0.0, "grpo: the weight of the KL divergence from the initial model", 0, 100)
+    teacher: str | None = setting(None, "distill: the model to learn from, a directory or a Hub name")
 
     out: str | None = setting(None, "the run folder; the command's default is runs/RECIPE")
     init: str | None = setting(None, "a model to fine-tune: a folder or a Hub name")
     revision: str | None = setting(None, "of a Hub model in init: a branch, a tag or a commit")
+    branch: str | None = setting(None, "a run folder whose weights, optimiser state and step this new run begins with")
+    branch_step: int | None = setting(None, "the checkpoint of that run to begin with; none: its latest", 1, 10**9)
     lora_rank: int = setting(0, "train only LoRA adapters of this rank; 0: all weights", 0, 4096)
     lora_alpha: float = setting(16.0, "adapters are scaled by alpha / rank", 1e-6, 1e6)
     quantize: Literal["none", "int8"] = setting(
@@ -59,6 +68,7 @@ class Recipe(Settings):
     epochs: float | None = setting(None, "passes over the data, in place of steps", 1e-6, 10**6)
     batch_size: int = setting(16, "sequences per step, over all devices and micro-batches", 1, 2**20)
     micro_batches: int = setting(1, "accumulate gradients over this many parts of a batch", 1, 2**20)
+    ema_decay: float = setting(0.0, "keep an exponential moving average (EMA) of the weights; 0: none", 0, 0.999999)
     seed: int = setting(0, "for weights, batch order and dropout", 0, 2**32 - 1)
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "compute precision; auto: bfloat16 on accelerators")
 
@@ -102,6 +112,10 @@ class Recipe(Settings):
             )
         if self.objective in FINE_TUNING and self.init is None:
             raise UserError(f"The {self.objective} objective fine-tunes a trained model. Name one with --init.")
+        if self.teacher is not None and self.init is None:
+            raise UserError("Distillation trains a student, which samples from the first step. Name one with --init.")
+        if self.branch_step is not None and self.branch is None:
+            raise UserError("branch_step chooses a checkpoint of the run that --branch names. Give that too.")
         if self.mix and self.objective in FINE_TUNING:
             raise cannot_mix(self.objective)
         if self.mix and self.data:  # the data may be named later

@@ -1,9 +1,12 @@
 """A recipe's sections: [model], which is a Config, [optimizer] and [mesh]."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from transformer.config import EXECUTION, Config
+from transformer.errors import UserError
 from transformer.settings import Settings, check_settings, given, setting, settings_of
 
 
@@ -19,9 +22,36 @@ class Optimizer(Settings):
     warmup_steps: int = setting(100, "at most half of the run", 0, 10**9)
     decay_fraction: float = setting(0.2, "wsd: the share of the run that decays", 0, 1)
     final_fraction: float = setting(0.1, "the last learning rate, as a share of the peak", 0, 1)
+    multipliers: tuple[str, ...] = setting(
+        (), "factors on the learning rate by weight name, as in embed=0.1; 0 freezes"
+    )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "multipliers", tuple(f"{name}={x!r}" for name, x in factors(self.multipliers).items()))
         check_settings(self, "optimizer.")
+
+
+def factors(multipliers: Any) -> dict[str, float]:
+    """From a dict, or from texts such as "embed=0.1"."""
+    if isinstance(multipliers, Mapping):
+        pairs = list(multipliers.items())
+    else:
+        texts = multipliers if isinstance(multipliers, list | tuple) else [multipliers]
+        items = [item for text in texts if text not in (None, "none") for item in str(text).split(",")]
+        pairs = [item.partition("=")[::2] for item in items]
+    found = {}
+    for name, typed in pairs:
+        try:
+            factor = float(typed)
+        except (TypeError, ValueError):
+            factor = math.nan
+        if not 0 <= factor < math.inf:
+            raise UserError(
+                f"optimizer.multipliers takes a weight's name and a factor of 0 or more, as in embed=0.1. "
+                f"For {name!r} it has {typed!r}."
+            )
+        found[str(name).strip()] = factor
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ NARROW = 384
 LORA_FACTOR, HIGHEST_RATE = 10, 1e-3
 MOST_EPOCHS, MOST_STEPS = 30, 400  # further passes end here, unless they are asked for
 VALIDATIONS = 5
+REPLY_TOKENS = 256
 
 
 def filled(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
@@ -36,6 +37,8 @@ def objective_of(recipe: Recipe, config: Config) -> str:
     """`auto` follows the model."""
     if recipe.objective != "auto":
         return recipe.objective
+    if recipe.teacher is not None:
+        return "distill"
     by_head = next((name for name, objective in OBJECTIVES.items() if config.head in objective.heads), None)
     return by_head or ("pairs" if config.encoder_layers else "next_token" if config.causal else "masked")
 
@@ -56,7 +59,17 @@ def with_task_defaults(recipe: Recipe, config: Config) -> Recipe:
         "optimizer.weight_decay": 0.01,
         "optimizer.warmup_steps": 20,
     }
+    if usual.generations is not None:
+        recipe = _with_sampling(recipe, config, usual.generations)
+        multiple = math.lcm(recipe.micro_batches, recipe.generations or 1)
+        values |= {"batch_size": math.ceil(usual.batch_size / multiple) * multiple, "eval_batches": 4, "log_every": 1}
     return _unless_given(recipe, values | (_dropout(recipe, config) if usual.has_dropout else {}))
+
+
+def _with_sampling(recipe: Recipe, config: Config, generations: int) -> Recipe:
+    context = min(recipe.model.max_len, config.max_len) if "max_len" in given(recipe.model) else config.max_len
+    usual = {"generations": generations, "max_new_tokens": min(REPLY_TOKENS, max(1, context // 2))}
+    return filled(recipe, {name: value for name, value in usual.items() if getattr(recipe, name) is None})
 
 
 def _dropout(recipe: Recipe, config: Config) -> dict[str, Any]:

@@ -27,6 +27,7 @@ OFF = {
     "objective": "auto",
     "best_metric": "auto",
     "class_weights": "none",
+    "kl_penalty": 0.0,
 }
 
 

@@ -29,7 +29,7 @@ class FrozenWeights:
         return self.stored
 
     def read(self, path: Path) -> Params:
-        return checkpoint.restore(path, {"params": self.trainer.functions.abstract_frozen})["params"]
+        return checkpoint.restore(path, {"params": self.trainer.functions.abstract_initial})["params"]
 
     def restore(self, name: str) -> Params:
         """The weights with this fingerprint. Every checkpoint needs them, so there is none to fall back to."""
@@ -41,7 +41,7 @@ class FrozenWeights:
         problem = f"The run's frozen weights, in {self.folder.frozen}, {fault}"
         advice = "Put back a copy of that folder, or name the model that the run began with in --init."
         try:
-            _, weights = self.trainer.new_state()
+            weights = self.trainer.functions.initial_weights(self.trainer.new_state()[1])
         except UserError as error:
             raise UserError(f"{problem}, and {init} cannot be read. {advice} ({error})") from None
         if weights is None or frozen.fingerprint(weights) != name:

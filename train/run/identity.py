@@ -9,6 +9,7 @@ from train import base_model
 from train.migrate import stored_identity
 from train.recipe import unused_settings
 from train.recipe.file import by_name, to_flat
+from train.recipe.sections import TUNABLE
 from train.run.own_code import changed_code
 from train.trainer import Trainer
 from transformer.config import to_record
@@ -16,7 +17,30 @@ from transformer.errors import UserError
 from transformer.trees import flatten
 
 # With the model, the optimiser and the data, these make a run what it is. Other settings may change.
-IDENTITY = ("seed", "batch_size", "val_fraction", "mask_rate", "lora_rank", "lora_alpha", "quantize", "revision")
+IDENTITY = (
+    "seed",
+    "batch_size",
+    "val_fraction",
+    "mask_rate",
+    "lora_rank",
+    "lora_alpha",
+    "quantize",
+    "revision",
+    "ema_decay",
+)
+# A branch may change anything but what gives its parent's state a meaning, and which data was held out.
+INHERITED = (
+    "model.",
+    "extra_weights.",
+    "lora_",
+    "quantize",
+    "revision",
+    "tokenizer",
+    "optimizer.name",
+    "own optimizer",
+    "val_fraction",
+)
+BRANCH_MAY_TUNE = tuple(f"model.{name}" for name in (*TUNABLE, "balance_weight"))
 
 
 def extra_shapes(trainer: Trainer) -> dict[str, list[int]]:
@@ -38,6 +62,21 @@ def identity_of(trainer: Trainer) -> dict[str, Any]:
 
 def require_same(path: Path, trainer: Trainer, probes: Mapping[str, Any]) -> None:
     """`probes` is what the caller's own code gives now."""
+    if changes := list(_changes(trainer).values()) or changed_code(trainer.stored.record.get("own_code", {}), probes):
+        heading = f"{path} holds a different run. Choose another --out, or undo the difference:"
+        raise UserError("\n".join([heading, *changes]))
+
+
+def require_same_model(trainer: Trainer) -> None:
+    """That of the parent, for a new branch."""
+    kept = {key: line for key, line in _changes(trainer).items() if key == "init" or key.startswith(INHERITED)}
+    if changes := [line for key, line in kept.items() if key not in BRANCH_MAY_TUNE]:
+        heading = "A branch keeps the model, the kind of optimiser and the split of its parent. Undo the difference:"
+        raise UserError("\n".join([heading, *changes]))
+
+
+def _changes(trainer: Trainer) -> dict[str, str]:
+    """A line for each setting that differs from the stored run's."""
     recipe, before, new = trainer.recipe, trainer.stored.record, identity_of(trainer)
     old, new = by_name(stored_identity(trainer.stored, recipe, new)), by_name(new)
     # Whoever heeds a notice, and drops a setting that did nothing, still has the same run.
@@ -45,13 +84,11 @@ def require_same(path: Path, trainer: Trainer, probes: Mapping[str, Any]) -> Non
     harmless = unused_settings.idle_settings(recipe, trainer.initial.config, trainer.own.given).keys() - {
         "model.window"
     }
-    changes = [
-        f"  {key}: was {old.get(key)}, now {new.get(key)}"
+    changes = {
+        key: f"  {key}: was {old.get(key)}, now {new.get(key)}"
         for key in old | new
         if old.get(key) != new.get(key) and key not in harmless
-    ]
+    }
     if not base_model.is_same(before, recipe.init):
-        changes.append(f"  init: was {before['init']}, now {recipe.init}")
-    if changes := changes or changed_code(before.get("own_code", {}), probes):
-        heading = f"{path} holds a different run. Choose another --out, or undo the difference:"
-        raise UserError("\n".join([heading, *changes]))
+        changes["init"] = f"  init: was {before['init']}, now {recipe.init}"
+    return changes

@@ -1,9 +1,10 @@
-"""A live run's metrics.jsonl, TensorBoard events and profile."""
+"""A live run's metrics.jsonl, samples.jsonl, TensorBoard events and profile."""
 
 import contextlib
 import shutil
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,33 @@ from train.run.events import PATTERN, Events
 from train.run.metrics import Row
 from transformer.storage import files, lease, transfer
 from transformer.storage.bucket import in_bucket
-from transformer.storage.run_folder import RunFolder
+from transformer.storage.run_folder import LOGS, METRICS, SAMPLES, RunFolder
 
 UPLOAD_SECONDS = 30.0
 
 
-def open_logs(folder: RunFolder, kept: list[Row]) -> "Logs":
+def open_logs(folder: RunFolder, step: int) -> "Logs":
+    """Lines from after the checkpoint of `step` are dropped, since those steps will be made again."""
+    kept = {log: [row for row in folder.lines(log) if row["step"] <= step] for log in LOGS}
     return (BucketLogs if in_bucket(folder.path) else Logs)(folder, kept)
 
 
 class Logs:
     """They start again with the lines in `kept`."""
 
-    def __init__(self, folder: RunFolder, kept: list[Row]) -> None:
+    def __init__(self, folder: RunFolder, kept: dict[str, list[Row]]) -> None:
         self.local = folder
-        folder.write_metrics(kept)
+        folder.write_lines(METRICS, kept[METRICS])
+        if kept[SAMPLES] or (folder.path / SAMPLES).exists():
+            folder.write_lines(SAMPLES, kept[SAMPLES])
         with files.writing(folder.events):
-            self.events = Events(folder.events, kept)
+            self.events = Events(folder.events, kept[METRICS])
 
-    def write(self, row: Row) -> None:
+    def write(self, row: Row, samples: Sequence[Row] = ()) -> None:
         with files.writing(self.local.path):
-            self.local.append_metrics(row)
+            self.local.append_line(METRICS, row)
+            for sample in samples:
+                self.local.append_line(SAMPLES, sample)
             self.events.write(row)
 
     def flush(self) -> None:
@@ -44,7 +51,7 @@ class Logs:
 class BucketLogs(Logs):
     """A bucket cannot append, so they grow on this host's disk and are uploaded from time to time."""
 
-    def __init__(self, folder: RunFolder, kept: list[Row]) -> None:
+    def __init__(self, folder: RunFolder, kept: dict[str, list[Row]]) -> None:
         super().__init__(RunFolder(Path(tempfile.mkdtemp(prefix="transformer-logs-"))), kept)
         self.target: Any = folder.path
         self.sent: dict[str, int] = {}  # the size of each file

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from train.tasks.metrics import finite
 from train.trainer import Trainer
+from transformer.storage.frozen import fingerprint
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # relative; another mesh or machine rounds differently
 GRADIENT_SIZES = (1e-3, 1.0, 1e-3, 1.0)  # so that clipping shows
@@ -28,6 +29,8 @@ def probe_own_code(trainer: Trainer, before: Mapping[str, Any]) -> dict[str, Any
         first, again = _losses(trainer, min(rows, trainer.batch_size))
         if first == again:  # code that draws its own random numbers cannot be recognised
             probes["loss"] = {"rows": rows, "dtype": trainer.config.dtype, "values": [first]}
+    if trainer.own.frozen is not None:
+        probes["frozen"] = fingerprint(trainer.own.frozen)
     if "optimizer" in given:
         probes["optimizer"] = {
             "steps": trainer.recipe.steps,
@@ -39,7 +42,7 @@ def probe_own_code(trainer: Trainer, before: Mapping[str, Any]) -> dict[str, Any
 
 def changed_code(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A line for each difference. A longer run may bring a longer schedule."""
-    changes = []
+    changes = [] if before.get("frozen") == now.get("frozen") else ["  frozen: these are other weights"]
     for name, what in (("loss", "loss or batches"), ("optimizer", "optimizer")):
         if name not in before or name not in now or before[name].get("steps") != now[name].get("steps"):
             continue

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from train.run.tracker import Tracker
 from train.run.writer import RunWriter
 from train.trainer import Trainer
 from transformer.config import to_record
-from transformer.storage.run_folder import RunFolder
+from transformer.storage.run_folder import SAMPLES, RunFolder
 from transformer.weights.spec import count_params, count_spec
 
 FORECAST_STEPS, FORECAST_SECONDS = 3, 5  # what a forecast of the run's time rests on, at least
@@ -31,6 +31,7 @@ class Report:
         self.trainer, self.writer, self.on_metrics = trainer, writer, on_metrics
         self.steps = trainer.recipe.steps
         self.rows = [] if writer is None else writer.folder.metrics()
+        self.samples = [] if writer is None else writer.folder.lines(SAMPLES)
         self.meter = Meter(_peak_tokens_per_second(trainer), self._epochs)
         self.seconds_validating = 0.0
         self.tracker: Tracker | None = None
@@ -68,7 +69,9 @@ class Report:
         library = f"; matmuls by {trainer.cpu.library}" if trainer.cpu.library else ""
         self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes}){library}")
         self.say("Attention: {} ({})".format(*trainer.backend))
-        if step:
+        if trainer.stored.is_parent:
+            self.say(f"Branching from step {step} of {trainer.stored.record['branch']['run']}.")
+        elif step:
             self.say(f"{'Already finished at' if step == self.steps else 'Resuming from'} step {step}.")
 
     def _describe_steps(self) -> str:
@@ -133,13 +136,16 @@ class Report:
             for line in describe_validation(step, scores, self._epochs(step)):
                 self.say(line)
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Row, samples: Sequence[Mapping[str, Any]] = ()) -> None:
+        lines = [{"step": row["step"], **sample} for sample in samples]
         self.rows.append(row)
+        self.samples += lines
         if self.writer is not None:
-            self.writer.log(row)
+            self.writer.log(row, lines)
         if self.tracker is not None:
             self.tracker.log(row)
-        self._update_bar(row["step"], self.meter.describe(row, self.steps))
+        if "loss" in row:
+            self._update_bar(row["step"], self.meter.describe(row, self.steps))
 
     def call_back(self, row: Row) -> bool:
         """Whether the callback asked for a stop, which it does by raising KeyboardInterrupt."""

@@ -4,6 +4,7 @@ import os
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -17,14 +18,29 @@ from transformer.storage.stored import read_extra_weights
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """What `fit` returns. `metrics` holds the lines of metrics.jsonl."""
+    """What `fit` returns.
+
+    Attributes:
+        model: The trained Model, with any LoRA adapters merged in.
+        metrics: The lines of metrics.jsonl, each a dict with `step`, `loss` and more.
+        step: The number of steps done. It is below the recipe's if a signal or a callback stopped the run.
+        out: The run folder, or None for a run in memory.
+        interrupted: The signal that stopped the run early, or None.
+        extra_weights: The trained values of `fit`'s `extra_weights`.
+        optimizer_state: The Optax state, as `optax.tree.get(run.optimizer_state, "mu")` reads it.
+        ema: A Model with the exponential moving average of the weights, if the recipe has an `ema_decay`.
+        samples: The lines of samples.jsonl: a few replies from each logged step of GRPO or distillation.
+    """
 
     model: Model
     metrics: list[Row]
     step: int
     out: Path | None
-    interrupted: signal.Signals | None  # the signal that stopped it early
+    interrupted: signal.Signals | None
     extra_weights: Params = field(default_factory=dict)
+    optimizer_state: Any = None
+    ema: Model | None = None
+    samples: list[Row] = field(default_factory=list)
 
     @property
     def val_loss(self) -> float | None:

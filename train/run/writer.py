@@ -5,12 +5,10 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
-
-import jax
 
 from train import base_model
 from train.devices import failures, hosts
@@ -21,6 +19,7 @@ from train.run.identity import extra_shapes, identity_of, require_same
 from train.run.logs import Logs, open_logs
 from train.run.metrics import Row
 from train.run.own_code import probe_own_code
+from train.run.state import restore, shapes_of, trees_of
 from train.step import State
 from train.stored_run import tokenizer_source
 from train.terminal import say
@@ -85,23 +84,27 @@ class RunWriter:
         folder, recipe, tokenizer = self.folder, self.recipe, self.trainer.initial.tokenizer
         if self.trainer.stored.is_new:  # another trainer may have begun it before this one had the lock
             self.trainer.stored = open_run(folder, recipe)
-        before = self.trainer.stored.record or None
-        if before is not None:
+        is_branching, before = self.trainer.stored.is_parent, self.trainer.stored.record or None
+        if is_branching and folder.exists and folder.steps():
+            raise UserError(f"Another trainer has begun a run in {folder.path}. Choose another --out.")
+        if before is not None and not is_branching:
             require_same(folder.path, self.trainer, self.probes)
         step = self._last_whole_step()
+        if before is not None and "branch" in before and not (step or is_branching):
+            raise UserError(f"{folder.path} has no whole checkpoint. Run this again to begin from its parent anew.")
         if step > recipe.steps:
             raise UserError(f"{folder.path} is already at step {step}. Raise --steps, or choose another --out.")
-        if before is not None and before["steps"] != recipe.steps:
+        if before is not None and not is_branching and before["steps"] != recipe.steps:
             say(
                 f"The run now ends at step {recipe.steps}, not {before['steps']}. From step {step} on, the learning "
                 f"rate is that of a {recipe.steps}-step schedule, so it may jump."
             )
-        self.tracker_id = (before or {}).get("tracker_id")
+        self.tracker_id = None if before is None or is_branching else before.get("tracker_id")
         if self.tracker_id is None and recipe.tracker != "none":
             self.tracker_id = uuid.uuid4().hex
         folder.write(self._record(before, step), to_toml(recipe), None if tokenizer is None else tokenizer.definition)
         folder.sweep()
-        self.logs = open_logs(folder, [row for row in folder.metrics() if row["step"] <= step])
+        self.logs = open_logs(folder, step)
         return step
 
     def _record(self, before: Mapping[str, Any] | None, step: int) -> dict[str, Any]:
@@ -116,11 +119,15 @@ class RunWriter:
             "execution": execution,
             **({"own_code": self.probes} if self.probes else {}),
             "data_rules": DATA_RULES,
-            **{key: before[key] for key in ("separates_equals", "keeps_tokenizer") if before and key in before},
+            **{
+                key: before[key]
+                for key in ("separates_equals", "keeps_tokenizer", "branch")
+                if before and key in before
+            },
             "steps": recipe.steps,
             "best_by": ranking_metric(trainer),
             "parameters": count_params(config) + count_spec(trainer.functions.extra_spec),
-            **base_model.describe(recipe.init, before if step else None),
+            **base_model.describe(recipe.init, before if step or trainer.stored.is_parent else None),
             "tokenizer": None if tokenizer is None else tokenizer.settings,
             "tokenizer_source": tokenizer_source(recipe),
             **({} if self.tracker_id is None else {"tracker_id": self.tracker_id}),
@@ -139,46 +146,17 @@ class RunWriter:
                 )
         return 0
 
-    def _trees(self, state: State) -> dict[str, Any]:
-        """The model's weights are a tree of their own, so that `load` reads nothing else."""
-        trained, extra = self.trainer.functions.split(state["weights"])
-        trees = {"lora" if self.recipe.lora_rank else "params": trained}
-        if extra:
-            trees[EXTRA] = extra
-        # By position: Optax may rename its state's classes and fields, and a run must still resume.
-        moments = {f"{i:04}": x for i, x in enumerate(jax.tree.leaves(state["optimizer"])) if x.size}
-        counters = {name: state[name] for name in ("step", "skipped", "streak")}
-        return trees | {"state": counters | moments}
-
     def restore(self) -> tuple[State, Params | None]:
         """The last checkpoint's state, and the frozen weights."""
-        functions, path = self.trainer.functions, self.folder.checkpoint(self.saved_step)
-        wanted = self._trees(functions.abstract)
-        manifest = checkpoint.read_manifest(path)
-        if manifest["optimizer"] != _shapes(wanted["state"]):
-            raise UserError(f"{self.folder.path} was trained with another optimizer. Use that one, or another out.")
-        frozen = None if functions.abstract_frozen is None else self._restore_frozen(path, manifest)
-        trees = checkpoint.restore(path, wanted)
-        leaves, structure = jax.tree.flatten(functions.abstract["optimizer"])
-        moments = [
-            trees["state"].pop(f"{i:04}") if x.size else jax.numpy.zeros(x.shape, x.dtype, device=x.sharding)
-            for i, x in enumerate(leaves)
-        ]
-        weights = trees["lora" if self.recipe.lora_rank else "params"] | trees.get(EXTRA, {})
-        state = trees["state"] | {"weights": weights, "optimizer": jax.tree.unflatten(structure, moments)}
+        state, frozen = restore(self.trainer, self.frozen, self.saved_step)
+        if (initial := self.trainer.functions.initial_weights(frozen)) is not None:
+            with self._saving_errors():
+                self.frozen.keep(initial)
         return state, frozen
 
-    def _restore_frozen(self, path: Path, manifest: dict[str, Any]) -> Params:
-        if checkpoint.FROZEN not in manifest:  # the checkpoint holds them itself
-            return self.frozen.read(path)
-        weights = self.frozen.restore(manifest[checkpoint.FROZEN])
-        with self._saving_errors():
-            self.frozen.keep(weights)
-        return weights
-
-    def log(self, row: Row) -> None:
+    def log(self, row: Row, samples: Sequence[Row]) -> None:
         if self.logs is not None:
-            self.logs.write(row)
+            self.logs.write(row, samples)
 
     def check(self) -> None:
         """Report a failed save now, not at the next one."""
@@ -189,22 +167,24 @@ class RunWriter:
         trainer, rank = self.trainer, self.recipe.lora_rank
         self.wait()
         hosts.from_leader(lambda: None)  # the leader has finished tidying up after the last save
-        trees = self._trees(trainer.state)
+        trees = trees_of(trainer, trainer.state)
         record = {
             "config": to_record(trainer.initial.config),
             "details": trainer.initial.details,
             "step": step,
             **val_score.record,
-            "optimizer": _shapes(trees["state"]),
+            "optimizer": shapes_of(trees["state"]),
             "lora": {"rank": rank, "scale": trainer.functions.lora_scale} if rank else None,
         }
         if self.recipe.quantize != "none":
             record[checkpoint.QUANTIZE] = self.recipe.quantize
         if EXTRA in trees:
             record[EXTRA] = extra_shapes(trainer)
+        if self.recipe.ema_decay:
+            record[checkpoint.EMA] = self.recipe.ema_decay
         with self._saving_errors():
-            if trainer.frozen is not None:
-                record[checkpoint.FROZEN] = self.frozen.keep(trainer.frozen)
+            if (initial := trainer.functions.initial_weights(trainer.frozen)) is not None:
+                record[checkpoint.FROZEN] = self.frozen.keep(initial)
             finish = checkpoint.start_save(self.folder.checkpoint(step), trees, record, trainer.initial.tokenizer)
         self.saving = self.pool.submit(self._finish, finish)
         self.saved_step = step
@@ -239,7 +219,3 @@ class RunWriter:
                 f"A checkpoint could not be saved in {self.folder.path}: {cause}. "
                 f"The earlier ones are whole. {'Make room' if code else 'Mend that'}, then run the same command again.",
             ) from error
-
-
-def _shapes(tree: dict[str, Any]) -> dict[str, list[Any]]:
-    return {name: [str(x.dtype), *x.shape] for name, x in tree.items()}

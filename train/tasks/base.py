@@ -2,12 +2,13 @@
 
 import abc
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from train.data.datasets import Dataset
@@ -42,6 +43,11 @@ class Task(abc.ABC):
 
     def check(self, config: Config) -> None:  # noqa: B027
         """Refuse a model that cannot learn this."""
+
+    def take_reward(self, reward: Callable[..., Any] | None) -> None:
+        """The user's reward function. It is code, so no recipe holds it."""
+        if reward is not None:
+            raise UserError(f"A reward is for the grpo objective, and this one is {self.recipe.objective}.")
 
     @abc.abstractmethod
     def open(self, initial: InitialModel, stored: StoredRun) -> tuple[Dataset, InitialModel]:
@@ -90,6 +96,14 @@ class Task(abc.ABC):
 
     def extra_values(self) -> Params:
         """The first values of those of them that are not drawn at random."""
+        return {}
+
+    def frozen_weights(self, config: Config, mesh: Mesh) -> Params:
+        """ShapeDtypeStructs of weights that the loss reads and that never train. `params` holds these by name too."""
+        return {}
+
+    def frozen_values(self, config: Config, mesh: Mesh) -> Params:
+        """Those weights, on the devices. No checkpoint holds them."""
         return {}
 
     def takes_fillers(self, config: Config) -> bool:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from train.data.datasets import Dataset
@@ -18,10 +19,13 @@ from train.tasks.base import Measured, Task
 from train.tasks.custom_batches import CustomDataset, checked_batch, checked_val_batches
 from train.tasks.dropped_losses import require_auxiliary_losses
 from train.tasks.metrics import loss_and_metrics
+from train.tasks.on_policy import OnPolicyTask
+from train.tasks.rewards import RewardFunction
 from transformer.config import Config
 from transformer.errors import UserError
 from transformer.functional.losses import language_model_loss
 from transformer.parts import Params, Spec, Weight
+from transformer.sharding import partition
 from transformer.trees import flatten, unflatten
 
 Loss = Callable[[Params, Any, Config, Any], Any]  # returns a mean, or (mean, metrics)
@@ -38,13 +42,16 @@ class Custom:
     extra_weights: Mapping[str, Any] | None = None
     val_batches: Iterable[Any] | None = None
     validate: Validate | None = None
+    frozen: Mapping[str, Any] | None = None
+    reward: RewardFunction | None = None
 
     def __post_init__(self) -> None:
         for name in ("loss", "batches", "validate"):
             if name in self.given and not callable(getattr(self, name)):
                 raise UserError(f"{name} must be a function, got a {type(getattr(self, name)).__name__}.")
-        if self.extra_weights is not None and self.loss in (None, language_model_loss):
-            raise UserError("Nothing would read extra_weights. Pass a loss that uses them.")
+        for name in ("extra_weights", "frozen"):
+            if name in self.given and self.loss in (None, language_model_loss):
+                raise UserError(f"Nothing would read {name}. Pass a loss that uses these weights.")
 
     @property
     def given(self) -> set[str]:
@@ -60,6 +67,12 @@ class CustomTask(Task):
         self.takes_max_segments = built_in.takes_max_segments and self.own_loss is None
         self.first = None if own.batches is None else checked_batch(own.batches(0), "Step 0", config)
         self.extra = {} if own.extra_weights is None else _checked_weights(own.extra_weights)
+        self.frozen = {} if own.frozen is None else _checked_frozen(own.frozen)
+        if isinstance(built_in, OnPolicyTask) and own.given & {"batches", "val_batches"}:
+            objective = built_in.recipe.objective
+            raise UserError(
+                f"The {objective} objective samples its own batches. Give its prompts as data and val_data."
+            )
 
     def open(self, initial: InitialModel, stored: StoredRun) -> tuple[Dataset, InitialModel]:
         recipe, own = self.recipe, self.own
@@ -124,6 +137,14 @@ class CustomTask(Task):
         own = {path: x for path, x in self.extra.items() if not isinstance(x, Weight)}
         return self.built_in.extra_values() | unflatten(own)
 
+    def frozen_weights(self, config: Config, mesh: Mesh) -> Params:
+        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_split(x, mesh)), self.frozen)
+        return self.built_in.frozen_weights(config, mesh) | own
+
+    def frozen_values(self, config: Config, mesh: Mesh) -> Params:
+        own = jax.tree.map(lambda x: jax.device_put(x, _split(x, mesh)), self.frozen)
+        return self.built_in.frozen_values(config, mesh) | own
+
     def takes_fillers(self, config: Config) -> bool:
         return self.own.loss is None and self.own.batches is None and self.built_in.takes_fillers(config)
 
@@ -151,9 +172,29 @@ def _checked_weights(weights: Any) -> dict[str, Weight | np.ndarray]:
     return checked
 
 
+def _checked_frozen(frozen: Any) -> Params:
+    leaves = jax.tree.leaves(frozen)
+    if not isinstance(frozen, Mapping) or not leaves or not all(hasattr(x, "dtype") for x in leaves):
+        raise UserError(
+            'frozen must be a dict of arrays or trees of arrays, such as {"teacher": model.params}. '
+            "To keep some of the model's own weights from training, give them 0 in optimizer.multipliers."
+        )
+    _check_names(frozen)
+    return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), dict(frozen))
+
+
+def _split(weight: Any, mesh: Mesh) -> NamedSharding:
+    """As it is, if it lies on the run's mesh. Otherwise FSDP splits a matrix along its longest axis."""
+    if getattr(getattr(weight, "sharding", None), "mesh", None) == mesh:
+        return weight.sharding
+    longest = np.argmax(weight.shape) if weight.ndim > 1 else None
+    axes = ["embed" if axis == longest else None for axis in range(weight.ndim)]
+    return NamedSharding(mesh, partition(mesh, weight.shape, axes))
+
+
 def _check_names(weights: Mapping[Any, Any]) -> None:
     for name, entry in weights.items():
         if not isinstance(name, str) or not name or "/" in name:
-            raise UserError(f"The name of an extra weight must be text without a slash, got {name!r}.")
+            raise UserError(f"The name of a weight must be text without a slash, got {name!r}.")
         if isinstance(entry, Mapping):
             _check_names(entry)

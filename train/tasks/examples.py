@@ -63,8 +63,8 @@ class Encoded:
 Result = tuple[Encoded, list[np.ndarray]]  # with the output of each row
 
 
-class ExampleTask(Task):
-    """Fine-tuning on examples. Training holds them in memory, and `eval` and `predict` stream them."""
+class RecordTask(Task):
+    """Fine-tuning on examples, one from each record. Training holds them in memory."""
 
     per_token: ClassVar[tuple[str, ...]] = ("tokens", "mask", "token_type_ids")  # the arrays of a row that are padded
     fills: ClassVar[Mapping[str, int]] = {}  # the padding of those that are not padded with 0
@@ -107,13 +107,8 @@ class ExampleTask(Task):
         """Settle what depends on the split, such as the scale of the targets that train."""
         return initial
 
-    @abc.abstractmethod
-    def forward(self, params: Params, batch: Any, config: Config) -> Array:
-        """On the devices, an output for each row, such as its logits."""
-
-    @abc.abstractmethod
-    def score(self, results: Iterable[Result]) -> dict[str, Any]:
-        """The "loss" and the metrics, as floats. Counts and tables beside them are shown only by `eval`."""
+    def examples_in_batch(self) -> int:
+        return self.recipe.batch_size
 
     def remark(self) -> str | None:
         """A few words about the data, for the terminal."""
@@ -149,7 +144,7 @@ class ExampleTask(Task):
             wanted = "example that it can learn from or be scored on" if labelled else "text"
             raise UserError(f"{source.name} holds no {wanted}: it has no records, or their fields are empty.")
 
-    def _with_targets(self, examples: Iterable[Example], name: str, first: int, note: Note) -> Iterator[Example]:
+    def with_targets(self, examples: Iterable[Example], name: str, first: int, note: Note) -> Iterator[Example]:
         number = first
         for example in examples:
             example.target, example.number = self.target(example, note), number
@@ -184,7 +179,7 @@ class ExampleTask(Task):
             given = 0  # how many are from `data`
             for source, part in zip(sources, parts, strict=True):
                 self.survey(part)
-                examples += list(self._with_targets(part, source.name, len(examples), note))
+                examples += list(self.with_targets(part, source.name, len(examples), note))
                 given = given or len(examples)
 
             split = split_records(recipe, stored, given, *self.split_keys(examples))
@@ -207,8 +202,20 @@ class ExampleTask(Task):
             "val_data": hashes[1] if recipe.val_data else None,
         }
         rows, identity = self._rows(in_order), identity | self.settings()
-        data = ExampleDataset(sources[0].name, rows, owners, split, recipe.batch_size, identity, self.remark())
+        data = ExampleDataset(sources[0].name, rows, owners, split, self.examples_in_batch(), identity, self.remark())
         return data, initial.fitted(data.widths[-1]) if initial.may_grow else initial
+
+
+class ExampleTask(RecordTask):
+    """One whose examples are scored by a single forward pass. `eval` and `predict` stream them."""
+
+    @abc.abstractmethod
+    def forward(self, params: Params, batch: Any, config: Config) -> Array:
+        """On the devices, an output for each row, such as its logits."""
+
+    @abc.abstractmethod
+    def score(self, results: Iterable[Result]) -> dict[str, Any]:
+        """The "loss" and the metrics, as floats. Counts and tables beside them are shown only by `eval`."""
 
     def outputs(self, params: Params, batch: Any, config: Config) -> Any:
         return batch["example"], self.forward(params, batch, config)
@@ -241,7 +248,7 @@ class ExampleTask(Task):
         self.bind(model, request.window)
         total = self.survey(self.examples(source, unnoted))
         with tally() as note:
-            examples = self._with_targets(self.examples(source, note), source.name, first, note)
+            examples = self.with_targets(self.examples(source, note), source.name, first, note)
             return self.score(self.results(model, examples, total, note))
 
 

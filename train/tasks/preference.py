@@ -23,17 +23,16 @@ from train.evaluate import Request
 from train.initial_model import InitialModel
 from train.stored_run import StoredRun
 from train.tasks.base import Measured, weighted_means
+from train.tasks.chunked_logits import map_logits
 from train.tasks.examples import Encoded, Example, ExampleTask, Result, require_records
 from train.tasks.metrics import check_metrics
 from transformer.config import Config, require_vocabulary_head
-from transformer.devices import chip_of
 from transformer.errors import UserError
 from transformer.functional.cache import require_causal
-from transformer.functional.forward import forward, unembed
-from transformer.functional.head_loss import chunk_tokens, in_chunks, token_losses
+from transformer.functional.forward import forward
+from transformer.functional.head_loss import token_losses
 from transformer.model import Model
 from transformer.parts import Params
-from transformer.sharding import constrain, splitting
 from transformer.storage.stored import read_reference
 from transformer.text.messages import Message
 from transformer.text.turns import encode_answer
@@ -268,21 +267,8 @@ def _is_record(batch: Any) -> Bool[Array, " B"]:
 def answer_logprobs(
     params: Params, batch: Any, config: Config, key: PRNGKeyArray | None
 ) -> tuple[Float[Array, "B 2"], dict[str, Array]]:
-    """Each answer's log-probability, and the losses that the model's parts add.
-
-    Only one chunk of logits exists at a time. `head_loss` cannot serve: it takes the gradient of all rows' sum as it
-    goes, and here a row's weight is not known before its last chunk.
-    """
+    """Each answer's log-probability, and the losses that the model's parts add."""
     tokens, targets = (batch[name].reshape(-1, batch[name].shape[-1]) for name in ("tokens", "targets"))
     out = forward(params, tokens, config, logits=None, dropout_key=key)
-
-    @jax.checkpoint
-    def chunk_losses(chunk: tuple[Array, Array]) -> Float[Array, " rows"]:
-        hidden, wanted = chunk
-        logits = constrain(unembed(params, hidden, config), "batch", None, "vocab")
-        return token_losses(logits, wanted).sum(1)
-
-    rows = len(tokens) // splitting(out.hidden, "batch", len(tokens))[1]
-    positions = max(1, chunk_tokens(chip_of(out.hidden), rows, config.vocab_size or 1) // rows)
-    losses = jax.lax.map(chunk_losses, in_chunks(out.hidden, jnp.asarray(targets), positions)).sum(0)
-    return -losses.reshape(-1, 2), out.losses
+    losses = map_logits(lambda wanted, logits: token_losses(logits, wanted), targets, [(params, out.hidden, config)])
+    return -losses.sum(1).reshape(-1, 2), out.losses

@@ -110,6 +110,7 @@ def _group(runs: list[_Run], differing: list[str], best_by: str | None) -> Group
     metric = (
         {} if best_by is None else {"best_by": best_by, **_mean_and_spread(distinct, f"val_{best_by}", "val_metric")}
     )
+    speeds = [row["tokens_per_second"] for run in runs for row in run.rows if "tokens_per_second" in row]
     return {
         "runs": [run.name for run in runs],
         "seeds": [run.seed for run in runs],
@@ -117,6 +118,6 @@ def _group(runs: list[_Run], differing: list[str], best_by: str | None) -> Group
         **metric,
         **_mean_and_spread(distinct, "val_loss", "val_loss"),
         "parameters": runs[0].parameters,
-        "tokens_per_second": statistics.median(row["tokens_per_second"] for run in runs for row in run.rows),
+        "tokens_per_second": statistics.median(speeds) if speeds else 0.0,
         "curves": [run.rows for run in runs],
     }

@@ -24,6 +24,7 @@ from train.migrate import open_run
 from train.recipe.schema import Recipe
 from train.step import StepFunctions
 from train.tasks.base import choose_task
+from train.tasks.on_policy import OnPolicyTask
 from train.tools.hlo import Compiled
 from train.tools.plan_generation import plan_generation
 from train.tools.step_time import estimate_step
@@ -84,6 +85,13 @@ def abstract_batch(layout: Layout, length: int, config: Config) -> dict[str, Any
     if config.encoder_layers:
         types |= {"source": np.int32, "source_segment_ids": np.int32}
     return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding) for name, dtype in types.items()}
+
+
+def _abstract_rollouts(task: OnPolicyTask, layout: Layout, length: int) -> dict[str, Any]:
+    """The longest replies, after prompts that fill the rest of the window."""
+    row = task.stand_in(length - task.max_new_tokens, task.max_new_tokens).batch(np.zeros(1, int))
+    shapes = {name: (*layout.rows.shape, *x.shape[1:]) for name, x in row.items()}
+    return {name: jax.ShapeDtypeStruct(shapes[name], x.dtype, sharding=layout.sharding) for name, x in row.items()}
 
 
 def _is_packed(recipe: Recipe) -> bool:
@@ -156,6 +164,8 @@ def make_plan(
     config, length = planned_model(recipe, chip, folder)
     backend, reason = cost.training_backend(config, length, chip)
     task = choose_task(recipe, config)
+    if isinstance(task, OnPolicyTask):
+        recipe, length = task.recipe, max(length, min(config.max_len, 2 * task.max_new_tokens))
     may_fill = task.takes_fillers(config)
     layout = make_layout(recipe.mesh, recipe.batch_size, recipe.micro_batches, config, devices, may_fill)
     functions = StepFunctions(recipe, config, layout.mesh, task)
@@ -173,7 +183,9 @@ def make_plan(
     if (target or hlo) and not hopeless:
         options = {} if target is None else target.compiler_options
         batch = abstract_batch(layout, length, config)
-        if not config.encoder_layers and not _is_packed(recipe):
+        if isinstance(task, OnPolicyTask):
+            batch = _abstract_rollouts(task, layout, length)
+        elif not config.encoder_layers and not _is_packed(recipe):
             del batch["segment_ids"]
         elif task.takes_max_segments and "cudnn" in backend:
             batch["max_segments"] = MaxSegments(usual_segments(length))

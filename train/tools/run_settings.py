@@ -2,10 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from train.data.files import matches
 from train.data.read import CHOICES, FIELD_SETTINGS, Reading, flag
+from train.recipe.objectives import ON_POLICY
 from train.recipe.of_run import recipe_of_run
 from train.recipe.schema import Recipe
 from train.recipe.tasks import filled
@@ -35,13 +37,17 @@ def _files(patterns: Collection[str]) -> set[str]:
     return {str(file.resolve()) for path in paths for file in ([path] if path.is_file() else matches(path))}
 
 
-def task_for(model: str, config: Config, reading: Reading, objective: str = "auto") -> Task:
+def task_for(
+    model: str, config: Config, reading: Reading, objective: str = "auto", settings: Mapping[str, Any] | None = None
+) -> Task:
     """With the settings of the run in the folder `model`, if it is one, such as its batch size."""
     run = recipe_of_run(model) or Recipe()
     typed = {
         name: getattr(reading, name) if name in reading.given else None for name in ("source_field", "target_field")
     }
-    values = {"init": model, "objective": run.objective if objective == "auto" else objective, "mix": ()}
+    if objective == "auto":  # a model that trained on its own replies is a language model like any other
+        objective = "next_token" if run.objective in ON_POLICY else run.objective
+    values = {"init": model, "objective": objective, "mix": (), **(settings or {})}
     task = choose_task(filled(run, values | typed | {"parse_special": reading.parse_special}), config)
     task.check(config)
     return task

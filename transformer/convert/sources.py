@@ -20,10 +20,16 @@ from transformer.storage.files import any_path
 
 
 def open_model(
-    source: str | os.PathLike[str], step: int | str = "latest", parts: stored.Parts = (), revision: str | None = None
+    source: str | os.PathLike[str],
+    step: int | str = "latest",
+    parts: stored.Parts = (),
+    revision: str | None = None,
+    ema: bool = False,
 ) -> stored.Opened:
     """Check a model and read all but its weights."""
     path = any_path(source)
+    if ema and not stored.is_stored(path):
+        raise stored.no_ema(source)
     if not path.exists():
         if in_bucket(path):
             raise UserError(f"{path} does not exist.")
@@ -32,7 +38,7 @@ def open_model(
     if revision is not None:
         raise UserError(f"{source} is a folder here, so it has no revision {revision!r}. Only Hub models have them.")
     if stored.is_stored(path):
-        return stored.open_stored(path, step, parts)
+        return stored.open_stored(path, step, parts, ema)
     _require_latest(source, step)
     return _open_folder(path)
 

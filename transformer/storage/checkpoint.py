@@ -26,12 +26,13 @@ from transformer.storage.bucket import in_bucket
 from transformer.text.tokenizer import Tokenizer
 from transformer.trees import flatten, unflatten
 
-# Version 2 adds parts' settings and extra weights, 3 frozen weights, 4 int8, and 5 built-in parts, layers that differ
-# in more than LISTS_BEFORE_5, and norm_position="output". A folder gets the lowest that describes it.
-FORMAT_VERSION = 5
+# Version 2 adds parts' settings and extra weights, 3 frozen weights, 4 int8, 5 built-in parts, layers that differ
+# in more than LISTS_BEFORE_5 and norm_position="output", and 6 an EMA. A folder gets the lowest that describes it.
+FORMAT_VERSION = 6
 LISTS_BEFORE_5 = ("labels", "window", "rope_theta", "rope_factor")
 QUANTIZE = "quantize"  # the manifest has this key if the model's weights, or its frozen ones, are int8
 FROZEN = "frozen"  # the manifest's key for the fingerprint of weights that the run stores once
+EMA = "ema_decay"  # the manifest has this key if the checkpoint also holds a moving average of the weights
 MANIFEST = "transformer.json"
 ORBAX_FILES = ("_CHECKPOINT_METADATA", "commit_success.txt")  # what it writes beside the trees
 
@@ -180,6 +181,8 @@ def _needs_version_5(config: Mapping[str, Any]) -> bool:
 
 
 def _version(record: Mapping[str, Any]) -> int:
+    if EMA in record:
+        return 6
     if _needs_version_5(record["config"]):
         return 5
     if QUANTIZE in record:

@@ -13,7 +13,7 @@ from transformer.parts import Params, Spec, Weight
 from transformer.sharding import spec_shardings
 from transformer.trees import flatten, unflatten
 from transformer.weights.int8 import int8_spec, round_like
-from transformer.weights.typed import TypedWeight
+from transformer.weights.typed import LowRank, TypedWeight
 
 AS_STORED = "as stored"
 ALWAYS_FLOAT32 = ("/router_bias",)  # small differences between its values choose the experts
@@ -49,6 +49,17 @@ def targets(spec: Spec, dtype: str, mesh: Mesh | None) -> Params:
 
 def _dtype_at(path: str, dtype: str) -> np.dtype:
     return jnp.dtype("float32" if path.endswith(ALWAYS_FLOAT32) else dtype)
+
+
+def cast(params: Params, dtype: str) -> Params:
+    """The weights as `load` would give them in this dtype. int8 values and LoRA's factors stay as they are."""
+
+    def convert(path: str, weight: Any) -> Any:
+        if isinstance(weight, LowRank):
+            return dataclasses.replace(weight, base=convert(path, weight.base))
+        return weight if isinstance(weight, TypedWeight) else weight.astype(_dtype_at(path, dtype))
+
+    return unflatten({path: convert(path, weight) for path, weight in flatten(params).items()})
 
 
 def int8_targets(spec: Spec, config: Config, dtype: str, mesh: Mesh | None) -> Params:

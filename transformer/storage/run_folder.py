@@ -15,6 +15,7 @@ from transformer.storage import checkpoint, files
 from transformer.storage.validation_score import ValidationScore
 
 FORMAT_VERSION = 1
+LOGS = METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
 
 @dataclass(frozen=True)
@@ -147,17 +148,20 @@ class RunFolder:
         return aside
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The logged lines, without one that a crash tore."""
+        return self.lines(METRICS)
+
+    def lines(self, log: str) -> list[dict[str, Any]]:
+        """The lines of one of the LOGS, without one that a crash tore."""
         rows = []
         with contextlib.suppress(FileNotFoundError):
-            for line in (self.path / "metrics.jsonl").read_bytes().splitlines():
+            for line in (self.path / log).read_bytes().splitlines():
                 with contextlib.suppress(ValueError):
                     rows.append(json.loads(line))
         return [row for row in rows if isinstance(row, dict) and "step" in row]
 
-    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        files.write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    def write_lines(self, log: str, rows: list[dict[str, Any]]) -> None:
+        files.write_text(self.path / log, "".join(json.dumps(row) + "\n" for row in rows))
 
-    def append_metrics(self, row: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+    def append_line(self, log: str, row: dict[str, Any]) -> None:
+        with (self.path / log).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")

@@ -57,13 +57,32 @@ def _find(path: Path, step: int | str) -> Path:
     return run.find(step) if run.exists else path
 
 
-def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
+def ema_tree(name: str) -> str:
+    """The tree of a checkpoint that holds the moving average of the one with this name."""
+    return f"ema_{name}"
+
+
+def no_ema(source: Any) -> UserError:
+    return UserError(f"{source} holds no EMA of its weights. Only a run with --ema-decay, or its checkpoint, has one.")
+
+
+def _trained(name: str, ema: bool) -> str:
+    return ema_tree(name) if ema else name
+
+
+def _restore(folder: Path, tree: str, wanted: Params) -> Params:
+    return checkpoint.restore(folder, {tree: wanted})[tree]
+
+
+def open_stored(path: Path, step: int | str, parts: Parts, ema: bool = False) -> Opened:
     folder = _find(path, step)
     with _reading(folder):
         manifest = checkpoint.verify(folder, skip="state")
         tokenizer = checkpoint.stored_tokenizer(folder, manifest)
     if "config" not in manifest:
         raise UserError(f"{path} holds a run's frozen weights, and is no model by itself. Give the run folder.")
+    if ema and checkpoint.EMA not in manifest:
+        raise no_ema(path)
     config = from_record(manifest["config"], parts)
     has_own_base = not manifest.get("lora") or checkpoint.FROZEN not in manifest
     base = folder if has_own_base else frozen.find(folder, manifest[checkpoint.FROZEN])
@@ -76,55 +95,56 @@ def open_stored(path: Path, step: int | str, parts: Parts) -> Opened:
         spec = lora.frozen_spec(config) if has_lora else model_spec(config)
         with _reading(folder):
             rounds = int8 and not is_int8  # on the host
-            adapters = _read_lora(folder, manifest, config, None if rounds else mesh) if has_lora else {}
+            adapters = _read_lora(folder, manifest, config, None if rounds else mesh, ema) if has_lora else {}
             scale = manifest["lora"]["scale"] if has_lora else 1.0
+            tree = _trained("params", ema and not has_lora)
             if is_int8:  # adapters stay apart: added to rounded weights and rounded again, most would vanish
-                params = checkpoint.restore(base, {"params": int8_targets(spec, config, dtype, mesh)})["params"]
-                return lora.attach(params, adapters, scale)
+                return lora.attach(_restore(base, tree, int8_targets(spec, config, dtype, mesh)), adapters, scale)
             if rounds:
-                return _read_rounded(base, spec, adapters, scale, int8_targets(model_spec(config), config, dtype, mesh))
+                weights = _each_merged(base, tree, spec, adapters, scale, None)
+                return _read_rounded(weights, int8_targets(model_spec(config), config, dtype, mesh))
             if has_lora:
-                return _read_merged(base, spec, adapters, scale, dtype, mesh)
-            return checkpoint.restore(base, {"params": targets(spec, dtype, mesh)})["params"]
+                return _read_merged(_each_merged(base, tree, spec, adapters, scale, mesh), dtype)
+            return _restore(base, tree, targets(spec, dtype, mesh))
 
     return config, tokenizer, manifest["details"] | ({TRAINED: True} if "step" in manifest else {}), read
 
 
 def _each_merged(
-    base: Path, spec: Spec, adapters: Params, scale: float, mesh: Mesh | None
+    base: Path, tree: str, spec: Spec, adapters: Params, scale: float, mesh: Mesh | None
 ) -> Iterator[tuple[str, Array]]:
     """The model's weights with their paths, in float32. Each is read only when it is asked for."""
     factors = lora.factors_by_kernel(adapters)
     yield from ((path, weight) for path, weight in flatten(adapters).items() if "/lora/" not in path)
-    for path, weight in checkpoint.restore_each(base, "params", targets(spec, "float32", mesh)):
+    for path, weight in checkpoint.restore_each(base, tree, targets(spec, "float32", mesh)):
         if path in factors:
             weight = lora.add_in_place(weight, *factors[path], scale)
         yield path, weight
         del weight
 
 
-def _read_merged(base: Path, spec: Spec, adapters: Params, scale: float, dtype: str, mesh: Mesh | None) -> Params:
+def _read_merged(weights: Iterator[tuple[str, Array]], dtype: str) -> Params:
     """Only one weight at a time is ever wider than `dtype`."""
     params = {}
-    for path, weight in _each_merged(base, spec, adapters, scale, mesh):
+    for path, weight in weights:
         params[path] = weight.astype(dtype).block_until_ready()
         del weight
     return unflatten(params)
 
 
-def _read_rounded(base: Path, spec: Spec, adapters: Params, scale: float, wanted: Params) -> Params:
+def _read_rounded(weights: Iterator[tuple[str, Array]], wanted: Params) -> Params:
     """Only one weight at a time is ever wide."""
     places, params = flatten(wanted), {}
-    for path, weight in _each_merged(base, spec, adapters, scale, None):
+    for path, weight in weights:
         params[path] = place(weight, places[path])
         del weight
     return unflatten(params)
 
 
-def _read_lora(folder: Path, manifest: dict[str, Any], config: Config, mesh: Mesh | None) -> Params:
+def _read_lora(folder: Path, manifest: dict[str, Any], config: Config, mesh: Mesh | None, ema: bool) -> Params:
     """What trained in a verified LoRA checkpoint."""
     spec = lora.lora_spec(config, manifest["lora"]["rank"])
-    return checkpoint.restore(folder, {"lora": targets(spec, "float32", mesh)})["lora"]
+    return _restore(folder, _trained("lora", ema), targets(spec, "float32", mesh))
 
 
 class Adapters(NamedTuple):
@@ -139,7 +159,7 @@ class Adapters(NamedTuple):
     folder: Path
 
 
-def read_adapters(path: Path, step: int | str, parts: Parts) -> Adapters:
+def read_adapters(path: Path, step: int | str, parts: Parts, ema: bool = False) -> Adapters:
     refusal = UserError(f"{path} has no adapters of ours. Only a run with --lora-rank, or its checkpoint, has them.")
     if not is_stored(path):
         raise refusal
@@ -147,13 +167,15 @@ def read_adapters(path: Path, step: int | str, parts: Parts) -> Adapters:
         manifest = checkpoint.verify(folder, skip="state")
         if not manifest.get("lora"):
             raise refusal
+        if ema and checkpoint.EMA not in manifest:
+            raise no_ema(path)
         config, tokenizer = from_record(manifest["config"], parts), checkpoint.stored_tokenizer(folder, manifest)
-        weights = _read_lora(folder, manifest, config, None)
+        weights = _read_lora(folder, manifest, config, None, ema)
     rank, scale = manifest["lora"]["rank"], manifest["lora"]["scale"]
     return Adapters(weights, rank, scale, config, tokenizer, manifest["details"], folder)
 
 
-def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params:
+def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None, ema: bool = False) -> Params:
     """Those of a run, a checkpoint or an export. Empty if it has none."""
     if not is_stored(path):
         if not (path / EXTRA_FILE).is_file():
@@ -165,7 +187,7 @@ def read_extra_weights(path: Path, step: int | str, mesh: Mesh | None) -> Params
         if shapes is None:
             return {}
         spec = unflatten({name: Weight(tuple(shape)) for name, shape in shapes.items()})
-        return checkpoint.restore(folder, {EXTRA: targets(spec, "float32", mesh)})[EXTRA]
+        return _restore(folder, _trained(EXTRA, ema), targets(spec, "float32", mesh))
 
 
 def read_reference(run: RunFolder, config: Config, mesh: Mesh | None) -> Params:
@@ -175,7 +197,7 @@ def read_reference(run: RunFolder, config: Config, mesh: Mesh | None) -> Params:
     spec, path = lora.frozen_spec(config), frozen.find(folder, manifest[checkpoint.FROZEN])
     is_int8 = checkpoint.QUANTIZE in manifest
     wanted = int8_targets(spec, config, config.dtype, mesh) if is_int8 else targets(spec, config.dtype, mesh)
-    return checkpoint.restore(path, {"params": wanted})["params"]
+    return _restore(path, "params", wanted)
 
 
 def write_extra_file(folder: Path, extra: Params | None) -> None:
