@@ -92,9 +92,8 @@ class Reward:
 
     def _explain(self, error: Exception, examples: Sequence[Example], replies: Sequence[Completion]) -> str:
         """The function took the whole batch, so it is called on each completion alone to find the one at fault."""
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if frame.filename != __file__]
-        last = [frame for frame in own if frame.filename == own[0].filename][-1:]
+        file = getattr(getattr(inspect.unwrap(self.function), "__code__", None), "co_filename", None)
+        last = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file][-1:]
         cause = "".join(traceback.format_exception_only(error)).strip()[:300]
         cause += "".join(f" (in {frame.filename}, line {frame.lineno})" for frame in last)
         for example, reply in zip(examples, replies, strict=True):

@@ -167,7 +167,9 @@ def test_prompts_advantages_loss_and_gradient_are_trls(tmp_path, beta, temperatu
         report_to="none", use_cpu=True, bf16=False, gradient_checkpointing=False, **shared,
     )  # fmt: skip
     trainer = trl.GRPOTrainer(str(folder), reward, settings, datasets.Dataset.from_list(records))
-    trainer.ref_model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "reference") if beta else None
+    if beta:
+        before = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "reference")
+        trainer.ref_model.load_state_dict(before.state_dict())
     trainer.current_gradient_accumulation_steps = 1
     trainer.model.train()
     theirs = trainer._generate_and_score_completions([record for record in records for _ in range(4)])
