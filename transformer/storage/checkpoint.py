@@ -180,7 +180,7 @@ def _needs_version_5(config: Mapping[str, Any]) -> bool:
 
 
 def _version(record: Mapping[str, Any]) -> int:
-    if _needs_version_5(record["config"]):
+    if _needs_version_5(record.get("config", {})):  # a run's frozen weights have none
         return 5
     if QUANTIZE in record:
         return 4

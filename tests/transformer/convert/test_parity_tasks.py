@@ -8,6 +8,7 @@ from helpers import byte_model, close, random_tokens, same_bits, unoptimised
 from jax.random import key
 from test_parity_families import EXPERTS, GEMMA, MODERN, T5, save_random
 from test_parity_hf import GROUPED, SIZES
+from test_qwen_hybrids import DENSE, SPARSE
 from tiny_tokenizers import BYTE_LEVEL, WORDPIECE
 
 import transformer as tj
@@ -22,7 +23,11 @@ CLASSES = {"sequence": "ForSequenceClassification", "tagger": "ForTokenClassific
 ONE_LAYER = dict(num_hidden_layers=1, pad_token_id=1)
 BODIES = dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet"), SIZES | ONE_LAYER)
 BODIES |= dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), GROUPED | ONE_LAYER)
+BODIES |= dict.fromkeys(("smollm3", "phi3", "olmo3"), GROUPED | ONE_LAYER | dict(bos_token_id=0, eos_token_id=0))
 BODIES |= {
+    "qwen3_5_text": DENSE | dict(vocab_size=50, pad_token_id=1),
+    "qwen3_next": SPARSE | dict(vocab_size=50, pad_token_id=1, hidden_size=16, moe_intermediate_size=8),
+    "gpt_oss": EXPERTS | ONE_LAYER | dict(num_local_experts=4, head_dim=8),
     "distilbert": dict(vocab_size=50, dim=32, n_layers=1, n_heads=4, hidden_dim=48, pad_token_id=1),
     "modernbert": MODERN | dict(num_hidden_layers=2, pad_token_id=1),
     "t5-encoder": T5 | dict(num_layers=1),
