@@ -53,6 +53,18 @@ def test_commands_parse_and_links_lead_somewhere(page):
         assert (ROOT / ("" if page == "README.md" else "docs") / target).exists(), target
 
 
+def anchors(text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_to_headings_lead_somewhere(page):
+    links = re.findall(r"\]\((?:docs/)?([\w-]+\.md)?#([^)]+)\)", PAGES[page])
+    assert [f"{target}#{name}" for target, name in links if name not in anchors(PAGES.get(target or page, ""))] == []
+
+
 def test_every_public_name_and_recipe_key_is_documented():
     text = "\n".join(PAGES.values())
     assert [
