@@ -11,7 +11,14 @@ from transformer.errors import UserError
 from transformer.inference import memory
 from transformer.inference.decoding import Request, require_decoder
 from transformer.inference.layout import with_layouts
-from transformer.inference.programs import BATCH_SIZES, abstract_state, cache_size, compiled_advance
+from transformer.inference.programs import (
+    BATCH_SIZES,
+    abstract_past,
+    cache_size,
+    compiled_advance,
+    compiled_prefill,
+    prefill_rows,
+)
 from transformer.inference.rules import Rules, distances
 from transformer.inference.sampling import checked_sampling
 from transformer.parts import Params
@@ -46,14 +53,29 @@ def abstract_request(config: Config, rows: int, size: int, mesh: Mesh) -> Reques
 
 
 def compile_decoding(params: Params, config: Config, rows: int, size: int, mesh: Mesh) -> jax.stages.Compiled:
-    state, request = abstract_state(config, rows, size, mesh), abstract_request(config, rows, size, mesh)
+    past, request = abstract_past(config, rows, size, mesh), abstract_request(config, rows, size, mesh)
     advance: Any = compiled_advance(config, mesh if mesh.size > 1 else None)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # it names the chips, even if there is one
-        return advance.lower(params, state, request, np.int32(size)).compile()
+        return advance.lower(params, past, request, np.int32(size), np.int32(0)).compile()
+
+
+def compile_prefill(params: Params, config: Config, rows: int, size: int, mesh: Mesh) -> jax.stages.Compiled:
+    past, request = abstract_past(config, rows, size, mesh), abstract_request(config, rows, size, mesh)
+    read: Any = compiled_prefill(config, mesh if mesh.size > 1 else None)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return read.lower(params, past, request.prompt, request.prompt_length, request.prompt_length, ()).compile()
+
+
+def _peak_bytes(params: Params, config: Config, rows: int, size: int, mesh: Mesh) -> int:
+    """Of prefill or of decoding. While one runs, the other's cache is held too."""
+    ahead = prefill_rows(rows)
+    batch, prompts = (bytes_per_device(abstract_past(config, n, size, mesh)) * (rows > 1) for n in (rows, ahead))
+    prefill = program_bytes(compile_prefill(params, config, ahead, size, mesh))
+    return max(prefill + batch, program_bytes(compile_decoding(params, config, rows, size, mesh)) + prompts)
 
 
 def plan_generation(config: Config, length: int, mesh: Mesh, limit: int, int8: bool) -> dict[str, Any]:
-    """The batch that `generate` would choose for texts of `length` tokens, and what its program needs."""
+    """The batch that `generate` would choose for texts of `length` tokens, and what its programs need."""
     require_decoder(config, "--generate")
     if config.has_source:
         raise UserError("--generate plans for a decoder alone, and this model reads a source.")
@@ -62,10 +84,10 @@ def plan_generation(config: Config, length: int, mesh: Mesh, limit: int, int8: b
     weights = bytes_per_device(params)
     room = memory.room_beside(weights, limit)
     rows = max((rows for rows in BATCH_SIZES if memory.batch_bytes(config, rows, size, mesh) <= room), default=1)
-    cache = bytes_per_device(abstract_state(config, rows, size, mesh))
+    cache = bytes_per_device(abstract_past(config, rows, size, mesh))
     needed = weights + cache  # a TPU's compiler would refuse what is hopeless
     if needed <= limit:
-        needed = program_bytes(compile_decoding(params, config, rows, size, mesh))
+        needed = _peak_bytes(params, config, rows, size, mesh)
     return {
         "rows": rows,
         "tokens": length,

@@ -40,6 +40,14 @@ def pad_left(sequences: Sequence[Ids], rows: int, length: int) -> Int[np.ndarray
     return tokens
 
 
+def pad_right(sequences: Sequence[Ids], length: int) -> tuple[Int[np.ndarray, "rows length"], Int[np.ndarray, " rows"]]:
+    """The sequences, padded with 0, and their lengths."""
+    tokens = np.zeros((len(sequences), length), np.int32)
+    for row, sequence in enumerate(sequences):
+        tokens[row, : len(sequence)] = sequence
+    return tokens, np.array([len(sequence) for sequence in sequences], np.int32)
+
+
 def shapes_of(arguments: Any) -> tuple[Any, ...]:
     """What a program is compiled for: the arguments' structure, and each array's shape, type and place."""
     leaves, structure = jax.tree.flatten(arguments)

@@ -20,7 +20,7 @@ from transformer.functional.branches import extend_branches
 from transformer.functional.cache import Cache
 from transformer.functional.forward import forward, unembed
 from transformer.inference.control import repeat_while
-from transformer.inference.decoding import Request, chunk_size, empty_state, prefill
+from transformer.inference.decoding import Request, chunk_size, empty_past, prefill
 from transformer.inference.rules import apply_rules
 from transformer.kernels.ranking import highest
 from transformer.parts import Params
@@ -72,23 +72,23 @@ def beam_search(
 def _begin(params: Params, request: Request, config: Config, beams: int) -> Beams:
     """Read each prompt once, but for its last token, which the beams' first step feeds."""
     batch, capacity = request.prompt.shape
-    steps = capacity // beams
-    state = empty_state(config, batch, capacity, steps, arrays=jnp, rings=has_state(config))
+    past = empty_past(config, batch, capacity, jnp, rings=has_state(config))
     if request.source is None:  # with one, the prompt is the start token
-        all_but_last = dataclasses.replace(request, prompt_length=request.prompt_length - 1)
-        state = prefill(params, state, all_but_last, config, chunk_size(capacity))
-    in_prompt = jnp.arange(capacity)[None] < state.cache.length[:, None]
+        all_but_last = request.prompt_length - 1
+        past = prefill(params, past, request.prompt, all_but_last, config, chunk_size(capacity), request.edits)
+    in_prompt = jnp.arange(capacity)[None] < past.cache.length[:, None]
     nothing = jnp.full((batch, beams), -jnp.inf, jnp.float32)
+    no_tokens = jnp.full((batch, capacity // beams), -1, jnp.int32)
     return Beams(
-        cache=state.cache.select(jnp.arange(batch).repeat(beams)) if state.cache.states else state.cache,
-        step=state.step,
-        tokens=state.tokens[:, None].repeat(beams, 1),
+        cache=past.cache.select(jnp.arange(batch).repeat(beams)) if past.cache.states else past.cache,
+        step=jnp.zeros((), jnp.int32),
+        tokens=no_tokens[:, None].repeat(beams, 1),
         logprobs=nothing.at[:, 0].set(0),
         visible=in_prompt[:, None].repeat(beams, 1),
         finished=nothing,
-        best=state.tokens,
+        best=no_tokens,
         done=request.budget == 0,
-        broken=state.broken,
+        broken=jnp.zeros((), bool),
     )
 
 

@@ -1,4 +1,4 @@
-"""The one decoding loop: read the prompts in chunks, then choose and feed a token at a time."""
+"""The one decoding loop: prefill the prompts in chunks, then choose and feed a token at a time."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from transformer.inference.rules import Rules, apply_rules
 from transformer.inference.sampling import Sampling, draw, logprob_of
 from transformer.parts import Params
 
-LONGEST_CHUNK = 512  # prompt tokens read at once; the attention scores grow with it
+SHORTEST_CHUNK, LONGEST_CHUNK = 16, 512  # prompt tokens read at once; the attention scores grow with it
 
 
 @jax.tree_util.register_dataclass
@@ -31,9 +31,9 @@ LONGEST_CHUNK = 512  # prompt tokens read at once; the attention scores grow wit
 class Request:
     """All of it is data: no value here causes a compilation."""
 
-    prompt: Int[Array, "B T"]  # padded on the right
+    prompt: Int[Array, "B T"]  # with any tokens that earlier requests wrote, padded on the right
     prompt_length: Int[Array, " B"]
-    budget: Int[Array, " B"]  # new tokens allowed
+    budget: Int[Array, " B"]  # new tokens allowed; 0 in a free row
     keys: UInt32[Array, "B 2"]  # each row's own, so that its draws do not depend on the other rows
     drawn: Int[Array, " B"]  # tokens that earlier requests drew with that key
     decodable: Bool[Array, " V"] | None  # None: any id may be drawn
@@ -46,10 +46,18 @@ class Request:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class State:
+class Past:
+    """What the model has read. Every array begins with the batch axis, so a row can move to another batch."""
+
     cache: Cache
     hidden: Float[Array, "B D"]  # of each row's latest token
-    fed: Int[Array, ""]  # prompt columns read so far
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Written:
+    """What one request has written."""
+
     step: Int[Array, ""]
     tokens: Int[Array, "B N"]  # the new ones, then -1
     logprobs: Float[Array, "2 B N"] | None  # under the model, and as sampled; None if they are not wanted
@@ -64,115 +72,127 @@ def require_decoder(config: Config, what: str) -> None:
         raise UserError(f"{what} needs logits, and this model has no head.")
 
 
-def empty_state(
-    config: Config,
-    batch: int,
-    capacity: int,
-    steps: int,
-    with_logprobs: bool = False,
-    arrays: ModuleType = np,
-    rings: bool = True,
-) -> State:
+def empty_past(config: Config, batch: int, capacity: int, arrays: ModuleType = np, rings: bool = True) -> Past:
     """On the host by default, where it compiles nothing."""
-    return State(
-        cache=empty_cache(config, batch, capacity, arrays, rings),
-        hidden=arrays.zeros((batch, config.d_model), jnp.dtype(config.dtype)),
-        fed=arrays.zeros((), np.int32),
-        step=arrays.zeros((), np.int32),
-        tokens=arrays.full((batch, steps), -1, np.int32),
-        logprobs=arrays.zeros((2, batch, steps), np.float32) if with_logprobs else None,
-        done=arrays.zeros(batch, bool),
-        broken=arrays.zeros((), bool),
-        stuck=arrays.zeros((), bool),
+    hidden = arrays.zeros((batch, config.d_model), jnp.dtype(config.dtype))
+    return Past(empty_cache(config, batch, capacity, arrays, rings), hidden)
+
+
+def nothing_written(budget: Int[Array, " B"], steps: int, with_logprobs: bool = False) -> Written:
+    (batch,) = budget.shape
+    return Written(
+        step=jnp.zeros((), np.int32),
+        tokens=jnp.full((batch, steps), -1, np.int32),
+        logprobs=jnp.zeros((2, batch, steps), np.float32) if with_logprobs else None,
+        done=budget == 0,
+        broken=jnp.zeros((), bool),
+        stuck=jnp.zeros((), bool),
     )
 
 
 def chunk_size(capacity: int) -> int:
-    return min(max(capacity // 8, 16), LONGEST_CHUNK)
+    return min(max(capacity // 16, SHORTEST_CHUNK), LONGEST_CHUNK)
 
 
-def prefill(params: Params, state: State, request: Request, config: Config, chunk: int) -> State:
-    """Read what is left of the prompts."""
+def prefill(
+    params: Params,
+    past: Past,
+    prompt: Int[Array, "B T"],
+    prompt_length: Int[Array, " B"],
+    config: Config,
+    chunk: int,
+    edits: tuple[Edit, ...],
+    source: Source | None = None,
+) -> Past:
+    """Read each prompt, from where its row of the cache ends."""
 
-    def has_unread(state: State) -> Array:
-        return state.fed < request.prompt_length.max()
+    def has_unread(past: Past) -> Array:
+        return (past.cache.length < prompt_length).any()
 
-    def read_chunk(state: State) -> State:
-        columns = state.fed + jnp.arange(chunk)  # after a kept cache, the last chunk may pass the prompt's end
-        tokens = jnp.take(request.prompt, columns, axis=1, mode="clip")
-        real = columns[None] < request.prompt_length[:, None]
-        state = _read(params, state, tokens, real, request, config)
-        return dataclasses.replace(state, fed=state.fed + chunk)
+    def read_chunk(past: Past) -> Past:
+        columns = past.cache.length[:, None] + jnp.arange(chunk)[None]
+        tokens = jnp.take_along_axis(prompt, columns, axis=1, mode="clip")
+        return _read(params, past, tokens, columns < prompt_length[:, None], config, edits, source)
 
-    return jax.lax.while_loop(has_unread, read_chunk, state)
+    return jax.lax.while_loop(has_unread, read_chunk, past)
 
 
-def decode(params: Params, state: State, request: Request, config: Config, until: Array | int) -> State:
-    """Write tokens until step `until`, or until every row is done. The last one is not fed.
+def decode(
+    params: Params,
+    past: Past,
+    written: Written,
+    request: Request,
+    config: Config,
+    until: Array | int,
+    fewest: Array | int = 0,
+) -> tuple[Past, Written]:
+    """Write tokens until step `until`, or until only `fewest` rows go on. The last token is not fed.
 
-    Prompts of one token need no `prefill`. A GPU may pass that step, up to the next multiple of `control.GPU_STEPS`.
+    The cache may lack a prompt's last token. A GPU may run on, up to the next multiple of `control.GPU_STEPS`.
     """
+    last_of_prompt = jnp.take_along_axis(request.prompt, request.prompt_length[:, None] - 1, axis=1, mode="clip")
 
-    def is_behind(state: State) -> Bool[Array, " B"]:
-        return ~state.done & (state.cache.length < request.prompt_length + state.step)
+    def goes_on(state: tuple[Past, Written]) -> Array:
+        _, written = state
+        return (written.step < until) & ((~written.done).sum() > fewest)
 
-    def feed_latest(state: State) -> State:
-        latest = jax.lax.dynamic_slice_in_dim(state.tokens, state.step - 1, 1, axis=1)
-        latest = jnp.where(state.step == 0, request.prompt[:, :1], latest)
-        return _read(params, state, latest, is_behind(state)[:, None], request, config)
+    def write_one(state: tuple[Past, Written]) -> tuple[Past, Written]:
+        past, written = state
+        latest = jax.lax.dynamic_slice_in_dim(written.tokens, written.step - 1, 1, axis=1)
+        latest = jnp.where(written.step == 0, last_of_prompt, latest)
 
-    def goes_on(state: State) -> Array:
-        return (state.step < until) & ~state.done.all()
+        def is_behind(past: Past) -> Bool[Array, " B"]:
+            return ~written.done & (past.cache.length < request.prompt_length + written.step)
 
-    def write_one(state: State) -> State:
-        if control.host_decides(chip_of(state.hidden).platform):  # after a prefill, it then feeds only padding
-            state = feed_latest(state)
+        def feed_latest(past: Past) -> Past:
+            return _read(params, past, latest, is_behind(past)[:, None], config, request.edits, request.source)
+
+        if control.host_decides(chip_of(past.hidden).platform):  # after a prefill, it then feeds only padding
+            past = feed_latest(past)
         else:  # This loop runs once, or not at all after a prefill. Unlike cond, it never copies the cache.
-            state = jax.lax.while_loop(lambda state: is_behind(state).any(), feed_latest, state)
-        return _choose(params, state, request, config)
+            past = jax.lax.while_loop(lambda past: is_behind(past).any(), feed_latest, past)
+        return past, _choose(unembed(params, past.hidden, config), written, request)
 
-    return control.repeat_while(goes_on, write_one, state)
+    return control.repeat_while(goes_on, write_one, (past, written))
 
 
 def _read(
     params: Params,
-    state: State,
+    past: Past,
     tokens: Int[Array, "B T"],
     real: Bool[Array, "B T"],
-    request: Request,
     config: Config,
-) -> State:
+    edits: tuple[Edit, ...],
+    source: Source | None,
+) -> Past:
     """Put tokens in the cache. A row that gets none keeps its hidden state."""
-    cache = dataclasses.replace(state.cache, source=request.source)
-    out: Any = forward(params, tokens, config, mask=real, cache=cache, logits=None, edits=request.edits)
+    cache = dataclasses.replace(past.cache, source=source)
+    out: Any = forward(params, tokens, config, mask=real, cache=cache, logits=None, edits=edits)
     cache = dataclasses.replace(out.cache, source=None)  # it never changes, so the loop does not carry it
     last = jnp.maximum(real.sum(1) - 1, 0)
     hidden = jnp.take_along_axis(out.hidden, last[:, None, None], axis=1)[:, 0]
-    return dataclasses.replace(state, cache=cache, hidden=jnp.where(real[:, :1], hidden, state.hidden))
+    return Past(cache, jnp.where(real[:, :1], hidden, past.hidden))
 
 
-def _choose(params: Params, state: State, request: Request, config: Config) -> State:
-    logits = unembed(params, state.hidden, config)
+def _choose(logits: Float[Array, "B V"], written: Written, request: Request) -> Written:
+    step, done, stuck = written.step, written.done, written.stuck
     allowed = logits if request.decodable is None else jnp.where(request.decodable[None], logits, -jnp.inf)
-    stuck = state.stuck
     if request.rules is not None:
         allowed = apply_rules(
-            allowed, request.rules, request.prompt, request.prompt_length, state.tokens, state.step, request.ends
+            allowed, request.rules, request.prompt, request.prompt_length, written.tokens, step, request.ends
         )
-        is_writing = ~state.done & (request.budget > 0)
-        stuck |= (is_writing & (allowed.max(-1) == -jnp.inf)).any()
+        stuck |= (~done & (allowed.max(-1) == -jnp.inf)).any()
     row_keys = jax.random.wrap_key_data(request.keys, impl="threefry2x32")
-    keys = jax.vmap(jax.random.fold_in)(row_keys, request.drawn + state.step)
+    keys = jax.vmap(jax.random.fold_in)(row_keys, request.drawn + step)
     token, as_sampled = draw(keys, allowed, request.sampling)
-    logprobs = state.logprobs
+    logprobs = written.logprobs
     if logprobs is not None:
-        logprobs = logprobs.at[:, :, state.step].set(jnp.stack([logprob_of(token, logits), as_sampled]))
-    return dataclasses.replace(
-        state,
-        tokens=state.tokens.at[:, state.step].set(jnp.where(state.done, -1, token)),
+        logprobs = logprobs.at[:, :, step].set(jnp.stack([logprob_of(token, logits), as_sampled]))
+    return Written(
+        step=step + 1,
+        tokens=written.tokens.at[:, step].set(jnp.where(done, -1, token)),
         logprobs=logprobs,
-        step=state.step + 1,
-        done=state.done | request.ends[token] | (state.step + 1 >= request.budget),
-        broken=state.broken | jnp.isnan(logits).any(),
+        done=done | request.ends[token] | (step + 1 >= request.budget),
+        broken=written.broken | jnp.isnan(logits).any(),
         stuck=stuck,
     )

@@ -20,7 +20,15 @@ from transformer.functional.checks import as_array, as_mask, check_ids, check_ra
 from transformer.functional.exporting import exportable
 from transformer.functional.hooks import Edit, check_edits
 from transformer.functional.inputs import Sources, check_source
-from transformer.inference.decoding import LONGEST_CHUNK, Request, decode, empty_state, prefill, require_decoder
+from transformer.inference.decoding import (
+    LONGEST_CHUNK,
+    Request,
+    decode,
+    empty_past,
+    nothing_written,
+    prefill,
+    require_decoder,
+)
 from transformer.inference.sampling import Sampling, checked_sampling
 from transformer.inference.sources import decoder_edits, remember_source, start_of
 from transformer.parts import Params
@@ -107,7 +115,7 @@ def _generate(
     prompt = jnp.take_along_axis(tokens.astype(jnp.int32), real_first, axis=1)
     lengths = real.sum(1, dtype=jnp.int32)
     request = Request(
-        prompt=jnp.pad(prompt, ((0, 0), (0, -width % chunk))),
+        prompt=prompt,
         prompt_length=lengths,
         budget=jnp.where(lengths > 0, count, 0),
         keys=jax.random.bits(key, (batch, 2), jnp.uint32),
@@ -126,12 +134,12 @@ def _generate(
         remembered = remember_source(weights, source, source_real, source_edits, config)
         request = dataclasses.replace(request, source=remembered)
 
-    state = empty_state(config, batch, width + count, count, with_logprobs=True, arrays=jnp)
-    state = _varying_as(state, (weights, request))
-    state = prefill(weights, state, request, config, chunk)
-    state = decode(weights, state, request, config, count)
+    past, state = empty_past(config, batch, width + count, jnp), nothing_written(request.budget, count, True)
+    past, state = _varying_as((past, state), (weights, request))
+    past = prefill(weights, past, request.prompt, lengths, config, chunk, request.edits, request.source)
+    _, state = decode(weights, past, state, request, config, count)
 
-    written = (state.tokens >= 0) & (request.budget > 0)[:, None]
+    written = state.tokens >= 0
     assert state.logprobs is not None
     logprobs = jnp.where(sampling.is_valid(), state.logprobs, jnp.nan)  # under jit a bad setting cannot raise
     logprobs = jnp.where(written[None], logprobs, 0)
@@ -142,7 +150,12 @@ def _generate(
 def _varying_as(state: Any, inputs: Any) -> Any:
     """Inside `shard_map`, what a loop carries must differ between devices from the start if it ever will."""
     axes = {axis for x in jax.tree.leaves(inputs) for axis in jax.typeof(x).mat.varying}
-    return jax.lax.pcast(state, tuple(sorted(axes)), to="varying") if axes else state
+
+    def varying(x: Array) -> Array:
+        missing = tuple(sorted(axes - jax.typeof(x).mat.varying))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(varying, state)
 
 
 @jax.custom_vjp

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from transformer.config import Config, distinct_layers, has_state
 from transformer.inference.decoding import chunk_size
-from transformer.inference.programs import abstract_state
+from transformer.inference.programs import abstract_past, prefill_rows
 from transformer.parts import Params
 from transformer.profiling import bytes_per_device
 
@@ -31,14 +31,17 @@ def room_beside(used: int, limit: int) -> int:
 
 @functools.lru_cache(256)
 def batch_bytes(config: Config, rows: int, size: int, mesh: Mesh | None, beams: int = 1, source: int = 0) -> int:
-    """The KV cache of `size` slots, and an upper estimate of the scratch space, as if no mesh split that."""
+    """The KV caches of `size` slots, and an upper estimate of the scratch space, as if no mesh split that."""
     scratch = _layer_bytes(config, max(chunk_size(size), beams), size) + 32 * beams * (config.vocab_size or 0)
     if config.encoder_layers:
         across = 2 * config.num_layers * config.kv_heads * config.head_size * source * jnp.dtype(config.dtype).itemsize
         scratch += 2 * across + _layer_bytes(config, source, source)  # they are copied once, to pad them
     if beams > 1 and has_state(config):  # each beam has a row, and reordering them copies the cache
-        return 2 * bytes_per_device(abstract_state(config, rows * beams, size, mesh)) + rows * scratch
-    return bytes_per_device(abstract_state(config, rows, size, mesh, rings=beams == 1)) + rows * scratch
+        return 2 * bytes_per_device(abstract_past(config, rows * beams, size, mesh)) + rows * scratch
+    caches = [abstract_past(config, rows, size, mesh, rings=beams == 1)]
+    if beams == 1 and rows > 1:
+        caches.append(abstract_past(config, prefill_rows(rows), size, mesh))
+    return bytes_per_device(caches) + rows * scratch
 
 
 def _layer_bytes(config: Config, queries: int, keys: int) -> int:

@@ -25,6 +25,10 @@ class Reply:
     pieces: list[str] = field(default_factory=list)
     stop_reason: Literal["length", "eos", "stop"] | None = None
 
+    @property
+    def is_over(self) -> bool:
+        return self.stop_reason is not None or not self.budget
+
     def context(self, limit: int) -> list[int]:
         """The prompt and the reply so far, or their latest `limit` / 2 tokens once they fill the context."""
         latest = self.prompt[-limit:] + self.tokens[-limit:]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from transformer.errors import UserError
 from transformer.functional.checks import concrete
 from transformer.inference import control
-from transformer.kernels.ranking import argmax
+from transformer.kernels.ranking import BLOCK, argmax
 
 
 class Sampling(NamedTuple):
@@ -47,6 +47,20 @@ def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[
     return jnp.where(ranks >= cut, logits, -jnp.inf)
 
 
+def _categorical(key: PRNGKeyArray, x: Float[Array, " V"]) -> Int[Array, ""]:
+    """Draw a block of the vocabulary by its total chance, and then a token in it. The highest of `x` is 0.
+
+    The distribution is the same, from a hundredth of the random numbers.
+    """
+    (size,) = x.shape
+    if size <= 8 * BLOCK:
+        return jax.random.categorical(key, x)
+    blocks = jnp.pad(x, (0, -size % BLOCK), constant_values=-jnp.inf).reshape(-1, BLOCK)
+    for_block, for_token = jax.random.split(key)
+    block = jax.random.categorical(for_block, jnp.log(jnp.exp(blocks).sum(-1)))
+    return block * BLOCK + jax.random.categorical(for_token, blocks[block])
+
+
 def logprob_of(token: Int[Array, " B"], logits: Float[Array, "B V"]) -> Float[Array, " B"]:
     return jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
 
@@ -65,7 +79,7 @@ def draw(
         if top_p is not None:
             x = control.either(top_p < 1, lambda: _keep_top(x, jax.nn.softmax(x), top_p), lambda: x)
         x = jnp.where(x < jnp.log(min_p), -jnp.inf, x)  # the likeliest token's x is 0
-        token = jax.vmap(jax.random.categorical)(keys, x).astype(jnp.int32)
+        token = jax.vmap(_categorical)(keys, x).astype(jnp.int32)
         return token, logprob_of(token, x)
 
     def greedy() -> tuple[Array, Array]:

@@ -62,21 +62,27 @@ def decoder_edits(edits: tuple[Edit, ...], config: Config) -> tuple[Edit, ...]:
     return tuple(edit for edit in edits if not in_encoder(edit.site, config))
 
 
+def source_width(length: int) -> int:
+    """A power of two, so that few decoding programs serve all sources."""
+    return power_of_two(bucket(length))
+
+
 def read_sources(
-    params: Params, sources: list[list[int]], rows: int, edits: tuple[Edit, ...], config: Config
+    params: Params, sources: list[list[int]], rows: int, width: int, edits: tuple[Edit, ...], config: Config
 ) -> Source:
-    """`remember_source` for lists of ids. Rows past them are padding."""
+    """`remember_source` for lists of ids, widened to `width` tokens. Rows past them are padding."""
     tokens = np.full((rows, bucket(max(map(len, sources)))), -1, np.int32)
     for row, ids in enumerate(sources):
         tokens[row, : len(ids)] = ids
-    return tuned(_read_padded, "config")(params, tokens, edits, config)
+    return tuned(_read_padded, "config", "width")(params, tokens, edits, config, width)
 
 
 @any_mesh
-def _read_padded(params: Params, tokens: Int[Array, "B N"], edits: tuple[Edit, ...], config: Config) -> Source:
-    """The result is widened to a power of two, so that few decoding programs serve all sources."""
+def _read_padded(
+    params: Params, tokens: Int[Array, "B N"], edits: tuple[Edit, ...], config: Config, width: int
+) -> Source:
     source = remember_source(params, tokens, tokens >= 0, edits, config)
-    spare = power_of_two(tokens.shape[1]) - tokens.shape[1]
+    spare = width - tokens.shape[1]
 
     def widen(heads: Array) -> Array:
         return jnp.pad(heads, ((0, 0), (0, 0), (0, spare), (0, 0)))

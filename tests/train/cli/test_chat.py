@@ -12,7 +12,7 @@ from chats import HEADED, LATE_SYSTEM, chat, chat_model
 from helpers import byte_model, command
 
 import transformer as tj
-from transformer.inference import kept_cache
+from transformer.inference import programs
 from transformer.inference.conversation import Conversation
 
 SAMPLING = dict(max_new_tokens=6, seed=3, top_k=20)
@@ -38,16 +38,18 @@ def replies_of(model, questions, system=None, **settings):
 
 @pytest.fixture
 def kept(monkeypatch):
-    """For each resumed state, how many tokens it holds and how many it has room for."""
-    seen, resume = [], kept_cache.resumed_state
+    """For each prefill, how many tokens stay in the cache, and how many it has room for."""
+    seen, compiled = [], programs.compiled_prefill
 
-    def watched(*args):
-        state = resume(*args)
-        assert state.fed == state.cache.length[0]
-        seen.append((int(state.fed), state.cache.capacity))
-        return state
+    def watched(*key):
+        def read(params, past, prompt, lengths, shared, edits):
+            seen.append((min(int(shared[0]), int(past.cache.length[0])), past.cache.capacity))
+            return compiled(*key)(params, past, prompt, lengths, shared, edits)
 
-    monkeypatch.setattr(kept_cache, "resumed_state", watched)
+        return read
+
+    monkeypatch.setattr(programs, "compiled_prefill", watched)
+    monkeypatch.setattr(programs, "roomy_size", lambda config, rows: 32)
     return seen
 
 
@@ -55,12 +57,12 @@ def test_replies_are_those_of_generate_and_only_new_tokens_are_read(kept):
     model, questions = lettered(max_len=64), ["Hello there", "Why", "x" * 19]
     conversation = Conversation(model.decoder(**SAMPLING), None, pytest.fail)
     assert ["".join(conversation.reply(text)) for text in questions] == replies_of(model, questions, **SAMPLING)
-    assert kept == [(12 + 5, 32), (23 + 5, 64)]  # the last prompt, and its reply but for the token that was never fed
+    assert kept[1:3] == [(12 + 5, 32), (23 + 5, 64)]  # the last prompt and its reply, but for the token never fed
 
     # Were the earlier tokens read again, spoiling their values would change nothing.
     conversation = Conversation(model.decoder(**SAMPLING), None, pytest.fail)
     "".join(conversation.reply("Hello there"))
-    state = conversation.decoder.kept.state
+    state = conversation.decoder.kept.past
     ((keys, values),) = state.cache.layers
     object.__setattr__(state.cache, "layers", ((keys, values.at[:, :, 0].set(float("nan"))),))
     with pytest.raises(tj.UserError, match="NaN"):

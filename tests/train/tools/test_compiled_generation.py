@@ -63,7 +63,8 @@ def llama_8b(folder):
 )
 def test_the_host_never_waits_inside_a_token(case):
     found = json.loads(python(PROGRAM.format(**{"changes": {}, "int8": False, "beams": 1} | case)))
-    assert found["waits"] == [["while", 0]] * 2  # over the prompt's chunks, and over groups of tokens
+    loops = 2 if "beams" in case else 1  # over groups of tokens, and in a search also over the prompt's chunks
+    assert found["waits"] == [["while", 0]] * loops
     assert found["steps"] and all(runs % 4 == 0 for runs in found["steps"])
 
 

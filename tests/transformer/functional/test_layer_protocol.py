@@ -19,7 +19,6 @@ from transformer.convert.hf import tables
 from transformer.convert.hf.decoders import LLAMA
 from transformer.convert.hf.weights import Tensors, write_weights
 from transformer.inference.kept_cache import KeptCache
-from transformer.inference.programs import initial_state
 from transformer.plan import Run, plan_of
 from transformer.trees import flatten
 from transformer.weights import lora
@@ -388,14 +387,11 @@ def test_beams_carry_their_own_states():
 def test_a_kept_cache_goes_on_or_is_read_again(parts):
     model, kept = hybrid_model(num_experts=0, attention_part=parts, window=(3, 3, 40)), KeptCache()
     config, text = model.config, list(range(40))
-    for prompt, fed in ((text, 6), ([*text[:5], 99, 99], 0)):
-        state = initial_state(config, 1, 32, None)
-        cache = tj.forward(model.params, [text[:6]], config, cache=state.cache).cache
-        kept.prompt, kept.state = text[:6], dataclasses.replace(state, cache=cache)
-        state = kept.start(prompt, config, 64, None)
-        assert state.fed == fed
-        logits = tj.forward(model.params, [prompt[fed:]], config, cache=state.cache).logits
-        close(logits[0], reference.logits(model.params, np.array(prompt), config)[fed:])
+    params = model.decoder().params
+    for prompt, size in ((text[:6], 32), (text, 64), ([*text[:5], 99, 99], 64)):
+        past = kept.read(params, [prompt], size, (), config, None)
+        logits = tj.unembed(model.params, past.hidden, config)
+        close(logits[0], reference.logits(model.params, np.array(prompt), config)[-1])
 
 
 def test_built_in_parts_are_recorded_and_named_without_a_file(built_in, tmp_path):

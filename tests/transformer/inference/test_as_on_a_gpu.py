@@ -54,6 +54,13 @@ def test_the_tokens_are_the_same(twice, changes, options):
 
 
 @slow
+def test_rows_are_filled_again_in_the_same_way(twice):
+    prompts = [str(number // 2) * (1 + number // 6) for number in range(40)]
+    expected, found = twice(lambda: MODEL.generate(prompts, max_new_tokens=9, stop=list("abcdefghijklmnopqrstuvwxyz")))
+    assert found == expected and len({len(reply.tokens) for reply in found}) > 5
+
+
+@slow
 def test_a_stream_and_a_chat_are_the_same(twice):
     model = byte_model(num_layers=1)
     model.tokenizer.settings["chat_template"] = "{% for m in messages %}{{ m.content }}|{% endfor %}"
@@ -78,20 +85,20 @@ def batches(monkeypatch, room, prompts, **options):
     monkeypatch.setattr(memory, "free_bytes", lambda params, mesh: room)
     decoder = MODEL.decoder(max_new_tokens=4, **options)
     replies = plan_replies(list(map(MODEL.encode_prompt, prompts)), decoder.options, MODEL.config, slide=False)
-    found = list(decoder._batches(replies))
-    assert len({reply.number for batch in found for reply in batch}) == len(prompts)
-    return [len(batch) for batch in found]
+    found = list(decoder._queues(replies))
+    assert sorted(reply.number for queue, _ in found for reply in queue) == list(range(len(prompts)))
+    return [rows for _, rows in found]
 
 
 def test_a_batch_has_the_rows_that_fit(monkeypatch):
-    room = memory.batch_bytes(MODEL.config, 64, 32, None, 1, 16)
-    assert batches(monkeypatch, None, ["a"] * 70) == [32, 32, 6]
-    assert batches(monkeypatch, 10**12, ["a"] * 300) == [256, 44]
-    assert batches(monkeypatch, room, ["a"] * 70) == [64, 6]
-    assert batches(monkeypatch, room, ["a" * 50] * 70)[0] < 64
-    assert batches(monkeypatch, room, ["a"] * 70, beams=4)[0] < 64
-    assert batches(monkeypatch, room // 7, ["a"] * 20) == [8, 8, 4]
-    assert batches(monkeypatch, 0, ["a"] * 2) == [1, 1]
+    room = memory.batch_bytes(MODEL.config, 64, 64, None, 1, 16)
+    assert batches(monkeypatch, None, ["a"] * 70) == [32]
+    assert batches(monkeypatch, None, ["a"] * 70, beams=4) == [32, 32, 8]
+    assert batches(monkeypatch, 10**12, ["a"] * 300) == [256]
+    assert batches(monkeypatch, room, ["a"] * 70) == [64]
+    assert batches(monkeypatch, room, ["a" * 50] * 70, beams=4)[0] < 64
+    assert batches(monkeypatch, room // 7, ["a"] * 20) == [8]
+    assert batches(monkeypatch, 0, ["a"] * 2) == [1]
 
 
 @slow
@@ -106,7 +113,7 @@ def test_the_device_makes_the_state_that_the_host_would():
     for mesh in (None, tj.make_mesh(2, 2, 2)):
         made, expected = (
             programs.compiled_start(MODEL.config, 4, 32, mesh)(),
-            programs.initial_state(MODEL.config, 4, 32, mesh),
+            programs.initial_past(MODEL.config, 4, 32, mesh),
         )
         close(made, expected, 0)
         assert jax.tree.map(lambda x: (x.dtype, x.sharding), made) == jax.tree.map(

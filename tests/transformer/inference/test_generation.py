@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import transformer as tj
 from transformer.inference import batching
-from transformer.inference import completions as decoding
 from transformer.inference import programs as loop
 from transformer.inference.decoding import Request
 from transformer.inference.held_weights import HeldWeights
@@ -49,23 +48,20 @@ def test_seeds_repeat_and_new_settings_compile_nothing():
 
 
 @pytest.mark.slow
-def test_200_prompts_of_random_lengths_need_at_most_10_programs():
+def test_200_prompts_of_random_lengths_need_2_programs():
     model, names = byte_model(max_len=1024, num_layers=1, d_model=8, num_heads=1), []
     with on_compile(lambda name, _: names.append(name)):
         for length in np.random.default_rng(0).integers(1, 513, 200):
             model.generate("x" * length, max_new_tokens=4)
-    assert 1 <= len(names) <= 10
+    assert len(names) == 2  # prefill and decoding
 
 
 def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
-    from transformer.inference import completions as text
-
-    sizes, real = [], text.initial_state
-    monkeypatch.setattr(
-        text, "initial_state", lambda config, rows, size, mesh: sizes.append(size) or real(config, rows, size, mesh)
-    )
-    byte_model(max_len=1024, num_layers=1, d_model=8, num_heads=1).generate("hi", max_new_tokens=20)
-    assert sizes == [32]
+    sizes, real = [], loop.initial_past
+    monkeypatch.setattr(loop, "initial_past", lambda *given: sizes.append(given[2]) or real(*given))
+    model = byte_model(max_len=2**16, num_layers=1, d_model=64, num_heads=1, positions="rotary")
+    model.generate("hi", max_new_tokens=20)
+    assert sizes == [1024]  # under a MiB
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -74,8 +70,8 @@ def test_decoding_never_copies_the_cache(batch):
     params, vocabulary = HeldWeights(random_params(config)).for_decoding(config), np.ones(257, bool)
     prompt, keys = np.ones((batch, 128), np.int32), np.zeros((batch, 2), np.uint32)
     request = Request(prompt, rows, rows, keys, rows, vocabulary, vocabulary, checked_sampling(1, 1, 1), ())
-    state = loop.initial_state(config, batch, 128, None)
-    program = loop.compiled_advance(config, None).lower(params, state, request, 1).compile().as_text()
+    state = loop.initial_past(config, batch, 128, None)
+    program = loop.compiled_advance(config, None).lower(params, state, request, 1, 0).compile().as_text()
     made = re.findall(rf"= f32\[{batch},2,128,64\]\S* ([\w-]+)\(", program)
     assert made and "copy" not in made
 
@@ -144,6 +140,15 @@ def test_the_sampler_draws_from_the_right_distribution(settings, kept):
     expected = chances ** (1 / settings.get("temperature", 1)) * (np.arange(5) < kept)
     close(np.bincount(drawn, minlength=5) / 20_000, expected / expected.sum(), 0.012)
     assert drawn.max() == kept - 1
+
+
+def test_a_large_vocabulary_is_drawn_from_by_blocks_with_the_same_chances():
+    ids, chances = [0, 1, 127, 128, 700, 1099], np.array([0.3, 0.05, 0.15, 0.1, 0.15, 0.25])
+    logits = np.full(1100, -np.inf)
+    logits[ids] = np.log(chances) + 90
+    counts = np.bincount(tj.sample(jax.random.key(0), np.tile(logits, (5000, 1))), minlength=1100)
+    assert counts[ids].sum() == 5000
+    close(counts[ids] / 5000, chances, 0.02)
 
 
 @given(st.integers(0, 999), st.integers(1, 40))
@@ -270,7 +275,8 @@ def test_an_edits_rows_follow_the_prompts():
 @pytest.mark.parametrize("method", ["generate", "embed", "trace"])
 def test_a_long_lived_process_drops_old_programs(method, monkeypatch):
     model, client = byte_model(max_len=256, num_layers=1, d_model=8, num_heads=1), jax.devices()[0].client
-    for module, name in ((decoding, "compiled_advance"), (batching, "_jitted")):
+    monkeypatch.setattr(loop, "roomy_size", lambda config, rows: 32)
+    for module, name in ((loop, "compiled_advance"), (loop, "compiled_prefill"), (batching, "_jitted")):
         cache = getattr(module, name)
         assert cache.cache_info().maxsize <= 128
         monkeypatch.setattr(module, name, functools.lru_cache(1)(cache.__wrapped__))  # a full one takes minutes to fill
