@@ -19,6 +19,7 @@ from train.recipe.stored_parts import with_parts
 from train.tasks.custom import Custom
 from train.trainer import Trainer
 from transformer import Config, Model, feed_forward, forward, init_params, layer_params, load, use_all_cores
+from transformer.inference.replies import plan_replies
 from transformer.runtime import keep_freed_memory, step_options, use_compilation_cache
 from transformer.trees import flatten
 from transformer.weights.spec import count_spec, model_spec
@@ -170,6 +171,26 @@ def decode(name: str, batch: int, folder: str, parts: list[str], beams: int = 1,
 
     read = jax.numpy.dtype(form).itemsize * _read_for_each_token(model.config)
     facts |= {"tokens": batch * shapes.NEW_TOKENS, "bytes": read * shapes.NEW_TOKENS}
+    return Workload(repeated(generate), generate(), facts)
+
+
+def decode_mixed(name: str, folder: str, parts: list[str], form: str = "float32") -> Workload:
+    """Many prompts, with replies of very different lengths. A limit for each stands in for its end token."""
+    facts, model = _start(), _load(name, parts, form)
+    texts = shapes.texts(len(shapes.MIXED_PROMPTS), max(shapes.MIXED_PROMPTS))
+    prompts = [model.encode_prompt(text, chat=False)[:n] for text, n in zip(texts, shapes.MIXED_PROMPTS, strict=True)]
+    Path(folder, "prompts.json").write_text(json.dumps(prompts))
+
+    def generate() -> list[int]:
+        longest = max(shapes.MIXED_REPLIES)
+        decoder = model.decoder(max_new_tokens=longest, temperature=0, stop_at_eos=False, folder_settings=False)
+        replies = plan_replies(prompts, decoder.options, model.config, slide=False)
+        for reply, length in zip(replies, shapes.MIXED_REPLIES, strict=True):
+            reply.budget = length
+        return [token for completion in decoder.complete(replies) for token in completion.tokens]
+
+    tokens = sum(shapes.MIXED_REPLIES)
+    facts |= {"tokens": tokens, "flops": 2 * _read_for_each_token(model.config) * (tokens + sum(map(len, prompts)))}
     return Workload(repeated(generate), generate(), facts)
 
 

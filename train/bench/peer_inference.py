@@ -45,6 +45,31 @@ def decode_transformers(name: str, folder: str, beams: int, has_encoder: bool) -
     return Workload(repeated(generate), generate())
 
 
+def decode_mixed_transformers(name: str, folder: str, rows: int) -> Workload:
+    """`generate` on batches of so many rows. A batch runs until its longest reply ends."""
+    import torch
+    import transformers
+
+    model = _torch_model("AutoModelForCausalLM", name)
+    model.generation_config = transformers.GenerationConfig()
+    prompts = json.loads(Path(folder, "prompts.json").read_text())
+
+    @torch.inference_mode()
+    def write(batch: list[list[int]], lengths: list[int]) -> list[int]:
+        width = max(map(len, batch))
+        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in batch], device=model.device)
+        out = model.generate(
+            ids.clamp(0), attention_mask=(ids >= 0).long(), max_new_tokens=max(lengths), do_sample=False
+        )
+        return [token for row, length in zip(out[:, width:].tolist(), lengths, strict=True) for token in row[:length]]
+
+    def generate() -> list[int]:
+        batches = [slice(start, start + rows) for start in range(0, len(prompts), rows)]
+        return [token for batch in batches for token in write(prompts[batch], shapes.MIXED_REPLIES[batch])]
+
+    return Workload(repeated(generate), generate())
+
+
 def decode_ctranslate2(name: str, folder: str, beams: int, has_encoder: bool, form: str) -> Workload:
     import ctranslate2
 

@@ -1,6 +1,7 @@
 """bench train, decode and encode: who takes part, and what their times come to."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
@@ -119,12 +120,17 @@ def experts(shape: str, rules: Rules) -> Races:
     return _race(work, contenders, {"unit": "flops", "dtype": layer.dtype}, 0, rules)
 
 
-def decode(name: str, parts: list[str], batches: list[int], widths: list[int] | None, form: str, rules: Rules) -> Races:
-    """A race for each batch size and number of beams. By default only an encoder-decoder model also searches."""
+def decode(
+    name: str, parts: list[str], batches: list[int] | None, widths: list[int] | None, form: str, rules: Rules
+) -> Races:
+    """A race for each batch size and number of beams. By default only an encoder-decoder model also searches.
+
+    With neither given, a decoder then writes many replies of mixed lengths, if its context holds them.
+    """
     config, *_ = open_model(name, parts=read_parts(parts))
     has_encoder = config.encoder_layers > 0
     usual = [1, shapes.BEAMS] if has_encoder else [1]
-    for beams, batch in itertools.product(widths or usual, batches):
+    for beams, batch in itertools.product(widths or usual, batches or shapes.BATCHES):
         with tempfile.TemporaryDirectory() as folder:
             given = {"name": name, "folder": folder, "beams": beams}
             contenders = _ours("ours:decode", given | {"batch": batch, "parts": parts}, form)
@@ -138,6 +144,22 @@ def decode(name: str, parts: list[str], batches: list[int], widths: list[int] | 
             tolerance = 0 if form == "float32" else math.inf  # rounding sends a text another way, of the same length
             for rows in _race(work, contenders, {"unit": "bytes"}, tolerance, rules):
                 yield [{"model": name} | row for row in rows]
+    has_room = config.max_len >= max(shapes.MIXED_PROMPTS) + max(shapes.MIXED_REPLIES)
+    if not (batches or widths or has_encoder) and has_room:
+        yield from decode_mixed(name, parts, form, rules)
+
+
+def decode_mixed(name: str, parts: list[str], form: str, rules: Rules) -> Races:
+    count, lengths = len(shapes.MIXED_REPLIES), f"{min(shapes.MIXED_REPLIES)} to {max(shapes.MIXED_REPLIES)}"
+    with tempfile.TemporaryDirectory() as folder:
+        given = {"name": name, "folder": folder}
+        contenders = _ours("ours:decode_mixed", given | {"parts": parts}, form)
+        if rules.peers and form == "float32" and installed("torch", "transformers"):
+            contenders["transformers"] = ("peer_inference:decode_mixed_transformers", given | {"rows": count})
+        work, tolerance = f"decode {count} replies of {lengths}{_suffix(form)}", 0 if form == "float32" else math.inf
+        rules = dataclasses.replace(rules, rounds=min(rules.rounds, shapes.MIXED_ROUNDS))
+        for rows in _race(work, contenders, {"unit": "flops", "dtype": form}, tolerance, rules):
+            yield [{"model": name} | row for row in rows]
 
 
 def _ours(function: str, given: dict[str, Any], form: str) -> dict[str, Contender]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from transformer.config import Config
-from transformer.inference import layout
+from transformer.inference import layout, memory
 from transformer.parts import Params
 from transformer.trees import flatten
 from transformer.weights.layers import unstack
@@ -69,8 +69,8 @@ class HeldWeights:
         like = weight if _has_moved(weight) else jax.tree.map(_shape_of, weight)
         if path not in self._layouts:
             self._sources[path] = weight
-            # By way of the host, an accelerator never holds even this one weight twice.
-            if self.mesh is None and (lets_go or layout.is_on_cpu(None)):
+            # By way of the host, a full accelerator never holds even this one weight twice.
+            if self.mesh is None and (layout.is_on_cpu(None) or (lets_go and not memory.has_room_for(weight))):
                 self._layouts[path] = layout.layout_on_host(path, weight, config)
             else:
                 self._layouts[path] = unstack(weight)
@@ -118,8 +118,8 @@ def _put(tree: Any, place: Any, apart: bool = True) -> Any:
     def put(x: Any) -> jax.Array:
         if isinstance(x, jax.Array):
             return jax.device_put(x, place)
-        copies = apart and x.base is not None and jax.default_backend() == "cpu"
-        return jax.device_put(np.array(x, order="C") if copies else np.asarray(x, order="C"), place)
+        copies = apart and x.base is not None and x.flags.c_contiguous and jax.default_backend() == "cpu"
+        return jax.device_put(np.array(x) if copies else x, place)  # it transposes twice as fast as NumPy does
 
     return jax.block_until_ready(jax.tree.map(put, tree))
 

@@ -1,6 +1,7 @@
 """What a batch of replies needs of an accelerator's memory, and how much is free."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,15 @@ def free_bytes(params: Params, mesh: Mesh | None) -> int | None:
     if mesh is not None and mesh.is_multi_process:  # all must choose the same batches, whatever else each one holds
         return room_beside(bytes_per_device(params), stats[0]["bytes_limit"])
     return min(room_beside(found["bytes_in_use"], found["bytes_limit"]) for found in stats)
+
+
+def has_room_for(weight: Any) -> bool:
+    """Whether the device of a weight says that it has room for a second copy."""
+    first = jax.tree.leaves(weight)[0]
+    stats = next(iter(first.devices())).memory_stats() if isinstance(first, jax.Array) else None
+    if not stats or "bytes_limit" not in stats:
+        return False
+    return 2 * bytes_per_device(weight) <= room_beside(stats["bytes_in_use"], stats["bytes_limit"])
 
 
 def room_beside(used: int, limit: int) -> int:

@@ -12,7 +12,7 @@ from helpers import byte_model, close, random_params, same_bits
 
 import transformer as tj
 from transformer.devices import Chip
-from transformer.inference import held_weights, layout
+from transformer.inference import held_weights, layout, memory
 from transformer.weights import lora
 from transformer.weights.init import init_from_spec
 
@@ -66,6 +66,14 @@ def test_a_weight_leaves_an_accelerator_before_its_layers_arrive(monkeypatch):
     monkeypatch.setattr(held_weights, "_put", watched)
     model._weights.for_decoding(model.config)
     assert peaks and max(peaks) <= before
+
+
+def test_an_accelerator_with_room_keeps_its_weights_off_the_host(monkeypatch):
+    monkeypatch.setattr(layout, "is_on_cpu", lambda mesh: False)
+    monkeypatch.setattr(layout, "layout_on_host", pytest.fail)
+    monkeypatch.setattr(memory, "has_room_for", lambda weight: True)
+    model = byte_model()
+    assert written(model) == greedy(model.params, model.config)
 
 
 @pytest.mark.parametrize("form", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
