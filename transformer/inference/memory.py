@@ -1,6 +1,7 @@
 """What a batch of replies needs of an accelerator's memory, and how much is free."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax.sharding import Mesh
 
 from transformer.config import Config, distinct_layers, has_state
 from transformer.inference.decoding import chunk_size
-from transformer.inference.programs import abstract_state
+from transformer.inference.programs import abstract_past, prefill_rows
 from transformer.parts import Params
 from transformer.profiling import bytes_per_device
 
@@ -25,20 +26,32 @@ def free_bytes(params: Params, mesh: Mesh | None) -> int | None:
     return min(room_beside(found["bytes_in_use"], found["bytes_limit"]) for found in stats)
 
 
+def has_room_for(weight: Any) -> bool:
+    """Whether the device of a weight says that it has room for a second copy."""
+    first = jax.tree.leaves(weight)[0]
+    stats = next(iter(first.devices())).memory_stats() if isinstance(first, jax.Array) else None
+    if not stats or "bytes_limit" not in stats:
+        return False
+    return 2 * bytes_per_device(weight) <= room_beside(stats["bytes_in_use"], stats["bytes_limit"])
+
+
 def room_beside(used: int, limit: int) -> int:
     return int(USABLE * (limit - used))
 
 
 @functools.lru_cache(256)
 def batch_bytes(config: Config, rows: int, size: int, mesh: Mesh | None, beams: int = 1, source: int = 0) -> int:
-    """The KV cache of `size` slots, and an upper estimate of the scratch space, as if no mesh split that."""
+    """The KV caches of `size` slots, and an upper estimate of the scratch space, as if no mesh split that."""
     scratch = _layer_bytes(config, max(chunk_size(size), beams), size) + 32 * beams * (config.vocab_size or 0)
     if config.encoder_layers:
         across = 2 * config.num_layers * config.kv_heads * config.head_size * source * jnp.dtype(config.dtype).itemsize
         scratch += 2 * across + _layer_bytes(config, source, source)  # they are copied once, to pad them
     if beams > 1 and has_state(config):  # each beam has a row, and reordering them copies the cache
-        return 2 * bytes_per_device(abstract_state(config, rows * beams, size, mesh)) + rows * scratch
-    return bytes_per_device(abstract_state(config, rows, size, mesh, rings=beams == 1)) + rows * scratch
+        return 2 * bytes_per_device(abstract_past(config, rows * beams, size, mesh)) + rows * scratch
+    caches = [abstract_past(config, rows, size, mesh, rings=beams == 1)]
+    if beams == 1 and rows > 1:
+        caches.append(abstract_past(config, prefill_rows(rows), size, mesh))
+    return bytes_per_device(caches) + rows * scratch
 
 
 def _layer_bytes(config: Config, queries: int, keys: int) -> int:
