@@ -61,7 +61,7 @@ def surface():
                 fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
                 for member in internal.get(name) or {n for n in (*vars(value), *fields) if not n.startswith("_")}:
                     yield f"{full}.{member}"
-                    if inspect.isroutine(method := getattr(value, member, None)):
+                    if inspect.isroutine(method := getattr(value, member, None)) and callable(method):
                         yield from _arguments(f"{full}.{member}", method)
                 yield from _arguments(full, value) if value in built_by_users else ()
             elif callable(value):
@@ -191,3 +191,14 @@ def test_a_version_5_model_whose_layers_differ_loads(tmp_path):
     model, expected = tj.load(tmp_path / "model"), json.loads((tmp_path / "expected.json").read_text())
     assert model.config.feed_forward_part == (tj.FEED_FORWARD, tj.EXPERTS, tj.EXPERTS)
     close(tj.forward(model.params, [[1, 2, 3]], model.config).logits[0, -1], np.array(expected))
+
+
+@pytest.mark.slow
+def test_a_version_6_branch_with_an_ema_loads_and_resumes(tmp_path, cli, monkeypatch):
+    shutil.unpack_archive(FROZEN / "ema.tar.gz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads(Path("expected.json").read_text())
+    model = tj.load("run", ema=True)
+    close(tj.forward(model.params, [[1, 2, 3]], model.config).logits[0, -1], np.array(expected["logits"]))
+    cli("train", "run", "--data", "text.txt", "--steps", 6)
+    close([metrics(Path("run"))[-1][name] for name in ("loss", "val_ema_loss")], expected["losses"], 1e-4)

@@ -52,7 +52,7 @@ def test_a_cache_is_carried_through_a_scan_on_explicit_axes():
             out = tj.forward(params, column[:, None], CONFIG, cache=cache, logits="last")
             return out.cache, out.logits
 
-        return jax.lax.scan(step, tj.init_cache(CONFIG, 4, 8), tokens.T)
+        return jax.lax.scan(step, tj.init_cache(CONFIG, 4, 8, rings=False), tokens.T)
 
     with jax.set_mesh(mesh_of()):
         cache, logits = jax.jit(decode)(*placed(mesh_of()))

@@ -23,14 +23,15 @@ GRADIENT_SIZES = (1e-3, 1.0, 1e-3, 1.0)  # so that clipping shows
 
 def probe_own_code(trainer: Trainer, before: Mapping[str, Any]) -> dict[str, Any]:
     """JSON values. `before` holds those of the run that resumes, whose probe is repeated."""
-    given, probes = trainer.own.given, {}
+    given = trainer.own.given
+    probes: dict[str, Any] = {}
     if given & {"loss", "batches"}:
         rows = before.get("loss", {}).get("rows") or trainer.batch_size // trainer.task.micro_batches()
         first, again = _losses(trainer, min(rows, trainer.batch_size))
         if first == again:  # code that draws its own random numbers cannot be recognised
             probes["loss"] = {"rows": rows, "dtype": trainer.config.dtype, "values": [first]}
     if trainer.own.frozen is not None:
-        probes["frozen"] = fingerprint(trainer.own.frozen)
+        probes["frozen"] = fingerprint(dict(trainer.own.frozen))
     if "optimizer" in given:
         probes["optimizer"] = {
             "steps": trainer.recipe.steps,
