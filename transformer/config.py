@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from transformer.docstrings import lists_settings
 from transformer.errors import UserError, suggest
+from transformer.foreign_names import MODEL
 from transformer.part_records import Code, Parts, find_part, own_settings, recorded_name
 from transformer.parts import Part
 from transformer.settings import ByLayer, Settings, check_settings, replaced, setting, settings_of
+from transformer.unknown_names import UnknownNameError, advise
 
 # How a model is computed, as opposed to what it computes. No part of a checkpoint's identity.
 EXECUTION = ("dtype", "scan", "remat", "attention")
@@ -25,6 +28,7 @@ TASK_FIELDS = ("labels", "head_pooling", "head_layer", "head_dropout", "target_m
 SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with depth
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(Settings):
     """A causal decoder, a bidirectional encoder, or the two together. docs/library.md lists the fields.
@@ -118,6 +122,13 @@ class Config(Settings):
     attention_part: Part | ByLayer | None = None
     feed_forward_part: Part | ByLayer | None = None
     score_mod: Callable[..., Any] | None = None
+
+    @staticmethod
+    def _check_arguments(values: Mapping[str, Any]) -> None:
+        for name in values:
+            if name not in Config.__dataclass_fields__:
+                advice = advise(name, Config.__dataclass_fields__, MODEL, otherwise="help(Config) lists the fields.")
+                raise UnknownNameError(f"Config has no field {name!r}. {advice}")
 
     def __post_init__(self) -> None:
         if isinstance(self.remat, bool):

@@ -20,7 +20,9 @@ from transformer.convert.hf.folder import save_hf
 from transformer.convert.hf.generation import follows_folder, notice_unapplied, with_folder_settings
 from transformer.convert.sources import open_model
 from transformer.devices import chip_of_device
-from transformer.errors import UserError, suggest
+from transformer.docstrings import plain_signature
+from transformer.errors import UserError
+from transformer.foreign_names import GENERATE, LOAD
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
@@ -37,6 +39,7 @@ from transformer.inference.sources import require_own_encoder, target_ids
 from transformer.inference.spans import MAX_ANSWER_TOKENS, Answer
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
+from transformer.plurals import counted
 from transformer.settings import warn_idle
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
@@ -45,6 +48,7 @@ from transformer.storage.placing import AS_STORED, dtype_of
 from transformer.text.joins import encode_joins
 from transformer.text.tasks import notice_cut
 from transformer.text.tokenizer import Tokenizer, checked_ids, require_tokenizer
+from transformer.unknown_names import UnknownNameError, advice_from, advise, explains_keywords
 from transformer.weights.checks import check_model
 from transformer.weights.int8 import has_int8
 from transformer.weights.spec import count_params, model_spec
@@ -67,6 +71,8 @@ class Model:
             raise UserError("Model takes the stacked weights, not those from unstack_params.")
         check_model(self.params, self.config)
 
+    @explains_keywords(advice_from(GENERATE))
+    @plain_signature
     def generate(
         self,
         prompts: str | Sequence[Prompt],
@@ -145,7 +151,8 @@ class Model:
         """
         known = inspect.signature(self.generate).parameters.keys() - {"prompts"}
         if unknown := sorted(options.keys() - known):
-            raise UserError(f"stream has no argument {unknown[0]!r}. {suggest(unknown[0], sorted(known))}")
+            advice = advise(unknown[0], sorted(known), GENERATE)
+            raise UnknownNameError(f"Model.stream has no argument {unknown[0]!r}. {advice}")
         decoder = self.decoder(max_new_tokens=max_new_tokens, **options)
         ids = self.encode_prompt(prompt, chat, tools=tools, enable_thinking=enable_thinking)
         return decoder.stream(*plan_replies([ids], decoder.options, self.config, slide))
@@ -161,7 +168,7 @@ class Model:
         continuations = as_texts("continuations", continuations)
         contexts = [contexts] * len(continuations) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(continuations):
-            raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
+            raise UserError(f"Give one context for each continuation. Got {len(contexts)} for {len(continuations)}.")
         for text in (*contexts, *continuations):
             self._text.check_characters(text)
         copies = self.replicas()
@@ -184,9 +191,8 @@ class Model:
         vectors, cut, empty, limit = embed_texts(texts, self._text, self.config, details, self.replicas(), self.mesh)
         notice_cut(cut, len(texts), limit)
         if empty:
-            counts = f"{len(empty)} of {len(texts)} texts"
-            message = f"{counts} have no tokens and get a row of zeros; the first is text {empty[0] + 1}."
-            warnings.warn(message, stacklevel=2)
+            message = counted(len(empty), "{} texts have no tokens, and get a row of zeros")
+            warnings.warn(f"{message}. The first is text {empty[0] + 1} of {len(texts)}.", stacklevel=2)
         return vectors
 
     def classify(
@@ -217,7 +223,7 @@ class Model:
         questions = as_texts("questions", questions)
         contexts = [contexts] * len(questions) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(questions):
-            raise UserError(f"There are {len(questions)} questions and {len(contexts)} contexts. Pair them.")
+            raise UserError(f"Give one context for each question. Got {len(contexts)} for {len(questions)}.")
         longest = whole_number("max_answer_tokens", max_answer_tokens, least=1)
         return self._predictor(max_length).answer(questions, contexts, longest)
 
@@ -374,6 +380,8 @@ def _hold(model: Model, params: Params) -> None:
 Model.params = property(lambda model: model._weights.stacked(), _hold)  # type: ignore[assignment]
 
 
+@explains_keywords(advice_from(LOAD))
+@plain_signature
 def load(
     source: str | os.PathLike[str],
     *,

@@ -11,7 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from transformer.errors import UserError, suggest
+from transformer.errors import UserError
+from transformer.foreign_names import VALUES
+from transformer.unknown_names import advise
 
 S = TypeVar("S", bound="Settings")
 # In a field's type: a tuple that repeats over the layers. The maths sees one layer's Config, which has single values.
@@ -76,7 +78,7 @@ def replaced(owner: S, changes: Mapping[str, Any]) -> S:
 
 
 def warn_idle(reasons: Mapping[str, str]) -> None:
-    """Say that these settings have no effect, in one notice for each reason."""
+    """Say that these settings have no effect, in one warning for each reason."""
     by_reason = defaultdict(list)
     for name, reason in reasons.items():
         by_reason[reason].append(name)
@@ -134,7 +136,7 @@ def _checked_layers(name: str, values: Sequence[Any], field: dataclasses.Field[A
 def _checked(name: str, value: Any, field: dataclasses.Field[Any]) -> Any:
     kind, words = kinds(field)[0], choices(field)
     if words and value not in words:
-        raise UserError(f"{name} cannot be {value!r}. {suggest(str(value), words)}")
+        raise UserError(f"{name} cannot be {value!r}. {advise(str(value), words, VALUES.get(field.name, ()))}")
     if kind is bool and not isinstance(value, bool):
         raise UserError(f"{name} must be true or false, got {value!r}.")
     if kind is str and not isinstance(value, str):

@@ -10,27 +10,25 @@ import importlib.metadata
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Collection, Sequence
 
+from train.cli.help import Parser, short_usage, with_examples
+from train.recipe.unknown_keys import advise_flag
 from train.terminal import WarningPrinter, say
-from transformer.errors import UserError, suggest
+from transformer.errors import UserError
+from transformer.foreign_names import GENERATE, LOAD, RECIPE, Table
+from transformer.unknown_names import plain_name
 
 COMMANDS = (
     *("train", "sweep", "prepare", "generate", "chat", "predict", "eval"),
     *("embed", "export", "compare", "trace", "plan", "bench"),
 )
-SHORTHANDS = {"lr": "learning-rate", "wd": "weight-decay", "layers": "num-layers", "heads": "num-heads"}
 NOISY_LOGGERS = ("absl", "asyncio", "gcsfs", "huggingface_hub", "concurrent.futures")  # their errors reach us anyway
 MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def _version() -> str:
@@ -40,41 +38,53 @@ def _version() -> str:
         return "(not installed)"
 
 
-def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
-    parser = Parser(prog="transformer", description="Train, run and inspect transformers in JAX.", allow_abbrev=False)
+def make_parser() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(prog="transformer", description=with_examples("Train, run and inspect transformers in JAX."))
     parser.add_argument("--version", action="version", version=f"transformer-jax {_version()}")
-    group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    commands: dict[str, argparse.ArgumentParser] = {}
+    group = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    commands: dict[str, Parser] = {}
     for name in COMMANDS:
-        module = importlib.import_module(f"train.cli.{name}")
-        commands[name] = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.arguments(commands[name])
-        if name in ("train", "sweep", "plan"):  # their flags would fill a screen
-            commands[name].usage = "%(prog)s [RECIPE] [--KEY VALUE ...]"
-        commands[name].set_defaults(run=module.run)
+        module = importlib.import_module(f"{__name__}.{name}")
+        summary, _, more = (module.__doc__ or "").partition("\n\n")
+        description = "\n\n".join(filter(None, [with_examples(summary, name), more]))
+        command = commands[name] = group.add_parser(name, help=summary, description=description)
+        module.arguments(command)
+        if name not in ("bench", "profile"):  # their few flags fit in a line
+            command.usage = short_usage(command)
+        command.set_defaults(run=module.run)
     return parser, commands
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser, commands = make_parser()
-    # Flags take underscores and capitals, as recipe keys do.
-    flags = {flag for command in commands.values() for flag in command._option_string_actions}
-    split = (word.partition("=") for word in words or ["--help"])
-    spelled = [
-        (plain if (plain := flag.lower().replace("_", "-")) in flags else flag) + sign + rest
-        for flag, sign, rest in split
-    ]
-    args, unknown = parser.parse_known_args(spelled)
+    words = words or ["--help"]
+    if words[0] != "profile":  # the rest of its words are a script's own
+        flags = {flag for command in commands.values() for flag in command._option_string_actions}
+        words = [_respelled(word, flags) for word in words]
+    args, unknown = parser.parse_known_args(words)
     if unknown:
-        known = commands[args.command]._option_string_actions
-        word = unknown[0].partition("=")[0]
-        name = word.lstrip("-").replace("_", "-")
-        misplaced = [flag for flag in known if flag.endswith("." + SHORTHANDS.get(name, name))]
-        advice = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(word, known.keys() - {"-h", "--help"})
-        raise UserError(
-            f"Unknown argument {word!r}. {advice if len(advice) < 80 else f'See `transformer {args.command} --help`.'}"
-        )
+        # A command that was written for another library has many, and each gets its answer.
+        wrong = [word.partition("=")[0] for word in unknown if re.match(r"--?[A-Za-z]", word)] or unknown[:1]
+        raise UserError("\n".join(_unknown(word, args.command, commands[args.command]) for word in wrong))
     return args
+
+
+def _respelled(word: str, flags: Collection[str]) -> str:
+    """Flags take underscores and capitals, as recipe keys do."""
+    flag, sign, rest = word.partition("=")
+    plain = flag.lower().replace("_", "-")
+    return plain + sign + rest if plain in flags else word
+
+
+def _unknown(word: str, name: str, command: Parser) -> str:
+    known = [plain_name(flag) for flag in command._option_string_actions if flag not in ("-h", "--help")]
+    see = f"See `transformer {name} --help{'-all' if command.full_help else ''}`."
+    if not word.startswith("-"):
+        return f"Unknown argument {word!r}. A text with spaces needs quotes. {see}"
+    table: Table = RECIPE
+    if not command.full_help:  # it takes no recipe, but shares some of its keys
+        table = (*(GENERATE if name in ("generate", "chat") else ()), *LOAD, *(row for row in RECIPE if row.ours))
+    return f"Unknown argument {word!r}. {advise_flag(word, known, table, see)}"
 
 
 def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:

@@ -1,4 +1,4 @@
-"""Hold a conversation with a model in the terminal."""
+"""Chat with a model in the terminal."""
 
 import argparse
 import contextlib
@@ -24,10 +24,11 @@ SETTINGS = (
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("--system", metavar="TEXT", help="the system message; default: the template's own, if any")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="in each reply; default: 512, or what fits")
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this; may be repeated")
-    parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, seen tokens are less likely")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt (default: the chat template's own)")
+    text = "the most tokens in each reply (default: 512, or what fits the context)"
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help=text)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end a reply before this text; repeatable")
+    parser.add_argument("--repetition-penalty", type=float, metavar="X", help=generate.REPETITION_HELP)
     generate.add_template_variables(parser)
     generate.add_sampling(parser)
 
@@ -45,7 +46,7 @@ def _show_reply(conversation: "Conversation", text: str, stopped: threading.Even
                 break
     show("")
     if conversation.was_cut:
-        _note("The reply is cut short, by --max-new-tokens or by the model's context.")
+        _note("The reply was cut short by --max-new-tokens or by the model's context.")
 
 
 @contextlib.contextmanager

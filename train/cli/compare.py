@@ -1,4 +1,4 @@
-"""Compare runs, with those that differ only in their seed taken together."""
+"""Compare runs in a table. Runs that differ only in their seed are averaged."""
 
 import argparse
 import json
@@ -10,8 +10,8 @@ from train.terminal import show, show_table
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="the run directories to compare")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the loss curves in this new image file")
     options.add_json(parser)
 
 

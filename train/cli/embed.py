@@ -1,17 +1,19 @@
-"""Write one vector for each line or record of a file."""
+"""Write an embedding vector for each line or record of a file."""
 
 import argparse
 
 from train.cli import options
 from train.terminal import show
+from transformer.plurals import counted
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_settings(parser, ("data", *options.READING), required=["data"])
-    parser.add_argument("--prompt-name", metavar="NAME", help="one of a sentence model's prompts, such as query")
+    options.add_data(parser)
+    text = "which of a sentence-transformers model's prompts to use, such as query (default: the model's own)"
+    parser.add_argument("--prompt-name", metavar="NAME", help=text)
     parser.add_argument(
-        "--out", required=True, metavar="FILE.npy", help="a new file, for a float32 array [texts, width]"
+        "--out", required=True, metavar="FILE.npy", help="a new file, which gets a float32 array of [texts, width]"
     )
 
 
@@ -23,4 +25,4 @@ def run(args: argparse.Namespace) -> None:
     with new_file(out) as file:
         total = count_texts(source)
         width = embed(options.load_model(args), source, total, args.prompt_name, file)
-    show(f"{out}: {total:,} vectors of width {width}")
+    show(f"{out}: {counted(total, '{} vectors')} of width {width}")

@@ -1,4 +1,4 @@
-"""Measure a model on data: its loss, and its perplexity, accuracy, F1 or exact match."""
+"""Evaluate a model on data: its loss, and its perplexity, accuracy, F1 or exact match."""
 
 import argparse
 from typing import TYPE_CHECKING, Any
@@ -16,11 +16,13 @@ MOST_CONFUSED = 12  # classes whose confusion matrix fits a terminal
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    fields = ("label_field", "source_field", "target_field")
-    options.add_settings(parser, ("data", "objective", *options.READING, *fields), required=["data"])
-    parser.add_argument("--window", type=int, metavar="N", help="tokens of context; default: the model's, up to 1,024")
-    parser.add_argument("--stride", type=int, metavar="N", help="tokens between windows; default: half a window")
-    parser.add_argument("--last-word", action="store_true", help="predict each record's last word, as in LAMBADA")
+    options.add_data(parser, ("label_field", "source_field", "target_field"))
+    options.add_settings(parser, ["objective"])
+    text = "the most tokens that the model reads at once (default: its context length, up to 1,024)"
+    parser.add_argument("--window", type=int, metavar="N", help=text)
+    text = "how many tokens the window moves at a time over a long text (default: half a window)"
+    parser.add_argument("--stride", type=int, metavar="N", help=text)
+    parser.add_argument("--last-word", action="store_true", help="score only each record's last word, as LAMBADA does")
     options.add_json(parser)
 
 

@@ -1,4 +1,4 @@
-"""Write a folder that Hugging Face transformers loads. LoRA adapters are merged, or written for PEFT."""
+"""Export a model for Hugging Face transformers. LoRA adapters are merged, or written for PEFT."""
 
 import argparse
 
@@ -10,10 +10,10 @@ from transformer.parts import Params
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, devices=False)
-    parser.set_defaults(dtype="float32")  # on any machine, so that an export never rounds a weight unasked
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--format", choices=("hf", "orbax"), default="hf", type=str.lower, help="orbax fits any model")
+    options.add_model(parser, devices=False, dtype="float32")  # so that an export never rounds a weight unasked
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty directory to write to")
+    text = "hf is what transformers reads; orbax is our own format, which holds any model (default: hf)"
+    parser.add_argument("--format", choices=("hf", "orbax"), default="hf", type=str.lower, help=text)
     parser.add_argument("--adapter", action="store_true", help="write only a LoRA run's adapters, as PEFT reads them")
 
 

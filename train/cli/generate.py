@@ -1,4 +1,4 @@
-"""Continue a prompt, answer it as a chat, or write a source's target; or do so for each input in a file."""
+"""Generate text from a prompt, or from each prompt in a file."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from train.cli import options
 from train.terminal import say, show
 from transformer.errors import UserError
+from transformer.plurals import counted
 from transformer.settings import warn_idle
 
 if TYPE_CHECKING:
@@ -27,66 +28,59 @@ SETTINGS = (
     *("beams", "length_penalty", "early_stopping"),
     *("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens", "first_tokens", "last_token"),
 )
+REPETITION_HELP = "above 1, tokens that have already appeared become less likely (default: the model's, or 1)"
 EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 LINE_BREAKS = {ord(mark): ascii(mark).strip("'") for mark in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    parser.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for a batch")
-    parser.add_argument(
-        "--data",
-        nargs="+",
-        action="extend",
-        dest="set:data",
-        default=argparse.SUPPRESS,
-        metavar="PATH",
-        help="instead, files with a prompt in each line or record",
-    )
-    options.add_settings(parser, READING)
-    parser.add_argument("--out", metavar="FILE", help="a new .jsonl, .json, .csv or .tsv file, or a text file")
-    parser.add_argument("--json", action="store_true", help="print a JSON line with each result and its record")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 128, or what fits the context")
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    text = "wrap the prompt in the model's chat template; default: if it is from a run on chats"
-    parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help=text)
-    parser.add_argument("--slide", action="store_true", help="when the context is full, forget its older half")
-
+    add = parser.add_argument
+    add("--prompt", action="append", metavar="TEXT", help="the text to continue or answer; repeat the flag for a batch")
+    text = "files with a prompt in each line or record, in place of --prompt"
+    add("--data", nargs="+", action="extend", dest="set:data", default=argparse.SUPPRESS, metavar="PATH", help=text)
+    add("--out", metavar="FILE", help="a new .jsonl, .json, .csv, .tsv or text file for the results (default: print)")
+    add("--json", action="store_true", help="print each result, with its record, as a line of JSON")
+    text = "the most tokens to generate (default: 128, or what fits the context)"
+    add("--max-new-tokens", type=int, metavar="N", help=text)
+    add("--stop", action="append", metavar="TEXT", help="stop before this text; repeatable")
+    text = "wrap the prompt in the model's chat template (default: only for a run that was trained on chats)"
+    add("--chat", action=argparse.BooleanOptionalAction, help=text)
+    add("--slide", action="store_true", help="when the context is full, drop its older half and go on")
     add_template_variables(parser)
     add_sampling(parser)
 
-    group = parser.add_argument_group("beam search")
-    group.add_argument("--beams", type=int, metavar="N", help="search with N beams instead of sampling")
-    group.add_argument("--length-penalty", type=float, metavar="X", help="default: 1; more favours longer texts")
-    group.add_argument(
-        "--early-stopping", nargs="?", const="true", choices=EARLY_STOPPING, help="stop once N texts have ended"
-    )
+    add = parser.add_argument_group("beam search").add_argument
+    add("--beams", type=int, metavar="N", help="search with N beams instead of sampling (default: the model's, or 1)")
+    add("--length-penalty", type=float, metavar="X", help="a higher value favours longer texts (default: 1)")
+    text = "true stops as soon as there is a finished text for each beam (default: false)"
+    add("--early-stopping", nargs="?", const="true", choices=EARLY_STOPPING, help=text)
 
-    group = parser.add_argument_group("rules, for both")
-    group.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, seen tokens are less likely")
-    group.add_argument("--no-repeat-ngram-size", type=int, metavar="N", help="no N tokens in a row come twice")
-    group.add_argument("--min-new-tokens", type=int, metavar="N", help="no end token before that many")
-    group.add_argument("--first-tokens", type=int, nargs="+", metavar="ID", help="the reply begins with these")
-    group.add_argument("--last-token", type=int, metavar="ID", help="a reply that reaches its limit ends with this")
+    add = parser.add_argument_group("constraints on sampling and beam search").add_argument
+    add("--repetition-penalty", type=float, metavar="X", help=REPETITION_HELP)
+    add("--no-repeat-ngram-size", type=int, metavar="N", help="never repeat a sequence of N tokens")
+    add("--min-new-tokens", type=int, metavar="N", help="forbid the end token until N tokens have been generated")
+    add("--first-tokens", type=int, nargs="+", metavar="ID", help="force the reply to begin with these token ids")
+    add("--last-token", type=int, metavar="ID", help="force a reply that reaches its limit to end with this token id")
+    options.add_settings(parser.add_argument_group("reading --data"), READING)
 
 
 def add_template_variables(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tools", metavar="FILE.json", help="a list of JSON schemas, for the chat template")
-    text = "for the chat template of a reasoning model; default: the template's own"
+    parser.add_argument("--tools", metavar="FILE.json", help="a list of JSON schemas of tools that the model may call")
+    text = "turn a reasoning model's thinking on or off (default: as its chat template has it)"
     parser.add_argument("--enable-thinking", action=argparse.BooleanOptionalAction, help=text)
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
-    text = "take what no flag sets from generation_config.json; default: yes, but our own language models sample"
-    parser.add_argument("--folder-settings", action=argparse.BooleanOptionalAction, help=text)
-    group = parser.add_argument_group("sampling")
-    group.add_argument(
-        "--temperature", type=float, metavar="X", help="0 draws nothing at random; default: the model's own, or 1"
-    )
-    group.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens")
-    group.add_argument("--top-p", type=float, metavar="X", help="sample among the likeliest that sum to X")
-    group.add_argument("--min-p", type=float, metavar="X", help="sample among those with X of the likeliest's chance")
-    group.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    add = parser.add_argument_group("sampling").add_argument
+    text = "0 is greedy decoding (default: as in the model's generation_config.json; 1 for a model trained here)"
+    add("--temperature", type=float, metavar="X", help=text)
+    add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens only")
+    add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens whose probabilities sum to X")
+    add("--min-p", type=float, metavar="X", help="sample from tokens at least X times as likely as the likeliest")
+    add("--seed", type=int, metavar="N", help="the random seed (default: 0)")
+    text = "take the settings that no flag gives from the model's generation_config.json (default: for imported models)"
+    add("--folder-settings", action=argparse.BooleanOptionalAction, help=text)
 
 
 def note_idle_sampling(args: argparse.Namespace) -> None:
@@ -105,11 +99,11 @@ def note_idle_devices(args: argparse.Namespace) -> None:
 def _check_flags(args: argparse.Namespace) -> None:
     typed = options.typed_settings(args)
     if ("data" in typed) == (args.prompt is not None):
-        raise UserError("Give --prompt TEXT or --data FILE, one and not both.")
+        raise UserError("Give either --prompt TEXT or --data FILE.")
     if args.prompt is not None:
         warn_idle({f"--{key.replace('_', '-')}": "it is for --data" for key in READING if key in typed})
     if (args.beams or 1) > 1:
-        warn_idle({} if args.seed is None else {"--seed": "a beam search draws nothing"})
+        warn_idle({} if args.seed is None else {"--seed": "beam search does not sample"})
     else:
         note_idle_sampling(args)
     note_idle_devices(args)
@@ -155,7 +149,7 @@ def _answer_prompts(args: argparse.Namespace, model: "Model", is_for_reading: bo
         return
     completions = model.generate(prompts, **settings)
     if args.max_new_tokens is None and (cut := sum(each.stop_reason == "length" for each in completions)):
-        say(f"note: {cut:,} of {len(completions):,} replies did not end by themselves. Raise --max-new-tokens.")
+        say(f"note: The token limit cut {cut:,} of {counted(len(completions), '{} replies')}. Raise --max-new-tokens.")
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         if is_for_reading:
             show("\n" * (number > 0) + (prompt if continues else "") + completion.text)
@@ -234,4 +228,4 @@ def run(args: argparse.Namespace) -> None:
                     file.write(f"{line}\n".encode(errors="backslashreplace"))
                 count += 1
     if out:
-        show(f"{out}: {count:,} results")
+        show(f"{out}: {counted(count, '{} results')}")

@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from train.cli.help import Parser, ShowAll
+from train.cli.setting_flags import add_all_settings, add_settings
 from train.recipe.parts import read_parts
 from train.recipe.reading import CODE_KEYS, PartNames, built_in, find_recipe, parse, read_typed
 from train.recipe.schema import FIELDS, Recipe
 from train.recipe.sections import MeshSizes
 from transformer.config import code_of
-from transformer.settings import choices, is_per_layer, kinds, warn_idle
+from transformer.settings import warn_idle
 from transformer.trees import unflatten
 
 if TYPE_CHECKING:
@@ -19,32 +21,17 @@ if TYPE_CHECKING:
 
 READING = ("text_field", "encoding", "data_format", "sheet", "parse_special")
 DEVICES = ("cpu_devices", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.sequence", "mesh.expert")
+CODE_HELP = (
+    "what replaces attention: a built-in part such as delta, or one from --parts; a list repeats over the layers",
+    "what replaces the feed-forward network: a built-in part such as routed_experts, or one from --parts",
+    "a function from --parts that changes the attention scores, as ALiBi does",
+)
 
 
-def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS, required: Iterable[str] = ()) -> None:
-    """One flag for each of these recipe keys."""
-    groups: dict[str, Any] = {"": parser}
-    for key in keys:
-        field, section = FIELDS[key], key.rpartition(".")[0]
-        if section not in groups:
-            groups[section] = parser.add_argument_group(section)
-        kind = kinds(field)[0]
-        style: dict[str, Any] = {"metavar": "|".join(choices(field)) or {int: "N", float: "X"}.get(kind, "TEXT")}
-        if kind is bool:
-            style = {"nargs": "?", "const": "true", "metavar": "BOOL"}
-        elif is_per_layer(field):
-            style = {"metavar": f"{style['metavar']}[,...]" if choices(field) else "N[,N...]"}
-        elif key in ("out", "init"):
-            style = {"metavar": "DIR" if key == "out" else "MODEL"}
-        elif key in ("data", "val_data"):
-            style = {"nargs": "+", "action": "extend", "metavar": "PATH"}
-        elif key == "mix":
-            style = {"nargs": "+", "action": "extend", "metavar": "WEIGHT"}
-        text = field.metadata["help"].partition("; none")[0] if key in required else field.metadata["help"]
-        flag = "--" + key.replace("_", "-")
-        groups[section].add_argument(
-            flag, dest=f"set:{key}", default=argparse.SUPPRESS, required=key in required, help=text, **style
-        )
+def add_data(parser: argparse.ArgumentParser, more: Iterable[str] = ()) -> None:
+    """`--data`, and the flags that say how to read it."""
+    add_settings(parser, ["data"], required=["data"])
+    add_settings(parser.add_argument_group("reading the data"), (*READING, *more))
 
 
 def typed_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -68,23 +55,31 @@ def open_source(args: argparse.Namespace, fixed: Iterable[str] = ()) -> "Source"
     return source
 
 
-def add_recipe(parser: argparse.ArgumentParser, keys: Iterable[str] = FIELDS) -> None:
-    parser.add_argument(
-        "recipe", nargs="?", metavar="RECIPE", help=f"a TOML file, a run folder, or one of: {', '.join(built_in())}"
+def add_recipe(parser: Parser) -> None:
+    text = (
+        f"a TOML file, a run directory, or a built-in recipe: {', '.join(built_in())}. "
+        "Flags override its settings (default: tiny; with --init: finetune)"
     )
-    add_settings(parser, keys)
-    group = parser.add_argument_group("your own parts")
-    add_parts(group)
-    for key in CODE_KEYS:
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help=text)
+    parser.add_argument("--help-all", action=ShowAll, nargs=0, default=argparse.SUPPRESS, help="show every setting")
+    parser.epilog = (
+        "The defaults are those of the default recipes. With --init, the objective and the data can change the steps, "
+        f"batch size, length and learning rate. `{parser.prog} --help-all` shows every setting."
+    )
+    add_all_settings(parser)
+    group = parser.add_argument_group("other kinds of layer")
+    actions = [add_parts(group)]
+    for key, text in zip(CODE_KEYS, CODE_HELP, strict=True):
         flag = "--" + key.replace("_", "-")
-        group.add_argument(
-            flag, dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help="built in, or from that file"
+        actions.append(
+            group.add_argument(flag, dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help=text)
         )
+    parser.show_only_in_full(actions)
 
 
-def add_parts(parser: argparse._ActionsContainer) -> None:
-    text = "a Python file to run, which defines the model's own Parts or score_mod"
-    parser.add_argument("--parts", action="append", default=[], metavar="FILE.py", help=text)
+def add_parts(parser: argparse._ActionsContainer) -> argparse.Action:
+    text = "a Python file to run, which defines the model's custom layers (Parts) or its score_mod"
+    return parser.add_argument("--parts", action="append", default=[], metavar="FILE.py", help=text)
 
 
 def recipe_name(args: argparse.Namespace) -> str:
@@ -106,21 +101,23 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
-def add_model(parser: argparse.ArgumentParser, devices: bool = True) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a run folder, a saved model, a Hugging Face folder or a Hub name"
+def add_model(parser: argparse.ArgumentParser, devices: bool = True, dtype: str | None = None) -> None:
+    text = "a run directory, a saved model, a Hugging Face model directory or a Hub name"
+    parser.add_argument("model", metavar="MODEL", help=text)
+    group = parser.add_argument_group("loading the model")
+    text = "which checkpoint of a run to load: latest, best or a step number (default: latest)"
+    group.add_argument("--step", default="latest", help=text)
+    group.add_argument("--revision", metavar="REF", help="the branch, tag or commit of a Hub model (default: main)")
+    usual = dtype or "the checkpoint's own on an accelerator, and float32 on a CPU"
+    text = f"float32 or bfloat16, for the weights and the computation (default: {usual})"
+    group.add_argument(
+        "--dtype", default=dtype, choices=("float32", "bfloat16"), type=str.lower, metavar="NAME", help=text
     )
-    parser.add_argument("--step", default="latest", help="of a run folder: latest, best or a number")
-    parser.add_argument("--revision", metavar="REF", help="of a Hub model: a branch, a tag or a commit")
-    parser.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16"),
-        type=str.lower,
-        help="of the weights and the compute (default: float32, but a model runs in its own on an accelerator)",
-    )
-    parser.add_argument("--quantize", choices=("int8",), type=str.lower, help="hold the large weights in 8 bits")
-    add_parts(parser)
-    add_settings(parser, DEVICES if devices else ())
+    text = "quantize the large weights to 8 bits as they load"
+    group.add_argument("--quantize", choices=("int8",), type=str.lower, metavar="int8", help=text)
+    add_parts(group)
+    if devices:
+        add_settings(parser.add_argument_group("sharding over devices"), DEVICES)
 
 
 def load_model(args: argparse.Namespace) -> "Model":
@@ -144,5 +141,5 @@ def load_model(args: argparse.Namespace) -> "Model":
         revision=args.revision,
     )
     if args.parts and not code_of(model.config):
-        warn_idle({"--parts": f"{args.model} was built with no part"})
+        warn_idle({"--parts": f"{args.model} has no custom layer"})
     return model

@@ -1,19 +1,21 @@
-"""Show what a recipe needs without allocating it, here or on a TPU slice or GPUs."""
+"""Show the memory and compute that a recipe needs, on this machine or on GPUs or TPUs that you do not have."""
 
 import argparse
 import json
 from typing import Any
 
 from train.cli import options
+from train.cli.help import Parser
 from train.recipe.reading import find_recipe
 from train.terminal import show, show_table, size
 from transformer.errors import UserError
 
 
-def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", metavar="CHIPS", help="compile the training step for, say, v5e-8 or h100-8")
-    parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's text to this new file")
-    parser.add_argument("--generate", action="store_true", help="compile decoding for the target, and not training")
+def arguments(parser: Parser) -> None:
+    text = "the devices to compile for, such as v5e-8 or h100-8 (default: this machine's)"
+    parser.add_argument("--target", metavar="CHIPS", help=text)
+    parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's HLO to this new file")
+    parser.add_argument("--generate", action="store_true", help="plan generation on --target instead of training")
     options.add_json(parser)
     options.add_recipe(parser)
 
@@ -48,7 +50,9 @@ def _show_step_time(plan: dict[str, Any]) -> None:
 
 
 def _show_generation(plan: dict[str, Any]) -> None:
-    show(f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens. generate chooses that itself, up to 256 rows.")
+    show(
+        f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens. generate chooses the batch that fits, up to 256 rows."
+    )
     show(f"On each device: weights {size(plan['weights'])} (dtype {plan['dtype']}), KV cache {size(plan['cache'])}")
     show("The rest of the memory is scratch space, most of it for reading a chunk of the prompts.")
     show(

@@ -1,4 +1,4 @@
-"""Write a task model's label, tags or answer for each line or record of a file."""
+"""Predict a label, tags or an answer for each line or record of a file."""
 
 import argparse
 import contextlib
@@ -7,13 +7,15 @@ import sys
 from train.cli import options
 from train.terminal import show, show_table
 from transformer.errors import UserError
+from transformer.plurals import counted
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_settings(parser, ("data", *options.READING), required=["data"])
-    parser.add_argument("--out", metavar="FILE", help="a new .csv, .tsv, .jsonl or .json file; default: print them")
-    parser.add_argument("--window", type=int, metavar="N", help="tokens that are read at once; default: the model's")
+    options.add_data(parser)
+    parser.add_argument("--out", metavar="FILE", help="a new .csv, .tsv, .jsonl or .json file (default: print)")
+    text = "the most tokens that the model reads at once (default: the model's own limit)"
+    parser.add_argument("--window", type=int, metavar="N", help=text)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         if file is not None and out is not None:
             count = record_files.write_records(file, out, columns, records, source)
     if out is not None:
-        show(f"{out}: {count:,} predictions")
+        show(f"{out}: {counted(count, '{} predictions')}")
     elif sys.stdout.isatty():
         show_table(columns, ([record_files.as_cell(record.get(name)) for name in columns] for record in records))
     else:

@@ -1,4 +1,4 @@
-"""Tokenise a corpus once, into shards that `train --data` reads at once."""
+"""Tokenize a corpus once, so that `train --data` can start on it immediately."""
 
 import argparse
 import warnings
@@ -9,9 +9,10 @@ from transformer.errors import UserError
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_settings(parser, ("data", "tokenizer", *options.READING, "model.vocab_size"), required=["data"])
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    parser.add_argument("--masked", action="store_true", help="give a new tokenizer the mask token that encoders need")
+    options.add_data(parser)
+    options.add_settings(parser, ("tokenizer", "model.vocab_size"))
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new directory for the token shards")
+    parser.add_argument("--masked", action="store_true", help="add a mask token to a new tokenizer, for an encoder")
 
 
 def run(args: argparse.Namespace) -> None:

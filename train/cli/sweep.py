@@ -1,4 +1,4 @@
-"""Train a run for each combination of some settings, in turn, and compare them. The same command resumes."""
+"""Train one run for each combination of some settings, and compare them. The same command resumes a sweep."""
 
 import argparse
 import importlib.util
@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from train.cli import compare, options
+from train.cli.help import Parser
 from train.recipe.reading import find_recipe, read_typed
 from train.recipe.schema import Recipe
 from train.terminal import say
@@ -22,10 +23,12 @@ LISTS = ("data", "val_data", "mix")  # one value of these may have several items
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def arguments(parser: argparse.ArgumentParser) -> None:
+def arguments(parser: Parser) -> None:
     text = "a recipe key and its values, as in --vary seed 0 1 2; repeat it for a grid"
     parser.add_argument("--vary", nargs="+", action="append", required=True, metavar=("KEY", "VALUE"), help=text)
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="default: curves.png in --out")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="where to draw the loss curves (default: curves.png in --out)"
+    )
     options.add_json(parser)
     options.add_recipe(parser)
 
@@ -39,7 +42,7 @@ def _combinations(args: argparse.Namespace) -> list[dict[str, str]]:
                 f"--vary takes a key and different values, as in --vary seed 0 1 2. Got {spelling} {values}."
             )
         if key == "out" or key in varied or key in options.typed_settings(args):
-            raise UserError(f"{key} is set twice, or by the sweep itself. Give it once, and out as --out.")
+            raise UserError(f"{key} is set twice. Give each setting once, in --vary or as a flag. out cannot vary.")
         varied[key] = values
     grid = list(itertools.islice(itertools.product(*varied.values()), MOST_RUNS + 1))
     if len(grid) > MOST_RUNS:
@@ -54,7 +57,8 @@ def _folder_name(changes: dict[str, str]) -> str:
 
 def _train(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     """In a process of its own, since some settings hold for a whole process. A stop lets it save."""
-    words = [sys.executable, "-P", "-m", "train.cli.tethered", "train", *filter(None, [args.recipe])]
+    program = f"from {__package__}.tethered import main; main()"  # a user's train.py may have changed our name
+    words = [sys.executable, "-P", "-c", program, "train", *filter(None, [args.recipe])]
     words += [f"--parts={path}" for path in args.parts]
     for key, value in settings.items():
         words += [f"--{key.replace('_', '-')}={item}" for item in (value if isinstance(value, list) else [value])]
@@ -112,5 +116,7 @@ def run(args: argparse.Namespace) -> int:
         if plot is not None:
             say(f"Drew {plot}")
     if failed := [folder for folder in runs if folder not in finished]:
-        raise UserError(f"{len(failed)} of {len(runs)} runs failed, and are left out: {', '.join(failed)}. See above.")
+        raise UserError(
+            f"{len(failed)} of {len(runs)} runs failed. The comparison leaves out {', '.join(failed)}. See above."
+        )
     return 0

@@ -14,6 +14,6 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
+def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     sys.exit(program())

@@ -1,4 +1,4 @@
-"""Train a model on text or on pairs, fine-tune one, or resume a run."""
+"""Train a model from scratch, fine-tune a pretrained one, or resume a run."""
 
 import argparse
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from train.cli import options
+from train.cli.help import Parser
 from train.recipe.reading import find_recipe
 from train.recipe.schema import Recipe
 from train.terminal import say, show
@@ -24,13 +25,16 @@ if TYPE_CHECKING:
     from transformer.text.tokenizer import Tokenizer
 
 
-def arguments(parser: argparse.ArgumentParser) -> None:
+def arguments(parser: Parser) -> None:
     options.add_recipe(parser)
-    group = parser.add_argument_group("several processes")
-    group.add_argument("--distributed", action="store_true", help="join the Cloud TPU or Slurm job that this runs in")
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="or join by hand: process 0's address")
-    group.add_argument("--num-processes", type=int, metavar="N")
-    group.add_argument("--process-id", type=int, metavar="I")
+    add = parser.add_argument_group("multi-host training").add_argument
+    flags = [
+        add("--distributed", action="store_true", help="join the Cloud TPU or Slurm job that this process runs in"),
+        add("--coordinator", metavar="HOST:PORT", help="the address of process 0, to join the processes by hand"),
+        add("--num-processes", type=int, metavar="N", help="with --coordinator, the number of processes"),
+        add("--process-id", type=int, metavar="I", help="with --coordinator, this process's number, from 0"),
+    ]
+    parser.show_only_in_full(flags)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,6 +5,8 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from transformer.plurals import counted
+
 Note = Callable[[str, str], None]  # takes a message, with {} for the count, and the record's place
 
 
@@ -24,7 +26,7 @@ def tally() -> Iterator[Note]:
 
     yield note
     for message, count in counts.items():
-        warnings.warn(f"{message.replace('{}', f'{count:,}', 1)}. The first is {first[message]}.", stacklevel=1)
+        warnings.warn(f"{counted(count, message)}. The first is {first[message]}.", stacklevel=1)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from train.data.files import open_text
 from train.recipe.mix import typed_weights
 from train.recipe.objectives import FINE_TUNING
 from train.recipe.sections import SECTIONS, SHAPE
+from train.recipe.unknown_keys import advise_key
 from transformer.config import CODE
 from transformer.errors import UserError, suggest
 from transformer.settings import Settings, choices, is_listing, is_per_layer, kinds, mark_given, settings_of
@@ -63,7 +64,8 @@ def _per_layer(typed: Any, field: dataclasses.Field[Any]) -> Any:
     if isinstance(typed, str):
         if re.fullmatch(r"\d\d?(,\d{3})+", typed.strip()):
             raise UserError(
-                f"{field.name}={typed} could be one number or several. Write {typed.replace(',', '')} or [{typed}]."
+                f"{field.name}={typed} could be one number, or one for each layer. "
+                f"Write {typed.replace(',', '')} or [{typed}]."
             )
         items = [item.strip(" '\"") for item in typed.strip(" []()").rstrip(",").split(",")]
         typed = items if len(items) > 1 else items[0]
@@ -96,9 +98,7 @@ def _split_outside_brackets(text: str) -> list[str]:
 
 def _part_name(key: str, typed: Any) -> str | None:
     if not isinstance(typed, str):
-        raise UserError(
-            f"{key} must be the name of a built-in part or of something in the file of --parts, got {typed!r}."
-        )
+        raise UserError(f"{key} must name a built-in part, or one that the --parts file defines. Got {typed!r}.")
     return None if _word(typed) in ("none", "null") else typed.strip()
 
 
@@ -130,13 +130,11 @@ def parse(typed: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
         key = _word(spelling)
         if key in SECTIONS:
             raise UserError(
-                f"{key} is a section. Write [{key}] above its keys, as in "
+                f"{key} is a section of the recipe. Write [{key}] above its keys, as in "
                 f"{key}.{next(iter(settings_of(SECTIONS[key])))}."
             )
         if key not in keys:
-            misplaced = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
-            advice = f"Did you mean {misplaced[0]!r}?" if misplaced else suggest(key, keys)
-            raise UserError(f"Unknown recipe key {spelling!r}. {advice}")
+            raise UserError(f"Unknown recipe key {spelling!r}. {advise_key(key, keys)}")
         if key in values:
             raise UserError(f"The recipe sets {key} twice.")
         if key in CODE_KEYS:
@@ -156,7 +154,9 @@ def find_recipe(source: str | os.PathLike[str]) -> Path:
     for candidate in (path, named, path / "recipe.toml"):
         if candidate is not None and candidate.is_file():
             return candidate
-    raise UserError(f"{source} is neither a file nor a built-in recipe. {suggest(str(source), built_in())}")
+    raise UserError(
+        f"{source} is not a recipe file, a run directory or a built-in recipe. {suggest(str(source), built_in())}"
+    )
 
 
 def _read_file(path: Path, fields: Fields) -> dict[str, Any]:
@@ -177,6 +177,10 @@ def _read_file(path: Path, fields: Fields) -> dict[str, Any]:
         line = "" if place is None else " in " + ascii(text.split("\n")[int(place[1]) - 1][:80])
         advice = "" if path.suffix.lower() == ".toml" else f" To train on it, use --data {path}."
         raise UserError(f"{path} is not valid TOML: {error}{line}.{advice}") from None
+
+
+def built_in_values(name: str, fields: Fields) -> dict[str, Any]:
+    return _read_file(built_in()[name], fields)
 
 
 def _settled(values: Mapping[str, Any]) -> set[str]:

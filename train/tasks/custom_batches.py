@@ -21,9 +21,15 @@ def checked_batch(batch: Any, what: str, config: Config, rows: int | None = None
         batch = {name: np.asarray(x) if isinstance(x, list) else x for name, x in batch.items()}
     batch = jax.tree.map(np.asarray, batch)
     sizes = {len(x) if x.ndim else 0 for x in jax.tree.leaves(batch)}
-    if len(sizes) != 1 or 0 in sizes or (rows is not None and sizes != {rows}):
+    if len(sizes) != 1 or 0 in sizes:
         raise UserError(
-            f"Each array of each batch needs the same first axis. {what} has {jax.tree.map(np.shape, batch)}."
+            "The arrays of a batch must all have the same first axis, the batch size, which cannot be 0. "
+            f"{what} has the shapes {jax.tree.map(np.shape, batch)}."
+        )
+    if rows is not None and sizes != {rows}:
+        raise UserError(
+            f"{what} has a batch size of {sizes.pop()}, but step 0 had {rows}. The training step is compiled for one "
+            "size, so pad a smaller batch and give its padding negative targets, or leave it out."
         )
     if isinstance(batch, dict) and "tokens" in batch and config.vocab_size:
         masked = np.shape(batch.get("mask", ())) == batch["tokens"].shape

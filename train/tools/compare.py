@@ -73,7 +73,7 @@ def _read_runs(paths: Sequence[str]) -> list[_Run]:
     records = {}
     for path in {path.resolve(): path for path in map(any_path, paths)}.values():
         if not RunFolder(path).exists:
-            raise UserError(f"{path} is not a run folder. Give the --out of `transformer train`.")
+            raise UserError(f"{path} is not a run directory. Give the --out of `transformer train`.")
         records[path] = RunFolder(path).read()
     known = {key for record in records.values() for key in record["identity"] | record["execution"]}
     runs = []

@@ -26,7 +26,7 @@ def reading_for(model: str, chosen: Recipe, typed: Collection[str]) -> Reading:
         name: getattr(run, name) for name in names if name not in typed and getattr(run, name) != getattr(reading, name)
     }
     if flags := [f"{flag(name)} {value}" for name, value in taken.items() if name not in FIELD_SETTINGS]:
-        warnings.warn(f"The data is read as the run read its own, with {' '.join(flags)}.", stacklevel=2)
+        warnings.warn(f"The data is read with the run's own settings: {' '.join(flags)}.", stacklevel=2)
     return dataclasses.replace(reading, **taken, inherited=frozenset(taken))
 
 

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from train.recipe.of_run import recipe_of_run
+from train.recipe.parts import SHORT_NAMES
 from train.recipe.schema import Recipe
+from transformer.part_records import OURS
 
 HASHED = re.compile(r"\bhash [0-9a-f]{16}")
 
@@ -38,8 +40,18 @@ def readable(key: str, values: Sequence[Any], typed: Sequence[Mapping[str, str]]
                 number += 1
                 name = f"{stem} ({number})"
             name_of[content] = name
-        shown.append(name_of.get(content, value))
+        shown.append(name_of.get(content, _as_typed(value) if key.endswith("_part") else value))
     return shown
+
+
+def _as_typed(part: Any) -> Any:
+    """A built-in part's name as a flag gives it, for one layer or for each."""
+    if isinstance(part, list):
+        return list(map(_as_typed, part))
+    if not isinstance(part, str) or not part.startswith(OURS):
+        return part
+    name = part.removeprefix(OURS)
+    return next((short for short, full in SHORT_NAMES.items() if full == name), name)
 
 
 def short_keys(keys: Sequence[str]) -> dict[str, str]:

@@ -70,8 +70,11 @@ def as_booleans(name: str, mask: Any, shape: tuple[int, ...]) -> Any:
     if jnp.issubdtype(mask.dtype, jnp.floating):
         raise UserError(f"{name} must be boolean or 0/1 integers, got {mask.dtype}. True or 1 means attend.")
     if mask.shape not in (shape, (1, *shape[1:])):
-        hint = " A [B,T,S] pattern goes in attention_mask, and a context's padding in context_mask."
-        raise UserError(f"{name} must have shape {shape}, got {mask.shape}.{hint if name == 'mask' else ''}")
+        hints = {
+            "mask": " A [B,T,S] pattern goes in attention_mask, and a context's padding in context_mask.",
+            "attention_mask": " The [B,T] padding mask that transformers calls attention_mask is mask here.",
+        }
+        raise UserError(f"{name} must have shape {shape}, got {mask.shape}.{hints.get(name, '')}")
     return mask.astype(bool)
 
 

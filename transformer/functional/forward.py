@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from transformer.config import Config, pooling_of, require_vocabulary_head
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
+from transformer.foreign_names import FORWARD
 from transformer.functional.cache import Cache
 from transformer.functional.encoder import for_cache, read_source
 from transformer.functional.exporting import exportable
@@ -35,6 +36,7 @@ from transformer.functional.network import run_blocks, run_embedding, run_head, 
 from transformer.functional.one_layer import Result, result_of, start, with_context
 from transformer.functional.passes import Collected, LayerPass, Pass, begin, finish
 from transformer.parts import Params
+from transformer.unknown_names import advice_from, explains_keywords
 from transformer.weights.checks import check_entries, check_model, check_params
 from transformer.weights.spec import model_spec, stack_spec
 
@@ -57,6 +59,7 @@ class Output:
         return "Output(logits={}, hidden={}, activations={}, cache={}{})".format(*shapes, self.cache, losses)
 
 
+@explains_keywords(advice_from(FORWARD))
 def forward(
     params: Params,
     tokens: Ids | None,

@@ -1,5 +1,6 @@
 """The list of families, and the translation between a config.json and a Config."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 from transformer.config import (
     CODE,
     CODE_SETTINGS,
+    PARTS,
     ROTARY,
     Config,
     code_of,
     distinct_layers,
     idle_fields,
+    parts_of,
     pooling_of,
     to_record,
 )
@@ -36,7 +39,8 @@ from transformer.convert.hf.tasks import for_task, read_head_pooling, task_of, w
 from transformer.convert.hf.windows import layer_windows, shortest_pattern, simplest_window
 from transformer.convert.hf.wrappers import unwrap
 from transformer.errors import UserError
-from transformer.part_records import is_built_in
+from transformer.part_records import OURS, describe, is_built_in
+from transformer.parts import PartWithSettings
 from transformer.plan import plan_of
 from transformer.sublayers.delta import GatedDeltaNet
 from transformer.sublayers.latent_attention import LatentAttention
@@ -197,7 +201,38 @@ def _misfits(family: Family, config: Config) -> list[str]:
         zeros_can_stand_in = name.endswith("bias") or (name == "num_token_types" and theirs[name] == 1)
         return zeros_can_stand_in and not value
 
-    return [f"{k}={v!r} (it needs {theirs[k]!r})" for k, v in _explicit(config).items() if not fits(k, v)]
+    ours = _explicit(config)
+    fields = {key: field for field, key in CODE_SETTINGS.items()}  # a part is shown together with its settings
+    names = dict.fromkeys(fields.get(name, name) for name, value in ours.items() if not fits(name, value))
+    return [f"{name}={_shown(ours, name)} (it needs {_shown(theirs, name)})" for name in names]
+
+
+def _shown(record: Mapping[str, Any], name: str) -> str:
+    if name not in PARTS.values():
+        return repr(record[name])
+    parts, settings = (x if isinstance(x, tuple) else (x,) for x in (record[name], record[CODE_SETTINGS[name]]))
+    layers = itertools.islice(zip(itertools.cycle(parts), itertools.cycle(settings)), max(len(parts), len(settings)))
+    return ",".join(dict.fromkeys(describe((part or "default").removeprefix(OURS), own) for part, own in layers))
+
+
+def _special_parts(config: Config) -> set[str]:
+    """The names of its parts, other than those that a Config has by default."""
+    return {part.name for part in parts_of(config) if isinstance(part, PartWithSettings)}
+
+
+def _closest(misfits: Mapping[str, list[str]], config: Config) -> str:
+    """A family with the model's kinds of layer is closer than any without them, however many settings differ."""
+    wanted, shared = _special_parts(config), {}
+    for name in misfits:
+        usual = {"model_type": FAMILIES[name].model_type, "architectures": FAMILIES[name].architectures[:1]}
+        shared[name] = wanted & _special_parts(read_config(usual)[1]) if wanted else set()
+    closest = min(misfits, key=lambda name: (-len(shared[name]), len(misfits[name])))
+    if wanted and not shared[closest]:
+        raise UserError(
+            f"This model fits no Hugging Face family, because none of its kind has {' or '.join(sorted(wanted))} "
+            f"layers. {OWN_FORMAT}"
+        )
+    return closest
 
 
 def fitting_family(config: Config, preferred: str | None = None) -> Family | None:
@@ -227,7 +262,7 @@ def write_config(config: Config, preferred: str | None) -> dict[str, Any]:
         raise UserError(f"A {body.model_type} model with a {config.head} head cannot be exported. {OWN_FORMAT}")
     if not misfits:
         raise UserError(f"No Hugging Face family that is supported has both an encoder and experts. {OWN_FORMAT}")
-    closest = min(misfits, key=lambda name: len(misfits[name]))
+    closest = _closest(misfits, config)
     raise UserError(
         f"This model fits no Hugging Face family. The closest is {closest}, "
         f"which cannot have {', '.join(dict.fromkeys(misfits[closest]))}. {OWN_FORMAT}"

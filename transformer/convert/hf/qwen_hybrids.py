@@ -63,7 +63,7 @@ def _write_mixers(config: Config) -> dict[str, Any]:
         elif isinstance(part, GatedAttention):
             keys["partial_rotary_factor"] = part.rope_fraction
         else:
-            raise UserError("a layer that is neither delta nor gated_attention")
+            raise UserError("a layer other than delta or gated_attention (its attention layers need gated_attention)")
         kinds.append(LINEAR if isinstance(part, GatedDeltaNet) else FULL)
     return {"partial_rotary_factor": 1.0} | keys | {"layer_types": kinds}
 
