@@ -1,6 +1,7 @@
-"""A small, exact and fast transformer for JAX.
+"""Transformers in JAX: pure functions, Flax modules, pretrained models and a trainer.
 
-__init__.pyi lists the public names. Each loads on first use, so importing this package starts nothing, not even JAX.
+Start with `load` for a pretrained model, with `Config`, `init_params` and `forward` for one of your own, and with `fit`
+to train. Each name loads on first use, so importing this package starts nothing, not even JAX.
 """
 
 import lazy_loader

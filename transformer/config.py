@@ -31,93 +31,142 @@ SCAN_ABOVE = 8  # layers; a loop steps faster, but its compile time grows with d
 @lists_settings
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config(Settings):
-    """A causal decoder, a bidirectional encoder, or the two together. docs/library.md lists the fields.
+    """The architecture of a model: a causal decoder, a bidirectional encoder, or an encoder-decoder.
 
-    A field that describes a layer also takes a tuple, which repeats over the layers.
+    The defaults give a small GPT-2. A Config is frozen and hashable, so it can be a static argument of `jit`, and
+    `replace` makes a changed copy. A setting that may differ by layer also takes a tuple, which repeats over the
+    layers. Besides the settings below, `attention_part` and `feed_forward_part` take a `Part` that replaces that
+    sublayer, and `score_mod` takes a function of (scores, head, query_position, key_position) that changes the
+    attention scores.
+
+    Example:
+        >>> import transformer as tj
+        >>> llama = tj.Config(
+        ...     vocab_size=32000, d_model=512, num_layers=8, num_heads=8, num_kv_heads=2,  # grouped-query attention
+        ...     norm="rms", positions="rotary", activation="silu", gated=True, bias=False,  # RMSNorm, RoPE and SwiGLU
+        ... )
+        >>> llama.replace(window=(256, None)).layer(0).window  # every other layer has a sliding window
+        256
     """
 
-    vocab_size: int | None = setting(None, "rows of the token table; none: no table or head", 1, 2**26)
-    max_len: int = setting(128, "context length", 1, 2**24)
-    d_model: int = setting(128, "width of the residual stream", 1, 2**18)
-    num_layers: int = setting(4, "blocks; with an encoder, the decoder's", 1, 4096)
-    encoder_layers: int = setting(0, "blocks of an encoder, which reads a source for the decoder", 0, 4096)
-    cross_attention: bool = setting(False, "attend to a source that you encode yourself")
-    start_token: int | None = setting(None, "with an encoder, the id that the decoder begins with", 0, 2**26)
-    num_heads: int | ByLayer = setting(4, "query heads", 1, 4096)
-    num_kv_heads: int | ByLayer | None = setting(None, "key/value heads; none: num_heads", 1, 4096)
-    head_dim: int | ByLayer | None = setting(None, "size of a head; none: d_model / num_heads", 1, 2**18)
-    d_ff: int | ByLayer | None = setting(None, "feed-forward width; none: 4 * d_model", 1, 2**20)
-    causal: bool = setting(True, "true: a decoder; false: a bidirectional encoder")
+    vocab_size: int | None = setting(
+        None,
+        "the vocabulary size; none: the tokenizer's when training, and otherwise no embedding table or head",
+        1,
+        2**26,
+    )
+    max_len: int = setting(128, "the context length, in tokens", 1, 2**24)
+    d_model: int = setting(128, "the hidden size, which is the width of the residual stream", 1, 2**18)
+    num_layers: int = setting(4, "the number of layers, not counting an encoder's", 1, 4096)
+    encoder_layers: int = setting(0, "the number of encoder layers; above 0 makes an encoder-decoder model", 0, 4096)
+    cross_attention: bool = setting(False, "add cross-attention to vectors that you encode yourself")
+    start_token: int | None = setting(
+        None, "the token id that an encoder-decoder model's decoder begins with", 0, 2**26
+    )
+    num_heads: int | ByLayer = setting(4, "the number of attention heads", 1, 4096)
+    num_kv_heads: int | ByLayer | None = setting(
+        None, "the number of key/value heads, for grouped-query attention (GQA); none: num_heads", 1, 4096
+    )
+    head_dim: int | ByLayer | None = setting(None, "the size of each head; none: d_model / num_heads", 1, 2**18)
+    d_ff: int | ByLayer | None = setting(None, "the width of the feed-forward network; none: 4 * d_model", 1, 2**20)
+    causal: bool = setting(True, "true makes a causal decoder, and false a bidirectional encoder")
     window: int | tuple[int | None, ...] | None = setting(
-        None, "attend only to tokens fewer than this many places away; a list repeats over the layers", 1, 2**24
+        None, "the size of the sliding attention window, in tokens; none: full attention", 1, 2**24
     )
 
     norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm")
     norm_position: Literal["pre", "post", "both", "output"] = setting(
-        "pre", "before each sublayer, after its residual sum, on both its input and its output, or on its output"
+        "pre", "pre-norm, post-norm, a norm on both the input and the output of each sublayer, or on its output only"
     )
-    first_norm: bool = setting(True, "false: the first block's attention has no norm before it")
-    norm_eps: float = setting(1e-5, "added to the variance", 1e-30, 1)
-    final_norm: bool = setting(True, "a norm after the last block")
-    embed_norm: bool = setting(False, "a norm after the embeddings")
-    qk_norm: bool | ByLayer = setting(False, "RMSNorm on each head's queries and keys")
-    attention_scale: float | ByLayer | None = setting(None, "factor on q.k; none: 1 / sqrt(head_dim)", 1e-9, 1e3)
-    attention_cap: float | ByLayer | None = setting(None, "scores become cap * tanh(scores / cap)", 1e-3, 1e6)
-    activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] | ByLayer = setting("gelu", "gelu is exact")
-    gated: bool | ByLayer = setting(False, "a gated feed-forward network, such as SwiGLU")
-    bias: bool = setting(True, "biases in linear layers and LayerNorm")
-    qkv_bias: bool | None = setting(None, "biases on queries, keys and values; none: as bias")
-    mlp_bias: bool | None = setting(None, "biases in the feed-forward network; none: as bias")
+    first_norm: bool = setting(True, "whether the first layer's attention has a norm before it")
+    norm_eps: float = setting(1e-5, "the epsilon that the norms add to the variance", 1e-30, 1)
+    final_norm: bool = setting(True, "apply a norm after the last layer")
+    embed_norm: bool = setting(False, "apply a norm after the embeddings")
+    qk_norm: bool | ByLayer = setting(False, "apply RMSNorm to each head's queries and keys (QK norm)")
+    attention_scale: float | ByLayer | None = setting(
+        None, "the factor on the attention scores; none: 1 / sqrt(head_dim)", 1e-9, 1e3
+    )
+    attention_cap: float | ByLayer | None = setting(
+        None, "soft-cap the attention scores, as cap * tanh(scores / cap)", 1e-3, 1e6
+    )
+    activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] | ByLayer = setting(
+        "gelu", "the feed-forward network's activation; gelu is the exact one, and relu2 is squared ReLU"
+    )
+    gated: bool | ByLayer = setting(
+        False, "gate the feed-forward network; with silu this is SwiGLU, and with gelu GeGLU"
+    )
+    bias: bool = setting(True, "use biases in linear layers and LayerNorm")
+    qkv_bias: bool | None = setting(None, "use biases in the query, key and value projections; none: as bias")
+    mlp_bias: bool | None = setting(None, "use biases in the feed-forward network; none: as bias")
 
     num_experts: int | ByLayer = setting(
-        0, "feed-forward networks in each block, each d_ff wide; 0: one, and no router", 0, 4096
+        0, "the number of experts, each d_ff wide, for a mixture of experts (MoE); 0 is a dense network", 0, 4096
     )
-    experts_per_token: int | ByLayer = setting(2, "how many of them each token goes through", 1, 4096)
-    normalize_gates: bool = setting(True, "the chosen experts' weights are scaled to sum to 1")
-    balance_weight: float = setting(0.01, "factor on the loss that evens out the experts' load", 0, 1e3)
+    experts_per_token: int | ByLayer = setting(2, "the number of experts that each token is routed to", 1, 4096)
+    normalize_gates: bool = setting(True, "scale the weights of a token's experts to sum to 1")
+    balance_weight: float = setting(0.01, "the weight of the experts' load-balancing loss", 0, 1e3)
 
-    positions: Literal["learned", "sinusoidal", "rotary", "none"] | ByLayer = setting("learned", "position encoding")
-    relative_buckets: int = setting(0, "learned biases on the scores, by distance, as in T5", 0, 2**12)
-    relative_distance: int = setting(128, "the distance from which all share the last bucket", 2, 2**16)
-    rope_theta: float | tuple[float, ...] = setting(
-        10_000.0, "base of the rotary wavelengths; a list repeats over the layers", 1, 1e12
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] | ByLayer = setting(
+        "learned", "the position encoding; rotary is RoPE"
     )
+    relative_buckets: int = setting(0, "the number of buckets of T5's relative position bias; 0 turns it off", 0, 2**12)
+    relative_distance: int = setting(128, "the distance beyond which all relative positions share one bucket", 2, 2**16)
+    rope_theta: float | tuple[float, ...] = setting(10_000.0, "the base frequency of RoPE", 1, 1e12)
     rope_scaling: Literal["none", "linear", "llama3", "yarn"] | ByLayer = setting(
-        "none", "how rotary wavelengths stretch"
+        "none", "the RoPE scaling method, for a longer context"
     )
-    rope_factor: float | ByLayer = setting(1.0, "by how much they stretch; or a list", 1e-3, 1e6)
-    rope_low_freq_factor: float | ByLayer = setting(1.0, "llama3: turns below which a wave fully stretches", 1e-3, 1e6)
-    rope_high_freq_factor: float | ByLayer = setting(4.0, "llama3: turns above which a wave is kept", 1e-3, 1e6)
-    rope_original_len: int | ByLayer = setting(8192, "llama3 and yarn: the context before it was stretched", 1, 2**24)
-    num_token_types: int = setting(0, "rows of BERT's sentence-pair table", 0, 2**16)
+    rope_factor: float | ByLayer = setting(1.0, "the factor by which RoPE scaling extends the context", 1e-3, 1e6)
+    rope_low_freq_factor: float | ByLayer = setting(1.0, "the low_freq_factor of llama3 RoPE scaling", 1e-3, 1e6)
+    rope_high_freq_factor: float | ByLayer = setting(4.0, "the high_freq_factor of llama3 RoPE scaling", 1e-3, 1e6)
+    rope_original_len: int | ByLayer = setting(8192, "the context length before llama3 or yarn RoPE scaling", 1, 2**24)
+    num_token_types: int = setting(0, "the number of token types, as for BERT's sentence pairs", 0, 2**16)
     head: Literal["linear", "biased", "mlm", "none", "classifier", "multilabel", "regression", "tagger", "span"] = (
-        setting("linear", "mlm is BERT's masked-token head; the last five are task heads")
+        setting(
+            "linear",
+            "the output head; linear and biased predict tokens, mlm is BERT's, and those after none are for tasks",
+        )
     )
     labels: tuple[str, ...] = setting((), "the names of a task head's outputs, in order")
     head_pooling: Literal["first", "mean", "last"] | None = setting(
-        None, "the tokens that stand for a whole text; none: a decoder's last, or an encoder's first"
+        None, "which tokens a classifier reads; none: a decoder's last, or an encoder's first"
     )
     head_layer: Literal["none", "tanh", "relu", "norm"] = setting(
-        "none", "a dense layer inside a task head, by what follows it; norm: the activation, then a norm"
+        "none", "add a dense layer to a task head, followed by this; norm is the activation and then a norm"
     )
-    target_mean: float = setting(0.0, "a regression head's output is multiplied by target_std, plus this", -1e30, 1e30)
-    target_std: float = setting(1.0, "see target_mean; a run sets both from its labels", 1e-30, 1e30)
-    tie_embeddings: bool = setting(True, "the head reuses the token table")
-    embed_scale: float = setting(1.0, "factor on the token table's rows, as inputs", 1e-6, 1e6)
-    logit_scale: float = setting(1.0, "factor on the head's input", 1e-6, 1e6)
-    logit_cap: float | None = setting(None, "logits become cap * tanh(logits / cap)", 1e-3, 1e6)
+    target_mean: float = setting(
+        0.0, "the mean of a regression's targets, which is added to the output; training sets it", -1e30, 1e30
+    )
+    target_std: float = setting(
+        1.0, "the standard deviation of a regression's targets, which scales the output; training sets it", 1e-30, 1e30
+    )
+    tie_embeddings: bool = setting(True, "share the token embeddings with the output head")
+    embed_scale: float = setting(1.0, "the factor on the input embeddings", 1e-6, 1e6)
+    logit_scale: float = setting(1.0, "the factor on the output head's input", 1e-6, 1e6)
+    logit_cap: float | None = setting(None, "soft-cap the logits, as cap * tanh(logits / cap)", 1e-3, 1e6)
 
-    dropout: float = setting(0.0, "rate on the embeddings and each sublayer's output", 0, 0.999)
-    attention_dropout: float | None = setting(None, "rate on attention weights; none: as dropout", 0, 0.999)
-    mlp_dropout: float | None = setting(None, "rate on feed-forward units; none: as dropout", 0, 0.999)
-    head_dropout: float | None = setting(None, "rate before a task head's last layer; none: as dropout", 0, 0.999)
-    init_std: float = setting(0.02, "standard deviation of new weights", 1e-12, 10)
-    residual_init: Literal["scaled", "zeros"] = setting("scaled", "output projections: 1/sqrt(2L), or zero")
+    dropout: float = setting(0.0, "the dropout rate on the embeddings and on each sublayer's output", 0, 0.999)
+    attention_dropout: float | None = setting(None, "the dropout rate on attention weights; none: as dropout", 0, 0.999)
+    mlp_dropout: float | None = setting(
+        None, "the dropout rate inside the feed-forward network; none: as dropout", 0, 0.999
+    )
+    head_dropout: float | None = setting(
+        None, "the dropout rate before a task head's last layer; none: as dropout", 0, 0.999
+    )
+    init_std: float = setting(0.02, "the standard deviation of the initial weights", 1e-12, 10)
+    residual_init: Literal["scaled", "zeros"] = setting(
+        "scaled", "initialise the output projections scaled by 1 / sqrt(2 * num_layers), or as zeros"
+    )
 
-    dtype: Literal["float32", "bfloat16"] = setting("float32", "compute precision")
-    scan: bool | None = setting(None, f"scan over layers; none: above {SCAN_ABOVE} layers")
-    remat: Literal["none", "dots", "attention", "full"] = setting("none", "rematerialisation policy")
-    attention: Literal["auto", "plain", "blockwise", "cudnn", "splash"] = setting("auto", "back end")
+    dtype: Literal["float32", "bfloat16"] = setting("float32", "the precision of the computation")
+    scan: bool | None = setting(
+        None, f"compile the layers as one jax.lax.scan; none: for more than {SCAN_ABOVE} layers"
+    )
+    remat: Literal["none", "dots", "attention", "full"] = setting(
+        "none", "gradient checkpointing, which saves memory by recomputing; full saves the most"
+    )
+    attention: Literal["auto", "plain", "blockwise", "cudnn", "splash"] = setting(
+        "auto", "the attention kernel; cudnn and splash are flash attention on GPUs and TPUs"
+    )
 
     attention_part: Part | ByLayer | None = None
     feed_forward_part: Part | ByLayer | None = None
@@ -173,7 +222,7 @@ class Config(Settings):
     def _single(self, name: str) -> Any:
         value = getattr(self, name)
         if isinstance(value, tuple):
-            raise UserError(f"The layers of this Config differ ({name}={value}). Ask one of them: config.layer(index).")
+            raise UserError(f"This Config's layers differ ({name}={value}). Use config.layer(index) for one layer.")
         return value
 
     def layer(self, index: int) -> "Config":
@@ -258,7 +307,7 @@ def _check_layers(config: Config) -> None:
     """What the model has only once cannot follow a setting that differs by layer."""
     differing = by_layer(config)
     if not set(differing.get("positions", ())) <= {"rotary", "none"}:
-        raise UserError(f"Layers can differ only between rotary and none, got positions={config.positions}.")
+        raise UserError(f"In a tuple of positions, only rotary and none are allowed. Got {config.positions}.")
     shared = {
         "relative_buckets": ["num_heads"] if config.relative_buckets else [],
         "cross-attention": ["num_heads", "num_kv_heads", "head_dim", "qk_norm"] if config.has_source else [],
@@ -281,7 +330,7 @@ def _check_layer(config: Config) -> None:
     if config.num_heads % config.kv_heads:
         raise UserError(f"num_heads={config.num_heads} must be a multiple of num_kv_heads={config.kv_heads}.")
     if config.positions == "rotary" and config.head_size % 2:
-        raise UserError(f"Rotary positions need an even head size, got {config.head_size}. Set head_dim.")
+        raise UserError(f"RoPE needs an even head size, got {config.head_size}. Set head_dim.")
     if config.rope_scaling == "none" and config.rope_factor != 1:
         raise UserError("rope_factor has no effect unless rope_scaling is linear, llama3 or yarn.")
     if config.rope_low_freq_factor >= config.rope_high_freq_factor:
@@ -351,7 +400,7 @@ def _idle_in_layer(config: Config) -> dict[str, str]:
         if config.rope_scaling != "yarn":
             idle["rope_original_len"] = f"rope_scaling is {config.rope_scaling}, not llama3 or yarn"
     if config.positions == "rotary" and config.rope_factor == 1:
-        idle["rope_scaling"] = "rope_factor is 1, so nothing stretches"
+        idle["rope_scaling"] = "rope_factor is 1, so nothing is scaled"
     if config.head == "none":
         idle |= dict.fromkeys(("tie_embeddings", "logit_scale", "logit_cap"), "the model has no head")
     if config.has_task_head:
@@ -365,7 +414,7 @@ def _idle_in_layer(config: Config) -> dict[str, str]:
     if not config.num_experts:
         idle |= dict.fromkeys(ROUTING, "num_experts is 0")
     elif config.feed_forward_part is None:
-        idle |= {"mlp_bias": "experts have no biases", "mlp_dropout": "experts drop none of their units"}
+        idle |= {"mlp_bias": "experts have no biases", "mlp_dropout": "experts have no dropout"}
     if not config.relative_buckets:
         idle["relative_distance"] = "relative_buckets is 0"
     if config.encoder_layers:

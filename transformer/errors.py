@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the fix; the command prints it and exits with status 2."""
+    """Bad input. The message names the cause and the fix. The command prints it, and exits with status 2.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.Config(num_layers=0)
+        Traceback (most recent call last):
+        transformer.errors.UserError: num_layers must be between 1 and 4,096, got 0.
+    """
 
 
 def suggest(word: str, known: Iterable[str], spell: Callable[[str], str] = repr, otherwise: str | None = None) -> str:

@@ -55,7 +55,17 @@ class _Module(nn.Module):
 
 
 class MultiHeadAttention(_Module):
-    """`multi_head_attention`."""
+    """One attention layer, as a linen module built from a `Config`.
+
+    It maps [batch, length, d_model] vectors to vectors of the same shape. A call takes `deterministic=False` for
+    dropout, and the keyword arguments of `tj.multi_head_attention`, such as `mask` and `cache`.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> module, x = tj.linen.MultiHeadAttention(tj.Config(d_model=32)), np.ones((2, 5, 32), np.float32)
+        >>> module.apply(module.init(jax.random.key(0), x), x).shape
+        (2, 5, 32)
+    """
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
@@ -64,7 +74,17 @@ class MultiHeadAttention(_Module):
 
 
 class FeedForward(_Module):
-    """`feed_forward`."""
+    """One feed-forward network or mixture of experts, as a linen module built from a `Config`.
+
+    It maps [batch, length, d_model] vectors to vectors of the same shape. A call takes `deterministic=False` for
+    dropout, and the keyword arguments of `tj.feed_forward`, such as `mask` and `cache`.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> module, x = tj.linen.FeedForward(tj.Config(d_model=32, num_layers=1)), np.ones((2, 5, 32), np.float32)
+        >>> module.apply(module.init(jax.random.key(0), x), x).shape
+        (2, 5, 32)
+    """
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
@@ -72,7 +92,17 @@ class FeedForward(_Module):
 
 
 class Block(_Module):
-    """`block`."""
+    """One residual block, as a linen module built from a `Config`.
+
+    It maps [batch, length, d_model] vectors to vectors of the same shape. A call takes `deterministic=False` for
+    dropout, and the keyword arguments of `tj.block`, such as `mask` and `cache`.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> module, x = tj.linen.Block(tj.Config(d_model=32, num_layers=1)), np.ones((2, 5, 32), np.float32)
+        >>> module.apply(module.init(jax.random.key(0), x), x).shape
+        (2, 5, 32)
+    """
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
@@ -80,7 +110,17 @@ class Block(_Module):
 
 
 class Stack(_Module):
-    """`apply_blocks`."""
+    """All the blocks and the final norm, as a linen module built from a `Config`.
+
+    It maps [batch, length, d_model] vectors to vectors of the same shape. A call takes `deterministic=False` for
+    dropout, and the keyword arguments of `tj.apply_blocks`, such as `mask` and `cache`.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> module, x = tj.linen.Stack(tj.Config(d_model=32, num_layers=1)), np.ones((2, 5, 32), np.float32)
+        >>> module.apply(module.init(jax.random.key(0), x), x).shape
+        (2, 5, 32)
+    """
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], *, deterministic: bool = True, **inputs: Any) -> Result:
@@ -88,7 +128,17 @@ class Stack(_Module):
 
 
 class Transformer(_Module):
-    """`forward`."""
+    """The whole model, as a linen module built from a `Config`. Its "params" are those of `tj.init_params`.
+
+    It maps [batch, length] token ids to an `Output`. A call takes `deterministic=False` for dropout, and the keyword
+    arguments of `tj.forward`, such as `mask` and `cache`.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> module, tokens = tj.linen.Transformer(tj.Config(vocab_size=100, num_layers=1)), np.array([[5, 6, 7]])
+        >>> module.apply(module.init(jax.random.key(0), tokens), tokens).logits.shape
+        (1, 3, 100)
+    """
 
     @nn.compact
     def __call__(self, tokens: Int[Array, "B T"] | None = None, *, deterministic: bool = True, **inputs: Any) -> Output:
@@ -98,6 +148,6 @@ class Transformer(_Module):
         return out
 
     def encode(self, source: Array, *, deterministic: bool = True, **inputs: Any) -> Float[Array, "B S D"]:
-        """`encode`, with the weights that `init` made."""
+        """Run only an encoder-decoder model's encoder, from [batch, length] ids to [batch, length, d_model]."""
         params = nn.meta.unbox(self.variables["params"])
         return encode(params, source, self.config, dropout_key=self._key(deterministic), **inputs)

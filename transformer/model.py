@@ -58,7 +58,23 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a co
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """Weights, their Config and a tokenizer. `details` holds an import's family and pooling."""
+    """A model that takes and returns text: its weights, its `Config` and its tokenizer. `load` and `fit` give one.
+
+    A language model has `generate`, `stream` and `score`. A model with a task head has `classify`, `tag` or `answer`.
+    Any model has `embed`, `trace` and `save`.
+
+    Attributes:
+        params: The weights, as `forward` takes them.
+        config: The `Config`.
+        tokenizer: The `Tokenizer`, or None for a model that was saved without one.
+        details: What an imported model needs for an export, such as its family and its pooling.
+
+    Example:
+        >>> import transformer as tj
+        >>> model = tj.load("distilbert/distilgpt2")
+        >>> tj.forward(model.params, [model.tokenizer.encode("Hello world")], model.config).logits.shape
+        (1, 2, 50257)
+    """
 
     params: Params  # a property, set below
     config: Config
@@ -100,15 +116,43 @@ class Model:
         slide: bool = False,
         edits: Iterable[Edit] = (),
     ) -> list[Completion]:
-        """Continue each prompt: a text, a list of ids, or a list of chat messages.
+        """Generate a continuation or a reply for each prompt.
 
-        An imported model takes what is not given here from its generation_config.json, and is greedy unless that or
-        you ask for sampling. Our own language models sample at temperature 1, as any does with `folder_settings=False`.
-        Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
-        fits. `chat` wraps a text as a user's message, by default if the model is from a run on chats. With `slide`,
-        a full context drops its older half. With an encoder, the prompt is the source, and the reply is its target.
-        `tools` (JSON schemas of functions) and `enable_thinking` go to the chat template, and so they imply `chat`.
-        `beams` searches for the likeliest reply. docs/generating.md describes the rest.
+        An imported model takes the settings that you leave out from its generation_config.json, and is greedy unless
+        that file or you ask for sampling. A language model that was trained here samples at temperature 1.
+
+        Args:
+            prompts: A text, or a list of prompts. Each is a text, a list of token ids or a list of chat messages. For
+                an encoder-decoder model it is the source.
+            max_new_tokens: The most tokens to generate. The default is 128, or what fits the context.
+            temperature: 0 is greedy decoding, and anything higher samples.
+            top_k, top_p, min_p: Sample only from the k likeliest tokens, from the likeliest whose probabilities sum
+                to p, or from those at least p times as likely as the likeliest.
+            beams: The number of beams, for beam search in place of sampling.
+            length_penalty, early_stopping: Beam search's settings, as in transformers.
+            repetition_penalty: Above 1, tokens that have already appeared become less likely.
+            no_repeat_ngram_size: Never repeat a sequence of this many tokens.
+            min_new_tokens: Forbid the end token until this many tokens have been generated.
+            first_tokens, last_token: Ids to force at the start of the reply, and at its length limit.
+            folder_settings: Whether generation_config.json applies. With False, any model samples at temperature 1.
+            seed: The random seed. None takes a fresh one.
+            stop: A string, or several, before which to stop.
+            stop_at_eos: Whether to stop at the tokenizer's end tokens.
+            chat: Wrap a text as a user's message in the chat template. The default is true for a run trained on chats.
+            tools, enable_thinking: JSON schemas of tools, and a reasoning model's switch. They go to the chat template,
+                and so imply `chat`.
+            slide: When the context is full, drop its older half and go on.
+            edits: `Edit`s that change activations at every step.
+
+        Returns:
+            A `Completion` for each prompt, with the new `text`, its `tokens` and a `stop_reason`.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> (completion,) = model.generate("The capital of France is", max_new_tokens=5, temperature=0.8)
+            >>> len(completion.tokens)
+            5
         """
         decoder = self.decoder(
             seed,
@@ -145,9 +189,14 @@ class Model:
         slide: bool = False,
         **options: Any,
     ) -> Iterator[str]:
-        """`generate`'s text for one prompt, in pieces as it is written. No piece splits a character.
+        """Yield the text for one prompt in pieces, as it is generated. It takes the arguments of `generate`.
 
-        A beam search knows its text only at the end, so it gives one piece.
+        No piece splits a character. Beam search knows its text only at the end, so it yields one piece.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> text = "".join(model.stream("The capital of France is", max_new_tokens=5))
         """
         known = inspect.signature(self.generate).parameters.keys() - {"prompts"}
         if unknown := sorted(options.keys() - known):
@@ -158,9 +207,17 @@ class Model:
         return decoder.stream(*plan_replies([ids], decoder.options, self.config, slide))
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
-        """The log-probability of each continuation after its context. One context may serve them all.
+        """Return a `Score` for each continuation: its `logprob` after its context, and whether it `is_greedy`.
 
-        With an encoder, the context is the source, and the continuation is a whole target, with its end token.
+        Both arguments are a text or a list of texts, and one context may serve all the continuations. For an
+        encoder-decoder model the context is the source, and the continuation is a whole target, with its end token.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> good, bad = model.score("The cat sat on the", [" floor", " because"])
+            >>> good.logprob > bad.logprob
+            True
         """
         require_vocabulary_head(self.config, "Scoring")
         require_decoder(self.config, "Scoring")
@@ -181,10 +238,17 @@ class Model:
         return score_tokens(pairs, copies, self.config, self.mesh)
 
     def embed(self, texts: str | Sequence[str], *, prompt_name: str | None = None) -> Float[np.ndarray, "N D"]:
-        """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean.
+        """Return an embedding for each text, as a float32 [texts, width] array.
 
-        An encoder-decoder model pools its encoder's states. `prompt_name` chooses one of the folder's prompts,
-        such as "query", in place of its default one.
+        A sentence-transformers model pools as its directory says, and any other takes the mean over the tokens. An
+        encoder-decoder model pools its encoder's states. `prompt_name` chooses one of a sentence-transformers model's
+        prompts, such as "query", in place of its default one.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("sentence-transformers/all-MiniLM-L6-v2")
+            >>> model.embed(["A cat naps.", "Stocks fell."]).shape
+            (2, 384)
         """
         details = self.details if prompt_name is None else with_prompt(self.details, prompt_name)
         texts = as_texts("texts", texts)
@@ -198,12 +262,31 @@ class Model:
     def classify(
         self, texts_or_pairs: str | Sequence[str | Sequence[str]], *, max_length: int | None = None
     ) -> list[Label]:
-        """A Label for each text, or each pair of texts. One over `max_length` tokens is cut, with a notice."""
+        """Return a `Label` for each text or pair of texts, with its `label`, `probability` and `score`.
+
+        An input over `max_length` tokens, by default the model's limit, is truncated with a warning.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+            >>> good, bad = model.classify([("Who naps?", "Cats nap."), ("Who naps?", "Stocks fell.")])
+            >>> good.score > bad.score
+            True
+        """
         require_head(self.config, "classify")
         return self._predictor(max_length).classify(as_texts_or_pairs(texts_or_pairs))
 
     def tag(self, texts: str | Sequence[str], *, max_length: int | None = None) -> list[list[Entity]]:
-        """The entities of each text. A long one is read in overlapping windows of `max_length` tokens."""
+        """Return a list of `Entity` for each text, each with its `label`, `text`, `start` and `end`.
+
+        A long text is read in overlapping windows of `max_length` tokens.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("dslim/bert-base-NER")
+            >>> [(entity.text, entity.label) for entity in model.tag("Sarah lives in London.")[0]]
+            [('Sarah', 'PER'), ('London', 'LOC')]
+        """
         require_head(self.config, "tag")
         return self._predictor(max_length).tag(as_texts("texts", texts))
 
@@ -215,9 +298,16 @@ class Model:
         max_length: int | None = None,
         max_answer_tokens: int = MAX_ANSWER_TOKENS,
     ) -> list[Answer]:
-        """The stretch of its context that best answers each question. One context may serve them all.
+        """Return an `Answer` for each question: the span of its context that answers it best.
 
-        A long context is read in overlapping windows of `max_length` tokens, the question included.
+        One context may serve all the questions. A long one is read in overlapping windows of `max_length` tokens, the
+        question included. An answer has at most `max_answer_tokens` tokens.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilbert-base-cased-distilled-squad")
+            >>> model.answer("Where does Sarah live?", "Sarah lives in London.")[0].text
+            'London'
         """
         require_head(self.config, "answer")
         questions = as_texts("questions", questions)
@@ -250,9 +340,17 @@ class Model:
         format: Literal["orbax", "hf"] = "orbax",
         extra_weights: Params | None = None,
     ) -> None:
-        """Write a new folder that `load` reads. transformers reads the "hf" format too.
+        """Write the model to a new directory, which `load` reads.
 
-        `extra_weights`, such as those of a `Run`, are kept for `train.load_extra_weights`.
+        Args:
+            path: A directory that is new or empty.
+            format: "orbax" is our own format, which holds any model. "hf" is the one that transformers reads.
+            extra_weights: Other weights to keep with it, such as a `Run`'s, for `train.load_extra_weights`.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> model.save("my-model", format="hf")
         """
         if format not in ("orbax", "hf"):
             raise UserError(f"format must be 'orbax' or 'hf', got {format!r}.")
@@ -393,13 +491,24 @@ def load(
     rules: UserRules | None = None,
     quantize: Literal["int8"] | None = None,
 ) -> Model:
-    """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
+    """Load a `Model`. No code in the model's directory is ever run.
 
-    `dtype` sets weights and compute. None means the checkpoint's own on a chip with bfloat16, which also stands in for
-    float16, and float32 on any other. `step` is "latest", "best" or a number.
-    `parts` supplies the Parts and the score_mod that the model was built with.
-    `revision` is a Hub model's branch, tag or commit. `rules` names the axes of `mesh`, as in `param_shardings`.
-    `quantize="int8"` rounds the large weights to 8 bits as they are read. A model that was saved so loads so anyway.
+    Args:
+        source: A run directory, a saved model, a Hugging Face model directory, a PEFT adapter or a Hub name.
+        dtype: "float32" or "bfloat16", for the weights and the computation. By default it is the checkpoint's own on
+            an accelerator that has bfloat16, which also stands in for float16, and float32 on any other device.
+        mesh: A device mesh to shard the weights over, such as one from `make_mesh`.
+        step: Which checkpoint of a run to load: "latest", "best" or a step number.
+        parts: The custom `Part`s and the score_mod that the model was built with, if any.
+        revision: The branch, tag or commit of a Hub model.
+        rules: For a mesh of your own, which of its axes split what, as in `param_shardings`.
+        quantize: "int8" quantizes the large weights as they are read. A model that was saved in int8 stays so.
+
+    Example:
+        >>> import transformer as tj
+        >>> model = tj.load("distilbert/distilgpt2")
+        >>> model.config.num_layers
+        6
     """
     if quantize not in (None, "int8"):
         raise UserError(f"quantize must be 'int8' or None, got {quantize!r}.")

@@ -93,7 +93,19 @@ class _Module(nnx.Module):
 
 
 class MultiHeadAttention(_Module):
-    """`multi_head_attention`."""
+    """One attention layer, as an NNX module built from a `Config`.
+
+    Give it `rngs=` for new weights or `params=` for existing ones, and `mesh=` to shard them. It maps
+    [batch, length, d_model] vectors to vectors of the same shape. A call takes the keyword arguments of
+    `tj.multi_head_attention`, such as `mask` and `cache`.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> from flax import nnx
+        >>> module = tj.nnx.MultiHeadAttention(tj.Config(d_model=32, num_layers=1), rngs=nnx.Rngs(0))
+        >>> module(np.ones((2, 5, 32), np.float32)).shape
+        (2, 5, 32)
+    """
 
     spec_of = functools.partial(sublayer_spec, name="attn")
 
@@ -102,7 +114,19 @@ class MultiHeadAttention(_Module):
 
 
 class FeedForward(_Module):
-    """`feed_forward`."""
+    """One feed-forward network or mixture of experts, as an NNX module built from a `Config`.
+
+    Give it `rngs=` for new weights or `params=` for existing ones, and `mesh=` to shard them. It maps
+    [batch, length, d_model] vectors to vectors of the same shape. A call takes the keyword arguments of
+    `tj.feed_forward`, such as `mask` and `cache`.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> from flax import nnx
+        >>> module = tj.nnx.FeedForward(tj.Config(d_model=32, num_layers=1), rngs=nnx.Rngs(0))
+        >>> module(np.ones((2, 5, 32), np.float32)).shape
+        (2, 5, 32)
+    """
 
     spec_of = functools.partial(sublayer_spec, name="mlp")
 
@@ -111,7 +135,19 @@ class FeedForward(_Module):
 
 
 class Block(_Module):
-    """`block`."""
+    """One residual block, as an NNX module built from a `Config`.
+
+    Give it `rngs=` for new weights or `params=` for existing ones, and `mesh=` to shard them. It maps
+    [batch, length, d_model] vectors to vectors of the same shape. A call takes the keyword arguments of
+    `tj.block`, such as `mask` and `cache`.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> from flax import nnx
+        >>> module = tj.nnx.Block(tj.Config(d_model=32, num_layers=1), rngs=nnx.Rngs(0))
+        >>> module(np.ones((2, 5, 32), np.float32)).shape
+        (2, 5, 32)
+    """
 
     spec_of = block_spec
 
@@ -120,7 +156,19 @@ class Block(_Module):
 
 
 class Stack(_Module):
-    """`apply_blocks`."""
+    """All the blocks and the final norm, as an NNX module built from a `Config`.
+
+    Give it `rngs=` for new weights or `params=` for existing ones, and `mesh=` to shard them. It maps
+    [batch, length, d_model] vectors to vectors of the same shape. A call takes the keyword arguments of
+    `tj.apply_blocks`, such as `mask` and `cache`.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> from flax import nnx
+        >>> module = tj.nnx.Stack(tj.Config(d_model=32, num_layers=1), rngs=nnx.Rngs(0))
+        >>> module(np.ones((2, 5, 32), np.float32)).shape
+        (2, 5, 32)
+    """
 
     spec_of = stack_spec
 
@@ -129,7 +177,19 @@ class Stack(_Module):
 
 
 class Transformer(_Module):
-    """`forward`."""
+    """The whole model, as an NNX module built from a `Config`.
+
+    Give it `rngs=` for new weights or `params=` for existing ones, and `mesh=` to shard them. It maps [batch, length]
+    token ids to an `Output`. A call takes the keyword arguments of `tj.forward`, such as `mask` and `cache`. With
+    `rngs`, dropout is on until you call `eval()`.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> from flax import nnx
+        >>> module = tj.nnx.Transformer(tj.Config(vocab_size=100, num_layers=1), rngs=nnx.Rngs(0))
+        >>> module(np.array([[5, 6, 7]])).logits.shape
+        (1, 3, 100)
+    """
 
     spec_of = model_spec
 
@@ -137,5 +197,5 @@ class Transformer(_Module):
         return self._run(forward, tokens, **inputs)
 
     def encode(self, source: Array, **inputs: Any) -> Float[Array, "B S D"]:
-        """`encode`."""
+        """Run only an encoder-decoder model's encoder, from [batch, length] ids to [batch, length, d_model]."""
         return self._run(encode, source, **inputs)

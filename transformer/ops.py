@@ -1,7 +1,20 @@
-"""The pieces that the built-in parts are made of, for writing others.
+"""The functions that the built-in layers are made of, for writing a `Part` of your own.
 
 `linear`, `matmul`, `heads` and `run_experts` take int8 and LoRA weights as well as arrays. A part that multiplies only
-through them can say `typed_weights=True`.
+through them can say `typed_weights=True`. Shapes use B for the batch, T for the length, D for d_model, K for the head
+size, E for the number of experts and k for the experts that a token goes through.
+
+Example:
+    >>> import jax, transformer as tj
+    >>> def two_experts(params, x, config, call):
+    ...     logits = tj.ops.router_logits(params["router"], x, call)
+    ...     gates, chosen = tj.ops.top_k(jax.nn.sigmoid(logits), 2)
+    ...     tj.ops.add_balance_loss(jax.nn.softmax(logits), chosen, config, call)
+    ...     return tj.ops.run_experts(params["experts"], x, chosen, gates, config, call)
+    >>> part = tj.Part("two_experts", tj.EXPERTS.weights, two_experts, typed_weights=True)
+    >>> config = tj.Config(vocab_size=100, num_experts=4, feed_forward_part=part)
+    >>> list(tj.forward(tj.init_params(jax.random.key(0), config), [[5, 6, 7]], config).losses)
+    ['balance']
 """
 
 import jax.numpy as jnp
@@ -48,16 +61,28 @@ __all__ = [
 
 
 def rope_width(config: Config, fraction: float) -> int:
-    """How many of a head's columns partial RoPE turns."""
+    """Return how many of a head's dimensions partial RoPE rotates, for this `fraction` of the Config's head size.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.ops.rope_width(tj.Config(head_dim=64, positions="rotary"), 0.25)
+        16
+    """
     width = int(config.head_size * fraction)
     if config.positions == "rotary" and (width == 0 or width % 2):
         raise UserError(
-            f"A RoPE fraction (partial_rotary_factor) of {fraction} turns {width} of a head's {config.head_size} "
-            "columns. Rotary positions need an even number, from 2 on."
+            f"A RoPE fraction (partial_rotary_factor) of {fraction} rotates {width} of a head's {config.head_size} "
+            "dimensions. RoPE needs an even number, and at least 2."
         )
     return width
 
 
 def rms_norm(params: Params, x: Float[Array, "*batch D"], eps: float) -> Float[Array, "*batch D"]:
-    """RMSNorm over the last axis, in float32, times `params["scale"]` if there is one."""
+    """Apply RMSNorm to the last axis of x, in float32, and multiply by `params["scale"]` if there is one.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> tj.ops.rms_norm({}, np.array([3.0, -3.0]), eps=1e-6).round().tolist()
+        [1.0, -1.0]
+    """
     return normalize({"scale": jnp.ones(x.shape[-1]), **params}, x, eps, centre=False)

@@ -13,10 +13,18 @@ Spec = dict[str, Any]  # nested dicts with a Weight at each leaf
 
 @dataclass(frozen=True)
 class Weight:
-    """One array of one layer.
+    """The description of one weight array in one layer. A part's `weights` returns a dict of these.
 
-    `axes` names each axis for sharding: "embed", "heads", "mlp", "vocab" or None. `init` is a name, or
-    a function of (key, shape). "residual" suits a matrix that writes to the residual stream.
+    Args:
+        shape: The array's shape, without a layer axis.
+        axes: A name for each axis, for sharding: "embed", "heads", "mlp", "vocab", "experts" or None.
+        init: "normal", "zeros", "ones", a function of (key, shape), or "residual" for a matrix that writes to the
+            residual stream.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.Weight((128, 512), ("embed", "mlp")).init
+        'normal'
     """
 
     shape: tuple[int, ...]
@@ -51,15 +59,33 @@ def own_function(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(frozen=True, repr=False)
 class Part:
-    """A sublayer: `weights(config)` gives a dict of Weight; `apply(params, x, config, call)` keeps x's shape.
+    """A custom layer, which replaces attention or the feed-forward network in a Config's blocks.
 
-    A checkpoint records its name and its settings, and never its code. Those of a `functools.partial` or a
-    dataclass are found. State in `settings` what a closure hides.
+    `ATTENTION`, `FEED_FORWARD` and `EXPERTS` are the built-in ones. A checkpoint records a part's name and settings,
+    and never its code.
 
-    `state(config, batch)` gives the first value of what the part remembers between tokens: arrays with a leading
-    batch axis. With `typed_weights`, each "kernel" and each expert's matrix may arrive as int8 or with LoRA's factors,
-    for `tj.ops` to multiply by. With `owns_residual`, the block adds no norm and no sum: `apply` takes the residual
-    stream and returns it.
+    Args:
+        name: The name that checkpoints and messages use.
+        weights: A function from a Config to a nested dict of `Weight`, for one layer.
+        apply: A pure function of (params, x, config, call), where `call` is a `Call`. x and the result are both
+            [batch, length, d_model].
+        state: For a recurrent layer, a function of (config, batch) that gives its initial state, as arrays with a
+            leading batch axis.
+        settings: Hyperparameters to record. Those of a `functools.partial` or a dataclass are found without this.
+        typed_weights: Promises that `apply` multiplies by each "kernel", and each expert's matrix, only through
+            `tj.ops`. They may then stay in int8, or keep their LoRA adapters unmerged.
+        owns_residual: The block adds no norm and no residual connection. `apply` takes the residual stream and
+            returns it.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> def weights(config):
+        ...     return {"kernel": tj.Weight((config.d_model, config.d_model), init="residual")}
+        >>> def apply(params, x, config, call):
+        ...     return jax.nn.relu(x) @ params["kernel"]
+        >>> config = tj.Config(vocab_size=100, feed_forward_part=tj.Part("one_matrix", weights, apply))
+        >>> tj.forward(tj.init_params(jax.random.key(0), config), [[5, 6, 7]], config).logits.shape
+        (1, 3, 100)
     """
 
     name: str
@@ -89,10 +115,24 @@ class Part:
 
 @dataclass(frozen=True, repr=False)
 class PartWithSettings(Part):
-    """A Part as a class. A subclass is a frozen dataclass whose fields are its settings.
+    """A `Part` written as a frozen dataclass, whose fields are its settings.
 
     `weights`, `apply` and any `state` are its methods. `name`, `typed_weights` and `owns_residual` are class
-    attributes without annotations. Two with equal settings are equal, so they share compiled programs.
+    attributes without annotations. Two parts with equal settings are equal, so they share compiled programs.
+
+    Example:
+        >>> import dataclasses, jax, transformer as tj
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Scaled(tj.PartWithSettings):
+        ...     factor: float = 0.5
+        ...     name = "scaled"
+        ...     def weights(self, config):
+        ...         return tj.FEED_FORWARD.weights(config)
+        ...     def apply(self, params, x, config, call):
+        ...         return self.factor * tj.FEED_FORWARD.apply(params, x, config, call)
+        >>> config = tj.Config(vocab_size=100, feed_forward_part=Scaled(factor=0.1))
+        >>> tj.forward(tj.init_params(jax.random.key(0), config), [[5, 6, 7]], config).logits.shape
+        (1, 3, 100)
     """
 
     name: str = field(init=False, compare=False, repr=False)

@@ -16,6 +16,6 @@ def counted(count: int, plural: str) -> str:
     noun = re.match(r"(.*?\w)(ies|s)\b", after)
     if count == 1 and noun is not None:
         rest = VERB.sub(lambda found: found[1] + VERBS[found[2]], after[noun.end() :])
-        rest = rest.replace(" their rows", " its row").replace(" their ", " its ")
+        rest = rest.replace(" their rows", " its row").replace(" their ", " its ").replace("themselves", "itself")
         after = noun[1] + ("y" if noun[2] == "ies" else "") + rest
     return f"{before}{count:,}{after}"

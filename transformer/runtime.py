@@ -91,7 +91,14 @@ def set_cpu_devices(count: int | None = None) -> bool:
 
 
 def use_all_cores() -> None:
-    """Give JAX one CPU device per core, so that a batch can be split between them. Call it first."""
+    """Give JAX one CPU device for each core, so that a batch can be split between them.
+
+    Call it before JAX computes anything. After that it changes nothing, and warns.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.use_all_cores()  # doctest: +SKIP
+    """
     if not set_cpu_devices():
         warnings.warn("JAX has already started, so use_all_cores() did nothing. Call it first.", stacklevel=2)
 

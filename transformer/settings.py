@@ -88,7 +88,16 @@ def warn_idle(reasons: Mapping[str, str]) -> None:
 
 
 def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
-    """A field that is also a recipe key and a flag. `low` and `high` are inclusive."""
+    """Declare a dataclass field with a default, a help text and, for a number, an inclusive range.
+
+    In a `PartWithSettings`, its type and range are checked when the part is made. Ours are also recipe keys and flags.
+
+    Example:
+        >>> import dataclasses, transformer as tj
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Pooling(tj.PartWithSettings):
+        ...     size: int = tj.ops.setting(4, "the number of tokens to average", 1, 64)
+    """
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
 
 

@@ -43,7 +43,21 @@ def make_mesh(
     expert: int = 1,
     devices: Sequence[Any] | None = None,
 ) -> Mesh:
-    """A mesh over all devices. `data=None` takes what the other axes leave."""
+    """Make a device mesh. The product of the sizes must be the number of devices.
+
+    Args:
+        data: Data parallelism, which splits the batch. None takes all the devices that the other axes leave.
+        fsdp: Fully sharded data parallelism, which splits the batch and the weights.
+        tensor: Tensor parallelism, which splits the heads, the feed-forward units and the vocabulary.
+        sequence: Context parallelism, which splits the sequence and the weights.
+        expert: Expert parallelism, which splits a mixture of experts, the batch and the other weights.
+        devices: The devices to use. The default is all of them.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> tj.make_mesh(fsdp=jax.device_count()).axis_names
+        ('data', 'fsdp', 'tensor')
+    """
     devices = jax.devices() if devices is None else devices
     asked = {
         "data": 1 if data is None else data,
@@ -138,15 +152,29 @@ def spec_shardings(spec: Spec, mesh: Mesh, given: UserRules | None = None) -> Pa
 
 
 def param_shardings(config: Config, mesh: Mesh, rules: UserRules | None = None) -> Params:
-    """A sharding for each weight, for `jax.jit(out_shardings=...)` or `jax.device_put`.
+    """Return a sharding for each weight of `config` on `mesh`, for `jax.device_put` or `jax.jit(out_shardings=...)`.
 
-    `rules` maps "batch", "embed", "heads", "mlp", "vocab", or an axis of a part's own, to axes of the mesh.
+    A mesh from `make_mesh` needs no `rules`. For a mesh of your own, they map the logical axes "batch", "embed",
+    "heads", "mlp" and "vocab", and any that a part declares, to its axis names.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> params = jax.device_put(params, tj.param_shardings(config, tj.make_mesh(fsdp=jax.device_count())))
     """
     return spec_shardings(model_spec(config), mesh, rules)
 
 
 def batch_sharding(mesh: Mesh, rules: UserRules | None = None) -> NamedSharding:
-    """The sharding that splits an array's first axis over `data` and `fsdp`, or as `rules["batch"]` says."""
+    """Return the sharding that splits an array's first axis over the mesh's `data` and `fsdp` axes.
+
+    For a mesh of your own, `rules["batch"]` names the axes.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> tokens = jax.device_put(np.zeros((jax.device_count(), 16), np.int32), tj.batch_sharding(tj.make_mesh()))
+    """
     merged = _rules_for(mesh, rules)
     spec = partition(mesh, (mesh.size,), ("batch",), merged)
     ruled = {name for names in merged.values() for name in names}

@@ -54,8 +54,9 @@ class _Finder:
         return spec
 
 
-PACKAGE = __name__ if _is_hidden() else "train"
-if PACKAGE == __name__:
+PACKAGE = "train"  # the name under which the trainer's modules are found
+if _is_hidden():
+    PACKAGE = __name__
     __path__ = [str(OUR_INIT.parent)]
     sys.meta_path.insert(0, _Finder())
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(PACKAGE, str(OUR_INIT))

@@ -223,7 +223,7 @@ def test_what_is_left_gives_the_batches_of_a_file_without_the_rest(tuning, kind)
 
 
 def test_one_record_many_times_is_not_held_out(tuning):
-    with pytest.warns(UserWarning, match="nothing validates"):
+    with pytest.warns(UserWarning, match="no validation"):
         assert not Trainer(tuning("chats", [1] * 30)).data.val
 
 

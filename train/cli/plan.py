@@ -50,9 +50,7 @@ def _show_step_time(plan: dict[str, Any]) -> None:
 
 
 def _show_generation(plan: dict[str, Any]) -> None:
-    show(
-        f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens. generate chooses the batch that fits, up to 256 rows."
-    )
+    show(f"Batch: {plan['rows']} rows of {plan['tokens']:,} tokens. generate takes what fits, up to 256 rows.")
     show(f"On each device: weights {size(plan['weights'])} (dtype {plan['dtype']}), KV cache {size(plan['cache'])}")
     show("The rest of the memory is scratch space, most of it for reading a chunk of the prompts.")
     show(

@@ -33,7 +33,7 @@ def read_arrow(path: Path) -> Iterator[Record]:
         near = error.object[: error.end + 20][-50:].decode(errors="replace")
         raise UserError(f"{path} holds text that is not UTF-8, near {near!r}. Write it again as UTF-8.") from None
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole {kind} file: {error}") from None
+        raise UserError(f"{path} is a truncated or damaged {kind} file: {error}") from None
 
 
 def column_records(rows: Iterable[dict[str, Any]], schema: Any, name: str) -> Iterator[Record]:

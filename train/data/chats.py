@@ -73,7 +73,7 @@ def _rows(value: dict[str, Any], where: str) -> list[Any]:
 
 def _message(given: Any, what: str) -> Message:
     if not isinstance(given, dict):
-        raise UserError(f"{what} is {quoted(given)}. Each is an object, {EXAMPLE}.")
+        raise UserError(f"{what} is {quoted(given)}. A message must be an object, {EXAMPLE}.")
     message = {KEYS.get(plain(str(key)), str(key)): item for key, item in given.items() if item is not None}
     if "role" not in message:
         raise UserError(f"{what} has no 'role' or 'from'. It has: {', '.join(message) or 'nothing'}.")
@@ -89,7 +89,10 @@ def _message(given: Any, what: str) -> Message:
     elif ROLES[role] == "tool" and isinstance(message.get("content"), dict):
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
     if message.get("weight", 1) not in (0, 1):
-        raise UserError(f"{what} has the weight {quoted(message['weight'])}. Give 0 to leave it unscored, or 1.")
+        raise UserError(
+            f"{what} has the weight {quoted(message['weight'])}. "
+            "Give 1 to train on it, or 0 to leave it out of the loss."
+        )
     message = standard_message(message | {"role": ROLES[role]}, what)
     return message | {"content": as_text(message["content"], what, "content")}
 
@@ -129,7 +132,7 @@ def chat_of(record: Record, messages: list[Message]) -> Chat:
     if system and (not messages or messages[0]["role"] != "system"):
         messages = [{"role": "system", "content": system}, *messages]
     elif system and messages[0]["content"] != system:
-        raise UserError(f"{where}: the field 'system' and the first message give two system texts. Keep one.")
+        raise UserError(f"{where}: the field 'system' and the first message both give a system prompt. Keep one.")
     variables = structure(record.get("chat_template_kwargs")) or {}
     if not isinstance(variables, dict) or variables.keys() & {"messages", "history", "message", "tokenizer", "self"}:
         raise UserError(f"{where}: 'chat_template_kwargs' must be an object of the template's own variables.")

@@ -10,6 +10,7 @@ from train.data.header import USUAL_FIELDS
 from train.data.read import Table
 from train.data.record import Record, plain
 from transformer.errors import UserError
+from transformer.plurals import counted
 
 COMMENT = re.compile(r"# ?[\w.]+( \w+)? ?[=:] |# (newdoc|newpar|id)\b")
 ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
@@ -107,7 +108,8 @@ def read_conll(table: Table, needs_tags: bool) -> Iterator[Record]:
                 words.append(cells[0])
             elif len(cells) != width or width == 1:
                 raise UserError(
-                    f"{table.path}, line {number}: this line has {len(cells)} columns, and most have {width}. "
+                    f"{table.path}, line {number}: this line has {counted(len(cells), '{} columns')}, "
+                    f"and most have {width}. "
                     "A CoNLL file has a word and its tag in each line. A table needs --data-format csv."
                 )
             elif width != UNIVERSAL_WIDTH or cells[0].isdigit() or not WORD_NUMBER.fullmatch(cells[0]):

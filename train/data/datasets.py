@@ -14,6 +14,7 @@ from train.data import mixture
 from train.data.packing import PairRows
 from train.data.windows import Rows, Windows, scramble
 from train.devices.layout import Layout
+from transformer.plurals import counted
 
 Batch = dict[str, np.ndarray]
 MakeBatch = Callable[[Rows, np.ndarray], Batch]  # from windows, and random bits for each
@@ -157,8 +158,11 @@ class PairDataset(Dataset):
     ) -> None:
         self.train, self.val, self.identity = train, val, identity
         self.train_rows, self.val_rows = train.count, 0 if val is None else val.count
-        sizes = f"{len(train.pairs):,} pairs to train, {0 if val is None else len(val.pairs):,} to validate"
-        rows = f"{train.count:,} rows of {train.widths[0]} + {train.widths[1]} tokens, {train.padding:.1%} padding"
+        sizes = (
+            f"{counted(len(train.pairs), '{} pairs')} to train, {0 if val is None else len(val.pairs):,} to validate"
+        )
+        widths = f"{train.widths[0]} + {train.widths[1]} tokens"
+        rows = f"{counted(train.count, '{} rows')} of {widths}, {train.padding:.1%} padding"
         self.summary = f"{name}; {sizes}; {rows}; vocabulary {vocab_size:,}"
 
     def rows(self, seed: int, batch_size: int, step: int, rows: Int[np.ndarray, " N"]) -> Batch:

@@ -70,7 +70,7 @@ def read_documents(table: Table, note: Note, has_template: bool) -> Iterator[Doc
         elif len(names) == 1 and first_chat is not None:
             raise UserError(
                 f"{record.where}: expected a list of messages, as in {first_chat.where}, and found plain text. "
-                "Mend it, or keep texts in a file of their own."
+                "Fix it, or put plain texts in a separate file."
             )
         elif len(names) == 1:
             yield Document(record.where, [text])

@@ -12,6 +12,7 @@ from train.data import length_buckets as buckets
 from train.data.datasets import Batch, Dataset
 from train.data.split import Split
 from train.devices.layout import Layout, batch_ways
+from transformer.plurals import counted
 
 FORWARD_SAVING = 30_000  # tokens that another width must spare in validation, which is cheap and rare
 VALIDATION_TOKENS = 2**14  # a batch that is wider than this has fewer rows
@@ -61,7 +62,7 @@ class ExampleDataset(Dataset):
         self._epoch = functools.lru_cache(2)(self._plan_epoch)
         longest = buckets.longest_of(self._epoch(0, batch_size, 0), self.lengths)
         self.widths = buckets.choose_widths(longest, batch_size, int(longest.max()))
-        sizes = f"{len(split.train):,} examples to train, {len(split.val):,} to validate"
+        sizes = f"{counted(len(split.train), '{} examples')} to train, {len(split.val):,} to validate"
         widths = f"padded to {', '.join(map(str, self.widths))} tokens"
         self.summary = "; ".join(part for part in (name, sizes, remark, widths) if part)
 

@@ -74,7 +74,7 @@ def _whole(path: Path, encoding: str | None) -> Any:
         text = file.read(MAX_DOCUMENT + 1)
     if len(text) > MAX_DOCUMENT:
         raise UserError(
-            f"{path} is over {MAX_DOCUMENT:,} characters, and is neither a sound JSON list nor JSONL. "
+            f"{path} is over {MAX_DOCUMENT:,} characters, and is neither a valid JSON list nor JSONL. "
             "Write it with one record in each line."
         )
     return _parse(text.strip(files.MARK), path, 1)

@@ -37,7 +37,7 @@ def label_text(value: Any, where: str) -> str | None:
         raise UserError(f"{where}: a label must be a name or a number, or a list of them. Found {str(value)[:40]}.")
     text = "" if value is None else str(value)
     if text.strip() in SHEET_ERRORS:
-        raise UserError(f"{where}: the label is a spreadsheet's error, {text.strip()}. Mend it, or remove the record.")
+        raise UserError(f"{where}: the label is a spreadsheet error, {text.strip()}. Fix it, or remove the record.")
     return None if text.strip() in MISSING else text
 
 

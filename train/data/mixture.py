@@ -111,6 +111,7 @@ def _require_one_tokenizer(sources: Sequence[Corpus]) -> None:
     for source in sources:
         if source.prepared is None and not source.is_text:
             warnings.warn(
-                f"Token files do not say how they were made. {source.name} is taken to have the tokenizer of {first}.",
+                "Token files do not record their tokenizer. "
+                f"{source.name} is assumed to have the tokenizer of {first}.",
                 stacklevel=2,
             )

@@ -68,7 +68,9 @@ class _Side:
         self.keeps_end = tokenizer.settings.get("truncation_side") == "left"
         self.room = limit - len(self.opening) - len(closing)
         if self.room < 1:
-            raise UserError(f"A length of {limit} leaves no room for a {name} beside its special tokens. Raise it.")
+            raise UserError(
+                f"A length of {limit} leaves no room for a {name} beside its special tokens. Raise model.max_len."
+            )
         self.blocks: list[np.ndarray] = []
         self.lengths: list[int] = []
 
@@ -76,7 +78,7 @@ class _Side:
         block: list[int] = []
         for ids, document in zip(texts, documents, strict=True):
             if len(ids) > self.room:
-                note(f"{{}} {self.name}s are over {self.limit} tokens, and are cut to that", document.where)
+                note(f"{{}} {self.name}s are over {self.limit} tokens, and are truncated", document.where)
                 ids = ids[-self.room :] if self.keeps_end else ids[: self.room]
             wrapped = self.opening + ids + self.closing
             block += wrapped

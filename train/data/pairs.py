@@ -13,6 +13,7 @@ from train.data.documents import COMPLETIONS, INSTRUCTIONS, Document
 from train.data.read import Reading, Table, flag
 from train.data.tally import tally
 from transformer.errors import UserError
+from transformer.plurals import counted
 from transformer.settings import warn_idle
 
 SIDES = ("source_field", "target_field")
@@ -52,7 +53,8 @@ class PairCorpus(Corpus):
         targets = self.paths[len(sources) :]
         if len(sources) != len(targets):
             raise UserError(
-                f"{patterns[0]} names {len(sources)} files of sources, and {patterns[1]} names {len(targets)} of "
+                f"{patterns[0]} names {counted(len(sources), '{} files')} of sources, "
+                f"and {patterns[1]} names {len(targets)} of "
                 "targets. Give one of each kind for each part of the data."
             )
         return list(zip(sources, targets, strict=True))
@@ -88,7 +90,8 @@ class PairCorpus(Corpus):
             if source is None or target is None:
                 counts = [sum(1 for _ in Table(path, self.reading)) for path in paths]
                 raise UserError(
-                    f"{paths[0]} has {counts[0]:,} lines and {paths[1]} has {counts[1]:,}. Parallel files must be of "
+                    f"{paths[0]} has {counted(counts[0], '{} lines')} and {paths[1]} has {counts[1]:,}. "
+                    "Parallel files must be of "
                     "equal length, with each target in the same line as its source."
                 )
             yield source.where, source.fields["text"], target.fields["text"]

@@ -149,7 +149,10 @@ class Source:
         patterns = [pattern for pattern in patterns if not isinstance(pattern, MemoryTable)]
         self.prepared_folder = next(filter(files.is_prepared, map(any_path, patterns)), None)
         if self.prepared_folder is not None and len(patterns) > 1:
-            raise UserError(f"{self.prepared_folder} is a prepared folder, which stands alone. Prepare all together.")
+            raise UserError(
+                f"{self.prepared_folder} is prepared data, which cannot be joined with other data. "
+                "Prepare it all together, or use --mix."
+            )
         self.paths = [] if self.prepared_folder else files.find_files(patterns, reading.encoding)
         token_files = [path for path in self.paths if files.suffix(path) in files.TOKEN_SUFFIXES]
         if 0 < len(token_files) < len(self.paths):

@@ -117,7 +117,7 @@ def find_shared(
         report_all_shared(name, refuses)
         return ~is_shared
     counts = f"{is_shared.sum():,} of the {len(train):,} records of {name}"
-    warnings.warn(f"{counts} are validation data too, and are left out of training.", stacklevel=2)
+    warnings.warn(f"{counts} are also in the validation data, and are left out of training.", stacklevel=2)
     return is_shared
 
 
@@ -152,4 +152,4 @@ def regroup(
 
 
 def warn_none_held_out() -> None:
-    warnings.warn("There are too few different examples to hold any out, so nothing validates.", stacklevel=3)
+    warnings.warn("There are too few different examples to hold any out, so there is no validation.", stacklevel=3)

@@ -26,6 +26,7 @@ from train.data.header import (
 )
 from train.data.record import Record, list_names, plain
 from transformer.errors import UserError
+from transformer.plurals import counted
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES, SAMPLE_CHARACTERS = 60, 2**20
@@ -128,7 +129,8 @@ class _Csv:
                 is_padding = not cells or (len(first.values) > 1 and len(cells) != len(first.values) and not row.width)
                 if len(cells) != len(first.values) and not is_padding and not row.fits(first):
                     raise RowError(
-                        f"{self.path}, line {row.line}: the row has {len(cells)} cells, and line {first.line} has "
+                        f"{self.path}, line {row.line}: the row has {counted(len(cells), '{} cells')}, "
+                        f"and line {first.line} has "
                         f"{len(first.values)}. Quote any text that holds {separator!r} or a line break. If line "
                         f"{first.line} is a title, remove it, or name a column of the header with --text-field."
                     )
@@ -260,13 +262,15 @@ def _records(rows: Iterable[Cells], names: list[str] | None, place: str) -> Iter
             continue
         if len(cells) > len(names) and cells[len(names)].startswith(" ") and cells[len(names)].strip():
             raise UserError(
-                f"{where}: the text seems to run on into a column with no name. Name that column, or quote the text."
+                f"{where}: the text seems to spill into a column with no name. Name that column, or quote the text."
             )
         yield from (Record(dict.fromkeys(names, ""), f"{place} {line}") for line in blank)
         blank.clear()
         yield Record(dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")), where)
     if repeats:
-        warnings.warn(f"Skipped {repeats:,} rows that repeat the header, in {place} {first.line}.", stacklevel=1)
+        warnings.warn(
+            f"{counted(repeats, 'Skipped {} rows that repeat the header')}, in {place} {first.line}.", stacklevel=1
+        )
 
 
 def _is_header_again(row: Cells, header: Cells, where: str) -> bool:

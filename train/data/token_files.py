@@ -75,7 +75,7 @@ def _read_npy(path: Path) -> Any:
             shape, _, dtype = read(file)
             offset = file.tell()
     except (ValueError, EOFError) as error:
-        raise UserError(f"{path} is not a whole .npy array of token ids: {error}") from None
+        raise UserError(f"{path} cannot be read as a .npy array of token ids: {error}") from None
     if dtype.kind not in "iu" or len(shape) != 1:
         raise UserError(f"{path} must hold one row of integer ids, but holds {dtype} {shape}.")
     if path.stat().st_size < offset + shape[0] * dtype.itemsize:

@@ -199,7 +199,9 @@ def _encode_pieces(batch: list[Piece], encode: Encode) -> Iterator[tuple[Piece, 
         first, rest = (next(others), []) if piece.joint is None else next(joins)
         ids = first + rest
         if ids[: len(known)] != known:
-            raise UserError(f"This tokenizer cannot be run in pieces near {quoted(piece.text)}. Split the file there.")
+            raise UserError(
+                f"This long text cannot be tokenized in chunks near {quoted(piece.text)}. Split the file there."
+            )
         cut = max(len(first), len(known))
         yield Piece(piece.text[: piece.joint], piece.before, piece.opens), np.array(ids[len(known) : cut], np.uint32)
         if piece.joint is not None:
@@ -236,5 +238,5 @@ def tokenize_chats(documents: Iterable[Document], tokenizer: Tokenizer) -> Itera
             if typed := tokenizer.special_pattern.search(text):
                 note(f"{{}} chats hold {typed[0]}. In a message it stays plain text, as it does in generation", where)
             if len(examples) > 1:
-                note("The chat template rewrites earlier turns in {} chats, which become several examples each", where)
+                note("The chat template rewrites earlier turns in {} chats, which become several examples", where)
             yield Piece(text), examples

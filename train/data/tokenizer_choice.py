@@ -37,7 +37,9 @@ def sized(config: Config, tokenizer: Tokenizer | None) -> Config:
     """The Config with room for all of the tokenizer's ids."""
     if tokenizer is None:
         if config.vocab_size is None:
-            raise UserError("Token files do not say how they were made. Pass --tokenizer, or --model.vocab-size.")
+            raise UserError(
+                "Token files do not record which tokenizer made them. Pass --tokenizer, or --model.vocab-size."
+            )
         return config
     if (config.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise UserError(

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Int, UInt64
 
 from train.data.token_store import Tokens
 from transformer.errors import UserError
+from transformer.plurals import counted
 
 
 def scramble(*keys: np.ndarray | int) -> UInt64[np.ndarray, "..."]:
@@ -62,7 +63,8 @@ def fitted_documents(tokens: Tokens, start: int, stop: int, width: int, limit: s
             longest = int((ends - begins)[is_long].max())
             if is_lost.all():
                 raise UserError(
-                    f"No chat's first answer begins within {limit} tokens. Raise it: the longest chat has {longest:,}."
+                    f"No chat's first answer begins within {limit} tokens. "
+                    f"Raise that limit: the longest chat has {longest:,}."
                 )
             _note_long(int(is_long.sum()), int(is_lost.sum()), int(is_chat.sum()), longest, limit)
         ends = np.where(is_long, begins + width, ends)
@@ -81,8 +83,8 @@ def longest_example(tokens: Tokens) -> int:
 def _note_long(long: int, lost: int, chats: int, longest: int, limit: str) -> None:
     message = f"{long:,} of {chats:,} chats are over {limit} tokens, and are cut there; the longest has {longest:,}."
     if lost:
-        message += f" That leaves {lost:,} of them no answer, and those are skipped."
-    warnings.warn(f"{message} Raise it to keep more.", stacklevel=2)
+        message += f" {counted(lost, '{} chats have no answer left, and are skipped')}."
+    warnings.warn(f"{message} Raise that limit to keep more.", stacklevel=2)
 
 
 class Windows:
@@ -114,7 +116,8 @@ class Windows:
             spans += [piece for piece in pieces if piece[1] > answer]
         if long:
             warnings.warn(
-                f"{long:,} examples are over model.max_len={self.length} tokens, and are split.", stacklevel=2
+                counted(long, f"{{}} examples are over model.max_len={self.length} tokens, and are split."),
+                stacklevel=2,
             )
         return np.array(spans, np.int64).reshape(-1, 2)
 

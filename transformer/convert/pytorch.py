@@ -25,10 +25,22 @@ ATTENTIONS = {"attn": "self_attn", "cross": "multihead_attn"}
 
 
 def from_torch(encoder: Any, *, causal: bool = False) -> tuple[Params, Config]:
-    """The weights and Config that compute what a TransformerEncoder, TransformerDecoder or Transformer does.
+    """Convert a torch.nn.TransformerEncoder, TransformerDecoder or Transformer. For Hugging Face models, use `load`.
 
-    Inputs are batch first. PyTorch takes its causal mask at each call, so `causal` says whether you give it one.
-    For a whole Transformer that is `tgt_mask`: its encoder is never causal.
+    Args:
+        encoder: The PyTorch module.
+        causal: Whether you call it with a causal mask, which PyTorch does not store in the module. For a whole
+            Transformer this is `tgt_mask`, and its encoder is never causal.
+
+    Returns:
+        The weights and the `Config` that compute the same function. Their inputs are [batch, length, d_model].
+
+    Example:
+        >>> import numpy as np, torch, transformer as tj
+        >>> layer = torch.nn.TransformerEncoderLayer(32, 4, batch_first=True)
+        >>> params, config = tj.from_torch(torch.nn.TransformerEncoder(layer, num_layers=2))
+        >>> tj.forward(params, None, config, embeddings=np.ones((1, 5, 32), np.float32)).hidden.shape
+        (1, 5, 32)
     """
     import torch
 

@@ -30,7 +30,9 @@ def open_model(
         _require_latest(source, step)
         return _open_folder(_download(str(source), revision))
     if revision is not None:
-        raise UserError(f"{source} is a folder here, so it has no revision {revision!r}. Only Hub models have them.")
+        raise UserError(
+            f"{source} is a local directory, so it has no revision {revision!r}. Only Hub models have them."
+        )
     if stored.is_stored(path):
         return stored.open_stored(path, step, parts)
     _require_latest(source, step)
@@ -48,7 +50,7 @@ def _download(name: str, revision: str | None) -> Path:
 def _open_folder(folder: Path, above: tuple[Path, ...] = ()) -> stored.Opened:
     """A Hugging Face model, or a PEFT adapter. `above` holds the adapters that this folder is the base of."""
     if in_bucket(folder) and not any((folder / name).exists() for name in ("config.json", ADAPTER)):
-        raise UserError(f"{folder} is not a run folder, a saved model or a Hugging Face folder with config.json.")
+        raise UserError(f"{folder} is not a run directory, a saved model or a model directory with a config.json.")
     folder = local_model(folder)
     if not (folder / ADAPTER).exists():
         return open_hf(folder)
@@ -93,4 +95,4 @@ def _adapt_export(folder: Path, record: dict[str, object], base: stored.Opened) 
 
 def _require_latest(source: str | os.PathLike[str], step: int | str) -> None:
     if step != "latest":
-        raise UserError(f"{source} is not a run folder, so it has no step {step!r}. Only run folders have steps.")
+        raise UserError(f"{source} is not a run directory, so it has no step {step!r}. Leave out the step.")

@@ -31,7 +31,7 @@ def multi_head(params: Params, x: Hidden, config: Config, call: LayerPass) -> Hi
 
 
 def project(params: Params, name: str, x: Hidden, config: Config) -> Float[Array, "B T heads K"]:
-    """Each token's queries, keys or values."""
+    """Project x [B,T,D] to the heads named "q", "k" or "v", with `tj.ATTENTION`'s weights and any QK norm."""
     heads = linear(params[name], x).reshape(*x.shape[:2], -1, config.head_size)
     if config.qk_norm and name != "v":
         heads = normalize(params[f"{name}_norm"], heads, config.norm_eps, centre=False)

@@ -21,7 +21,22 @@ from transformer.weights.typed import as_arrays
 
 
 class Call(LayerPass):
-    """One layer's view of one pass. docs/extending.md lists what a part may use."""
+    """The last argument of a part's `apply`: what the current forward pass offers to one layer.
+
+    `attend` computes attention with the pass's masks, RoPE and KV cache. `state` and `keep` carry a recurrent state.
+    `real`, `positions`, `starts` and `tokens` are [batch, length] arrays that describe the tokens. `dropout`, `tap` and
+    `add_loss` apply dropout, expose an activation and add an auxiliary loss. `publish` and `read` pass arrays to later
+    layers. You never make a Call yourself.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> def shared_qk(params, x, config, call):
+        ...     q, v = (tj.ops.heads(params, name, x, config) for name in "qv")
+        ...     return tj.ops.linear(params["out"], call.attend(q, q, v).reshape(x.shape))
+        >>> config = tj.Config(vocab_size=100, attention_part=tj.Part("shared_qk", tj.ATTENTION.weights, shared_qk))
+        >>> tj.forward(tj.init_params(jax.random.key(0), config), [[5, 6, 7]], config).logits.shape
+        (1, 3, 100)
+    """
 
     @property
     def tokens(self) -> Int[Array, "B T"]:
@@ -172,7 +187,7 @@ def _state_for(name: str, part: Part, call: Call) -> dict[str, Any]:
     if part.state is None:
         return {}
     if call.shared.pattern is not None or call.context is not None:
-        raise UserError(f"The part {part.name!r} is recurrent, so it cannot follow an attention_mask or a context.")
+        raise UserError(f"The part {part.name!r} is recurrent, so it takes no attention_mask and no context.")
     if call.shared.cache is None:
         return {name: first_state(part, call.config, call.shared.rows)}
     if name not in call.states:

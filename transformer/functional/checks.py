@@ -51,7 +51,9 @@ def check_ids(name: str, ids: Any, shape: tuple[int, ...] | None = None) -> None
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise UserError(f"{name} must hold integers, got {ids.dtype}.")
     if shape is None and (ids.ndim != 2 or 0 in ids.shape):
-        raise UserError(f"{name} must be [batch, length] and not empty, got {ids.shape}. One row is x[None].")
+        raise UserError(
+            f"{name} must be [batch, length] and not empty, got {ids.shape}. For a single sequence, add a batch axis."
+        )
     if shape is not None and ids.shape not in (shape, (1, shape[1])):
         raise UserError(f"{name} must be [batch, length] = {shape}, got {ids.shape}.")
 

@@ -24,7 +24,25 @@ def attention_weights(
     causal: bool = False,
     scale: float | None = None,
 ) -> Float[Array, "B H T S"]:
-    """softmax(scale * q k^T + bias) over the keys where `mask` is true. `causal` aligns bottom-right."""
+    """Compute the attention weights, softmax(scale * q k^T + bias).
+
+    Args:
+        q: [batch, queries, heads, head size].
+        k: [batch, keys, key/value heads, head size]. Fewer heads than q has give grouped-query attention.
+        mask: Booleans of rank 4 that broadcast to [batch, heads, queries, keys], true where a query may attend.
+        bias: Numbers of such a shape, which are added to the scores.
+        causal: Hide later keys. The last query is aligned with the last key.
+        scale: The factor on the scores. The default is 1 / sqrt(head size).
+
+    Returns:
+        [batch, heads, queries, keys]. A query that may attend to no key gets zeros.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> q, k = np.ones((1, 5, 4, 8), np.float32), np.ones((1, 5, 2, 8), np.float32)
+        >>> tj.attention_weights(q, k, causal=True)[0, 0, 1].tolist()
+        [0.5, 0.5, 0.0, 0.0, 0.0]
+    """
     _check(q, k, mask, bias)
     if mask is not None:
         q, k = clear_padding(q, mask.any((1, 3))), clear_padding(k, mask.any((1, 2)))
@@ -47,7 +65,25 @@ def dot_product_attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Float[Array, "B T H K"]:
-    """The values, mixed by `attention_weights`."""
+    """Compute scaled dot-product attention, softmax(scale * q k^T + bias) v.
+
+    Args:
+        q: [batch, queries, heads, head size].
+        k, v: [batch, keys, key/value heads, head size]. Fewer heads than q has give grouped-query attention.
+        mask: Booleans of rank 4 that broadcast to [batch, heads, queries, keys], true where a query may attend.
+        bias: Numbers of such a shape, which are added to the scores.
+        causal: Hide later keys. The last query is aligned with the last key.
+        scale: The factor on the scores. The default is 1 / sqrt(head size).
+
+    Returns:
+        [batch, queries, heads, head size]. A query that may attend to no key gets zeros.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> q, k = np.ones((1, 5, 4, 8), np.float32), np.ones((1, 5, 2, 8), np.float32)
+        >>> tj.dot_product_attention(q, k, k, causal=True).shape
+        (1, 5, 4, 8)
+    """
     if v.shape[:-1] != k.shape[:-1]:
         raise UserError(f"k and v must both be [B,S,G,K], got {k.shape} and {v.shape}.")
     weights = attention_weights(q, k, mask=mask, bias=bias, causal=causal, scale=scale)

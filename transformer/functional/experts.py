@@ -23,7 +23,10 @@ def mixture(params: Params, x: Hidden, config: Config, call: Call) -> Hidden:
 
 
 def route(logits: Float[Array, "B T E"], config: Config, call: Call) -> tuple[Array, Int[Array, "B T k"]]:
-    """Each token's gates and experts, by a softmax. It adds the balancing loss."""
+    """Route by softmax and top-k, from [B,T,E] logits, and add the load-balancing loss to `call`.
+
+    It returns the weights and the indices of each token's experts, both [B,T,k], for `run_experts`.
+    """
     chances = jax.nn.softmax(logits)
     gates, chosen = top_k(chances, config.experts_per_token)
     if config.normalize_gates:
@@ -35,13 +38,16 @@ def route(logits: Float[Array, "B T E"], config: Config, call: Call) -> tuple[Ar
 def router_logits(
     router: Float[Array, "D E"], x: Hidden, call: Call, bias: Float[Array, " E"] | None = None
 ) -> Float[Array, "B T E"]:
-    """Each token's score for each expert, in float32. This is the site "router"."""
+    """Score x [B,T,D] with a [D,E] router and an optional [E] bias. The float32 [B,T,E] result is the site "router"."""
     logits = matmul(clear_padding(x, call.real).astype(jnp.float32), router)
     return call.tap("router", logits if bias is None else logits + bias[None, None])
 
 
 def add_balance_loss(chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], config: Config, call: Call) -> None:
-    """This layer's share of the loss that evens out the experts' load. Each token's `chances` must sum to 1."""
+    """Add this layer's share of the load-balancing loss to `call`, weighted by the Config's `balance_weight`.
+
+    `chances` are [B,T,E] probabilities that sum to 1 for each token, and `chosen` the [B,T,k] indices of its experts.
+    """
     layers = max(config.num_layers - call.shared.dense_layers, 1)  # so the total is a mean over those with experts
     call.add_loss("balance", config.balance_weight / layers * imbalance(chances, chosen, call.real))
 
@@ -55,8 +61,9 @@ def run_experts(
     call: Call,
     activate: Callable[..., Array] | None = None,
 ) -> Hidden:
-    """The sum over each token's chosen experts, which must differ, of its gate times that expert's network.
+    """Send each token of x [B,T,D] through its experts, and return the weighted sum of their outputs, [B,T,D].
 
+    `chosen` holds the indices of each token's experts, which must differ, and `gates` their weights. Both are [B,T,k].
     `params` has "up", "down" and perhaps "gate", as [E,in,out], and any of "up_bias", "gate_bias" and "down_bias",
     as [E,out]. `activate(up, gate)` gives the hidden units, in place of the Config's activation.
     """
@@ -95,7 +102,16 @@ def _without_padding(chosen: Int[Array, "B T k"], real: Bool[Array, "B T"] | Non
 def imbalance(
     chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], real: Bool[Array, "B T"] | None
 ) -> Float[Array, ""]:
-    """E * sum(an expert's share of the tokens * its mean chance), which is k for an even load (Fedus et al., 2022)."""
+    """Compute the load-balancing loss of Fedus et al. (2022), which is k for an even load.
+
+    It is E * sum(an expert's share of the tokens * its mean probability). `chances` are the [B,T,E] probabilities,
+    `chosen` the [B,T,k] indices of each token's experts, and `real` a [B,T] padding mask or None.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> float(tj.ops.imbalance(np.full((1, 2, 2), 0.5), np.array([[[0], [1]]]), None))
+        1.0
+    """
     count = chances.shape[-1]
     tokens = chances.size / count if real is None else jnp.maximum(real.sum(), 1)
     load = jax.nn.one_hot(_without_padding(chosen, real), count).sum((0, 1, 2)) / tokens
@@ -104,7 +120,15 @@ def imbalance(
 
 
 def top_k(scores: Float[Array, "*batch E"], count: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
-    """`jax.lax.top_k`, for which the partitioner would gather the whole batch on each device."""
+    """Return the `count` largest scores along the last axis, and their indices.
+
+    It equals `jax.lax.top_k`, for which XLA would gather the whole batch on each device of a mesh.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> tj.ops.top_k(np.array([0.1, 0.7, 0.2]), 2)[1].tolist()
+        [1, 2]
+    """
     left, picks = scores, []
     for _ in range(count):
         picks.append(left.argmax(-1))

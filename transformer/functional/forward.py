@@ -45,13 +45,28 @@ from transformer.weights.spec import model_spec, stack_spec
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Output:
-    """What `forward` returns. Values at padded positions mean nothing."""
+    """What `forward` returns. Values at padded positions mean nothing.
+
+    Attributes:
+        logits: float32 [batch, length, vocab_size], or [batch, vocab_size] with `logits="last"`. None without a head.
+        hidden: [batch, length, d_model] hidden states, after the final norm and before the head.
+        cache: The KV cache with this call's tokens added, if one was given.
+        activations: The arrays that `capture` asked for, by the name of their site.
+        losses: Auxiliary losses by name, such as a mixture of experts' "balance", summed over the layers.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.forward(params, [[5, 6, 7]], config).hidden.shape
+        (1, 3, 32)
+    """
 
     logits: Float[Array, "B T V"] | Float[Array, "B V"] | None
-    hidden: Hidden  # after the final norm, before any head
+    hidden: Hidden
     cache: Cache | None
     activations: dict[str, Array]
-    losses: dict[str, Array] = field(default_factory=dict)  # what parts gave to `call.add_loss`, summed over layers
+    losses: dict[str, Array] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         shapes = jax.tree.map(lambda x: list(jnp.shape(x)), (self.logits, self.hidden, self.activations))
@@ -60,6 +75,7 @@ class Output:
 
 
 @explains_keywords(advice_from(FORWARD))
+@plain_signature
 def forward(
     params: Params,
     tokens: Ids | None,
@@ -81,13 +97,38 @@ def forward(
     edits: Iterable[Edit] = (),
     dropout_key: PRNGKeyArray | None = None,
 ) -> Output:
-    """The whole model, on `tokens` or on `embeddings`. It checks what it can, then calls a jitted core.
+    """Run the whole model, from token ids to logits. It is pure and jitted, and works under `jit`, `grad` and `vmap`.
 
-    `mask` is true for real tokens. `logits="last"` gives [B,V], at each row's last real token.
-    A task head's logits are [B,C] for whole texts, [B,T,C] for a tagger, and [B,T,2] for a span's start and end.
-    `capture` names sites, or maps them to layers. Dropout runs only with a `dropout_key`.
-    An encoder-decoder model reads `source`, and `tokens` are its decoder's input. A cache remembers the source.
-    `max_segments` says that each row holds at most so many documents, in order, which spares cuDNN a branch.
+    Args:
+        params: The weights, from `init_params` or a `Model`.
+        tokens: [batch, length] token ids, or None if you give `embeddings`.
+        config: The model's `Config`. Under your own `jit` it must be static.
+        embeddings: [batch, length, d_model] vectors to use in place of the tokens' embeddings.
+        mask: [batch, length], true or 1 for real tokens, like transformers' attention_mask. Padding may be anywhere.
+        attention_mask: [batch, length, keys] booleans for any other pattern, true where a query may attend.
+        segment_ids: [batch, length] document numbers for packed rows. Tokens attend only within their own document.
+        token_type_ids: [batch, length] numbers that tell apart the two texts of a BERT pair.
+        positions: [batch, length] position ids. By default they count the real tokens of each document.
+        source: For an encoder-decoder model, the encoder's [batch, source length] ids. `tokens` go to the decoder.
+        source_mask, source_segment_ids: The source's padding mask and document numbers.
+        max_segments: A Python int that promises at most this many documents in a row, in order. It speeds up cuDNN.
+        cache: A KV cache, from `init_cache` or the last `Output`. Then pass only the new tokens, and `source` once.
+        logits: "all", "last" for only each row's last real token, or None to skip the head.
+        capture: The activations to return, such as ["resid", "attn_weights"], or a dict from those names to layers.
+        edits: `Edit`s that change activations during the pass.
+        dropout_key: A random key, which turns dropout on.
+
+    Returns:
+        An `Output` with `logits` [batch, length, vocab_size], `hidden` [batch, length, d_model], `cache`,
+        `activations` and `losses`. A classifier's logits are [batch, labels], a tagger's are [batch, length, labels],
+        and a span head's are [batch, length, 2].
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.forward(params, [[5, 6, 7], [0, 5, 6]], config, mask=[[1, 1, 1], [0, 1, 1]]).logits.shape
+        (2, 3, 100)
     """
     if logits not in ("all", "last", None):
         raise UserError(f"logits must be 'all', 'last' or None, got {logits!r}.")
@@ -158,6 +199,7 @@ def _require_whole_texts(config: Config, inputs: Inputs) -> None:
         raise UserError(f"head_pooling={pooling!r} needs the whole text in one call, so it cannot use a cache.")
 
 
+@plain_signature
 def encode(
     params: Params,
     source: Sources,
@@ -166,7 +208,23 @@ def encode(
     mask: SourcePadding | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, "B N D"]:
-    """What an encoder-decoder model's encoder makes of `source`: ids, or vectors in place of their rows."""
+    """Run only the encoder of an encoder-decoder model.
+
+    Args:
+        params, config: The weights and the `Config` of a model that has `encoder_layers`.
+        source: [batch, length] token ids, or [batch, length, d_model] vectors in place of their embeddings.
+        mask: [batch, length], true for real tokens and false for padding.
+        dropout_key: A random key, which turns dropout on.
+
+    Returns:
+        The encoder's hidden states, [batch, length, d_model].
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=1, encoder_layers=1)
+        >>> tj.encode(tj.init_params(jax.random.key(0), config), np.array([[5, 6, 7]]), config).shape
+        (1, 3, 32)
+    """
     if not isinstance(config, Config):
         raise UserError(f"The order is (params, source, config), but config is a {type(config).__name__}.")
     if not config.encoder_layers:
@@ -181,6 +239,7 @@ def _encode(params: Params, inputs: Inputs, config: Config) -> Any:
     return read_source(params, inputs, config)[0].hidden
 
 
+@plain_signature
 def embed(
     params: Params,
     tokens: Ids,
@@ -192,7 +251,24 @@ def embed(
     positions: RowIds | None = None,
     dropout_key: PRNGKeyArray | None = None,
 ) -> Hidden:
-    """Each token's row of the table, plus its position."""
+    """Look up the tokens' embeddings, and add any learned or sinusoidal position embeddings.
+
+    Args:
+        params, config: The model's weights and its `Config`.
+        tokens: [batch, length] token ids.
+        mask, segment_ids, token_type_ids, positions: [batch, length] arrays, as in `forward`.
+        dropout_key: A random key, which turns dropout on.
+
+    Returns:
+        The first block's input, [batch, length, d_model].
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.embed(params, [[5, 6, 7]], config).shape
+        (1, 3, 32)
+    """
     given = Inputs(
         tokens,
         mask=mask,
@@ -213,6 +289,7 @@ def _embed(params: Params, inputs: Inputs, config: Config) -> Hidden:
 
 @functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
+@plain_signature
 def apply_blocks(
     params: Params,
     x: Hidden,
@@ -228,9 +305,30 @@ def apply_blocks(
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
-    """All the blocks, then the final norm if the Config has one. Cross-attention reads `context`, already encoded.
+    """Run all the blocks on vectors, and then the final norm if the Config has one.
 
-    With a `cache`, the result is the vectors and the longer cache.
+    Args:
+        params, config: The model's weights and its `Config`.
+        x: [batch, length, d_model] vectors, such as those from `embed`.
+        mask: [batch, length], true for real tokens and false for padding.
+        segment_ids: [batch, length] document numbers. Tokens attend only within their own document.
+        positions: [batch, length] positions for RoPE. By default they count the real tokens of each document.
+        attention_mask: [batch, length, keys] booleans for any other pattern, true where a query may attend.
+        context, context_mask: [batch, source length, d_model] encoded vectors for cross-attention, and their padding.
+        cache: A KV cache from `init_cache`.
+        dropout_key: A random key, which turns dropout on.
+        return_losses: Also return a dict of auxiliary losses, such as the load-balancing loss of a mixture of experts.
+
+    Returns:
+        [batch, length, d_model] vectors. With `cache` or `return_losses`, a tuple of the vectors, then the updated
+        cache, then the losses.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.apply_blocks(params, tj.embed(params, [[5, 6, 7]], config), config).shape
+        (1, 3, 32)
     """
     check_params(params, stack_spec(config))
     given = Inputs(None, x, mask, attention_mask, segment_ids, None, positions, cache, dropout_key)
@@ -242,8 +340,17 @@ def apply_blocks(
 @functools.partial(jax.jit, static_argnames="config")
 @any_mesh
 def unembed(params: Params, hidden: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
-    """float32 logits from final hidden states."""
-    require_vocabulary_head(config, "A language model's loss, or unembed,")
+    """Apply the language-model head: [..., d_model] final hidden states become float32 [..., vocab_size] logits.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> hidden = tj.forward(params, [[5, 6, 7]], config, logits=None).hidden
+        >>> tj.unembed(params, hidden[:, -1], config).shape
+        (1, 100)
+    """
+    require_vocabulary_head(config, "unembed, and so a language model's loss,")
     if not config.has_head:
         raise UserError("This model has no head, so it has no logits. Use its hidden states.")
     check_entries(params, model_spec(config), "head")

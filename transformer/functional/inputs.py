@@ -71,11 +71,11 @@ def check_inputs(config: Config, given: Inputs) -> Inputs:
         raise UserError(f"The order is (params, tokens, config), but config is a {type(config).__name__}.")
     tokens, embeddings = as_array("tokens", given.tokens), as_array("embeddings", given.embeddings)
     if (tokens is None) == (embeddings is None):
-        raise UserError("Pass tokens or embeddings, one and not both: forward(params, None, config, embeddings=x).")
+        raise UserError("Pass either tokens or embeddings, as in forward(params, None, config, embeddings=x).")
     if tokens is None:
         check_hidden("embeddings", embeddings, config)
     elif config.vocab_size is None:
-        raise UserError("This Config has no token table. Set vocab_size, or pass embeddings=.")
+        raise UserError("This Config has no embedding table. Set vocab_size, or pass embeddings=.")
     check_ids("tokens", tokens)
 
     num_keys = None if given.cache is None else given.cache.capacity
@@ -108,7 +108,8 @@ def _check_max_segments(inputs: Inputs) -> Inputs:
     inputs = dataclasses.replace(inputs, max_segments=whole_number("max_segments", inputs.max_segments, least=1))
     if (kept := concrete(keeps_max_segments(inputs))) is not None and not kept:
         raise UserError(
-            f"max_segments={inputs.max_segments} needs rows whose segment ids never fall, whose padding comes last, "
+            f"max_segments={inputs.max_segments} needs rows whose segment ids never decrease, "
+            "whose padding comes last, "
             "and that hold at most so many documents. Padding counts as one."
         )
     return inputs
@@ -126,7 +127,7 @@ def _check_source(config: Config, inputs: Inputs) -> Inputs:
         raise UserError("Packed pairs need both segment_ids and source_segment_ids, with one number for each pair.")
     checked = check_source(config, inputs.source, inputs.source_mask, inputs.source_segment_ids)
     if checked.source.shape[0] != inputs.shape[0]:
-        raise UserError(f"There are {inputs.shape[0]} rows of tokens, and {checked.source.shape[0]} of source.")
+        raise UserError(f"tokens has a batch size of {inputs.shape[0]}, and source has {checked.source.shape[0]}.")
     return dataclasses.replace(
         inputs, source=checked.source, source_mask=checked.source_mask, source_segment_ids=checked.source_segment_ids
     )

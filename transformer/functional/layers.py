@@ -23,7 +23,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def linear(params: Params, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
-    """x @ kernel + bias, in x's dtype."""
+    """Compute x @ params["kernel"] + params["bias"], from [..., inputs] to [..., outputs], in x's dtype.
+
+    The bias is optional.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> tj.ops.linear({"kernel": np.ones((4, 8), np.float32)}, np.ones((2, 4), np.float32)).shape
+        (2, 8)
+    """
     y = matmul(as_rows(x), params["kernel"])
     if "bias" in params:
         y = add_bias(y, params["bias"])
@@ -49,4 +57,11 @@ def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*sha
 
 
 def norm(params: Params, x: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch D"]:
+    """Apply the Config's LayerNorm or RMSNorm to the last axis of x, with weights from `norm_weights`.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> tj.ops.norm({"scale": np.ones(2)}, np.array([1.0, 3.0]), tj.Config(norm="layer")).round().tolist()
+        [-1.0, 1.0]
+    """
     return normalize(params, x, config.norm_eps, centre=config.norm == "layer")

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
 
 from transformer.config import Config
+from transformer.docstrings import plain_signature
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.checks import as_array, as_mask, check_range, concrete
@@ -27,12 +28,24 @@ def _check_targets(targets: Any, shape: tuple[int, ...], vocab_size: int) -> Arr
 
 
 @any_mesh
+@plain_signature
 def cross_entropy(
     logits: Float[Array, "*batch V"],
     targets: Int[ArrayLike, "*batch"],
     mask: Shaped[ArrayLike, "*#batch"] | None = None,
 ) -> Float[Array, ""]:
-    """The mean loss in nats over targets that are not negative and not masked out."""
+    """Compute the mean cross-entropy, in nats. The targets are not shifted.
+
+    Args:
+        logits: [..., vocab_size].
+        targets: [...] ids. A negative one, such as -1 or -100, is ignored.
+        mask: [...], false where a target should be ignored.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> round(float(tj.cross_entropy(np.zeros((1, 2, 4), np.float32), np.array([[3, -1]]))), 3)  # log(4)
+        1.386
+    """
     labels = _check_targets(targets, logits.shape[:-1], logits.shape[-1])
     if (real := as_mask("mask", mask, labels.shape)) is not None:
         labels = jnp.where(real, labels.astype(jnp.int32), -1)
@@ -51,13 +64,28 @@ def counted_targets(batch: Mapping[str, Any]) -> Int[Array, "B T"]:
     return targets if batch.get("mask") is None else jnp.where(jnp.asarray(batch["mask"]), targets, -1)
 
 
+@plain_signature
 def language_model_loss(
     params: Params, batch: Mapping[str, Any], config: Config, dropout_key: PRNGKeyArray | None = None
 ) -> Float[Array, ""]:
-    """The mean cross-entropy of `batch["targets"]` given `batch["tokens"]`, plus what parts gave to `call.add_loss`.
+    """Run the model and return its mean cross-entropy, plus any auxiliary losses such as a mixture of experts'.
 
-    `targets[b, t]` is what position t should predict, or negative for nothing. The batch may also hold
-    `forward`'s other arrays, such as `mask` and `segment_ids`.
+    For a large vocabulary it takes much less memory than `cross_entropy` on the logits of `forward`.
+
+    Args:
+        params, config: The model's weights and its `Config`.
+        batch: A dict with "tokens" and "targets", each [batch, length]. The targets are not shifted: `targets[b, t]`
+            is what position t should predict, and a negative one is ignored. The dict may also hold `forward`'s other
+            arrays, such as "mask", "segment_ids" and "source".
+        dropout_key: A random key, which turns dropout on.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> text = np.array([[5, 6, 7, 8]])
+        >>> tj.language_model_loss(params, {"tokens": text[:, :-1], "targets": text[:, 1:]}, config).shape
+        ()
     """
     loss, auxiliary = language_model_terms(params, batch, config, dropout_key)
     return sum(auxiliary.values(), start=loss)

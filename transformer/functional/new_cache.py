@@ -13,9 +13,21 @@ from transformer.functional.part_checks import require_cacheable
 
 
 def init_cache(config: Config, batch: int, length: int, *, rings: bool = True) -> Cache:
-    """An empty cache with room for `length` tokens in each of `batch` rows.
+    """Make an empty KV cache, for `forward(..., cache=)`. It also holds the state of any recurrent layers.
 
-    A sliding layer keeps only its window. With `rings=False` it keeps every token, so that `truncate` can go back.
+    Args:
+        config: The `Config` of a causal model.
+        batch: The number of rows.
+        length: The most tokens that a row will hold, prompt included.
+        rings: Whether a sliding-window layer keeps only its window. Pass False to be able to `truncate` the cache.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> prompt = tj.forward(params, [[5, 6, 7]], config, cache=tj.init_cache(config, batch=1, length=16))
+        >>> tj.forward(params, [[8]], config, cache=prompt.cache).logits.shape
+        (1, 1, 100)
     """
     return empty_cache(config, batch, length, jnp, rings)
 

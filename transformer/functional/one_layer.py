@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from transformer.config import ROTARY, Config, by_layer
+from transformer.docstrings import plain_signature
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.functional.block import part_of, run_block
@@ -88,6 +89,7 @@ def with_context(shared: Pass, config: Config, context: Any, context_mask: Any) 
 
 @functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
+@plain_signature
 def block(
     params: Params,
     x: Hidden,
@@ -103,7 +105,33 @@ def block(
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
-    """One residual block, with the weights `layer_params(params, i)`. With a `cache`, it also returns that longer."""
+    """Run one residual block: attention and a feed-forward network, with their norms.
+
+    Args:
+        params: One layer's weights, `layer_params(params, i)`.
+        x: [batch, length, d_model] vectors.
+        config: The model's `Config`, or `config.layer(i)` if its layers differ.
+        mask: [batch, length], true for real tokens and false for padding.
+        segment_ids: [batch, length] document numbers. Tokens attend only within their own document.
+        positions: [batch, length] positions for RoPE. By default they count the real tokens of each document.
+        attention_mask: [batch, length, keys] booleans for any other pattern, true where a query may attend.
+        context, context_mask: [batch, source length, d_model] encoded vectors for cross-attention, and their padding.
+        cache: A KV cache for this layer alone, from `init_cache(config.replace(num_layers=1), batch, length)`.
+        dropout_key: A random key, which turns dropout on.
+        return_losses: Also return a dict of auxiliary losses, such as the load-balancing loss of a mixture of experts.
+
+    Returns:
+        [batch, length, d_model] vectors. With `cache` or `return_losses`, a tuple of the vectors, then the updated
+        cache, then the losses.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> x = np.ones((2, 5, 32), np.float32)
+        >>> tj.block(tj.layer_params(params, 0), x, config).shape
+        (2, 5, 32)
+    """
     check_params(params, block_spec(config), ("attn", "mlp", "cross", "attn_out_norm"))
     layer = only_layer(config)
     given = Inputs(None, x, mask, attention_mask, segment_ids, None, positions, cache, dropout_key)
@@ -115,6 +143,7 @@ def block(
 
 @functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
+@plain_signature
 def multi_head_attention(
     params: Params,
     x: Hidden,
@@ -130,9 +159,33 @@ def multi_head_attention(
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
-    """Attention from x to itself, or to `context`, with the weights `layer_params(params, i)["attn"]`.
+    """Run one attention layer with its projections, and with no norm or residual connection around it.
 
-    Cross-attention is not causal, and has no window and no rotary positions.
+    Args:
+        params: One layer's attention weights, `layer_params(params, i)["attn"]`.
+        x: [batch, length, d_model] vectors.
+        config: The model's `Config`, or `config.layer(i)` if its layers differ.
+        context, context_mask: [batch, keys, d_model] vectors to attend to in place of x, and their padding mask.
+            Such cross-attention is not causal, and has no sliding window and no RoPE.
+        mask: [batch, length], true for real tokens and false for padding.
+        segment_ids: [batch, length] document numbers. Tokens attend only within their own document.
+        positions: [batch, length] positions for RoPE. By default they count the real tokens of each document.
+        attention_mask: [batch, length, keys] booleans for any other pattern, true where a query may attend.
+        cache: A KV cache for this layer alone, from `init_cache(config.replace(num_layers=1), batch, length)`.
+        dropout_key: A random key, which turns dropout on.
+        return_losses: Also return a dict of auxiliary losses, such as the load-balancing loss of a mixture of experts.
+
+    Returns:
+        [batch, length, d_model] vectors. With `cache` or `return_losses`, a tuple of the vectors, then the updated
+        cache, then the losses.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> x = np.ones((2, 5, 32), np.float32)
+        >>> tj.multi_head_attention(tj.layer_params(params, 0)["attn"], x, config).shape
+        (2, 5, 32)
     """
     config = sublayer_config(config, "attn", context is not None)
     part = part_of("attn", config)
@@ -163,6 +216,7 @@ def _start_across(config: Config, given: Inputs, context: Array, context_mask: A
 
 @functools.partial(jax.jit, static_argnames=("config", "return_losses"))
 @any_mesh
+@plain_signature
 def feed_forward(
     params: Params,
     x: Hidden,
@@ -174,7 +228,29 @@ def feed_forward(
     dropout_key: PRNGKeyArray | None = None,
     return_losses: bool = False,
 ) -> Result:
-    """The feed-forward network, with the weights `layer_params(params, i)["mlp"]`."""
+    """Run one feed-forward network (MLP) or mixture of experts, with no norm or residual connection around it.
+
+    Args:
+        params: One layer's feed-forward weights, `layer_params(params, i)["mlp"]`.
+        x: [batch, length, d_model] vectors.
+        config: The model's `Config`, or `config.layer(i)` if its layers differ.
+        mask, segment_ids: [batch, length] padding mask and document numbers, as in `forward`.
+        cache: This layer's own cache, which only a part that has a state needs.
+        dropout_key: A random key, which turns dropout on.
+        return_losses: Also return a dict of auxiliary losses, such as the load-balancing loss of a mixture of experts.
+
+    Returns:
+        [batch, length, d_model] vectors. With `cache` or `return_losses`, a tuple of the vectors, then the updated
+        cache, then the losses.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> x = np.ones((2, 5, 32), np.float32)
+        >>> tj.feed_forward(tj.layer_params(params, 0)["mlp"], x, config).shape
+        (2, 5, 32)
+    """
     config = sublayer_config(config, "mlp")
     part = part_of("mlp", config)
     check_params(params, part.weights(config), ("up", "gate", "down", "router", "experts"))

@@ -125,14 +125,24 @@ def check_part(
     length: int = 11,
     tolerance: float = 1e-3,
 ) -> None:
-    """Raise a UserError unless `part` is causal, ignores padding, resets at packed documents and decodes as it trains.
+    """Test a custom layer, and raise a UserError that names each fault.
 
-    It runs in float32 on `length` tokens, so make that longer than any chunk or window of the part's. `tolerance` is
-    a share of the largest result. For a part that reads what another publishes, give a tuple of both, in order.
-    With a bidirectional `config`, only padding and documents are checked.
+    The part must be causal, ignore padding, keep packed documents apart, and give the same result with a KV cache as
+    without. With a bidirectional `config`, only padding and documents are tested. It runs in float32 on random weights.
+
+    Args:
+        part: The `Part`. If it reads what another part publishes, give a tuple of both, in order.
+        config: The `Config` to test it in. The default is a small decoder with RoPE.
+        field: Which sublayer the part replaces.
+        length: The number of tokens to test on. Make it longer than any chunk or window that the part has.
+        tolerance: The largest difference allowed, as a fraction of the largest output.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.check_part(tj.FEED_FORWARD, field="feed_forward_part")
     """
     if field not in PARTS.values() or length < QUICK_LENGTH:
-        raise UserError(f"field is one of {', '.join(PARTS.values())}, and length is at least {QUICK_LENGTH}.")
+        raise UserError(f"field must be {' or '.join(PARTS.values())}, and length at least {QUICK_LENGTH}.")
     config = config or Config(vocab_size=32, d_model=32, positions="rotary")
     if isinstance(part, tuple):
         config = config.replace(num_layers=max(config.num_layers, len(part)))

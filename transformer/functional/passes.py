@@ -263,7 +263,9 @@ class LayerPass:
             frequencies = rotary_frequencies(self.config, x.shape[-1] if width is None else width)
         turned = 2 * len(frequencies.radians)
         if turned > x.shape[-1] or width not in (None, turned):
-            raise UserError(f"RoPE cannot turn {turned} columns of heads of size {x.shape[-1]}, with width={width}.")
+            raise UserError(
+                f"RoPE cannot rotate {turned} dimensions of heads of size {x.shape[-1]}, with width={width}."
+            )
         table = self.shared.rotary.get(frequencies)
         table = rotary_table(self.positions, frequencies) if table is None else table
         turn = rotate_neighbours if interleaved else rotate
@@ -297,7 +299,7 @@ class LayerPass:
             return new.swapaxes(1, 2)
         require_causal(self.config, "A KV cache")
         if place >= len(self.stored):
-            raise UserError("This layer attends more often than its cache allows. Make that with init_cache.")
+            raise UserError("This layer attends more often than its KV cache has room for. Make it with init_cache.")
         stored = self.stored[place]
         size = stored.shape[2]
         is_ring = size != cache.capacity

@@ -16,9 +16,16 @@ YARN_FAST, YARN_SLOW = 32, 1  # turns in the original context: faster waves stay
 
 
 class Frequencies(NamedTuple):
-    """What RoPE turns by, and the factor on its cosines and sines."""
+    """RoPE's frequencies, for `call.rotate(x, frequencies=...)`.
 
-    radians: tuple[float, ...]  # per position, for each pair of a head's columns
+    `radians` has the angle per position for each pair of a head's dimensions. `amplitude` scales the cosines and sines.
+
+    Example:
+        >>> import transformer as tj
+        >>> slow = tj.ops.Frequencies(radians=(0.1, 0.01))  # for 4 dimensions
+    """
+
+    radians: tuple[float, ...]
     amplitude: float = 1.0
 
 
@@ -105,12 +112,17 @@ def relative_bias(
 
 
 def rotary_frequencies(config: Config, head_size: int, *, truncate: bool = True) -> Frequencies:
-    """RoPE's frequencies for so many columns, with the Config's base and scaling.
+    """Compute RoPE's `Frequencies` for `head_size` dimensions, with the Config's `rope_theta` and `rope_scaling`.
 
-    With `truncate`, YaRN's blend begins and ends at whole pairs of columns.
+    With `truncate`, YaRN's interpolation range is rounded to whole pairs of dimensions.
+
+    Example:
+        >>> import transformer as tj
+        >>> len(tj.ops.rope_frequencies(tj.Config(positions="rotary"), 64).radians)
+        32
     """
     if head_size % 2:
-        raise UserError(f"Rotary positions need an even head size, got {head_size}.")
+        raise UserError(f"RoPE needs an even head size, got {head_size}.")
     config = only_layer(config)
     theta, factor = np.float64(config.rope_theta), np.float64(config.rope_factor)  # type: ignore[arg-type]
     frequencies = theta ** (-np.arange(0, head_size, 2) / head_size)
@@ -127,7 +139,13 @@ def rotary_frequencies(config: Config, head_size: int, *, truncate: bool = True)
 
 
 def yarn_amplitude(factor: float, strength: float = 1.0) -> float:
-    """YaRN's factor on queries and on keys. Sharper scores make up for the greater number of keys."""
+    """Return YaRN's factor on queries and keys, 1 + 0.1 * strength * log(factor), for a context `factor` times longer.
+
+    Example:
+        >>> import transformer as tj
+        >>> round(tj.ops.yarn_amplitude(4.0), 3)
+        1.139
+    """
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 

@@ -13,7 +13,15 @@ _SETTINGS = threading.Lock()  # truncation is a setting of the backend, so calls
 
 
 class TokenBatch(NamedTuple):
-    """`forward`'s arguments of these names. Each array is [B,T]."""
+    """What `Tokenizer.batch` returns: `forward`'s arguments of the same names, each [batch, length].
+
+    Example:
+        >>> import transformer as tj
+        >>> model = tj.load("distilbert/distilgpt2")
+        >>> batch = model.tokenizer.batch(["Hello world", "Hello"])
+        >>> tj.forward(model.params, batch.tokens, model.config, mask=batch.mask).logits.shape
+        (2, 2, 50257)
+    """
 
     tokens: np.ndarray
     mask: np.ndarray  # false at padding

@@ -14,10 +14,10 @@ EXAMPLE = "as in {'role': 'user', 'content': 'Hello'}"
 def standard_message(given: Any, where: str) -> Message:
     """With a text as its content, and with each tool call's arguments parsed, which templates would encode twice."""
     if not isinstance(given, Mapping):
-        raise UserError(f"{where} is a {type(given).__name__}. Each is a dict, {EXAMPLE}.")
+        raise UserError(f"{where} is a {type(given).__name__}. A message must be a dict, {EXAMPLE}.")
     message = {key: value for key, value in given.items() if value is not None}
     if not isinstance(message.get("role"), str):
-        raise UserError(f"{where} has no 'role' that is a text, {EXAMPLE}.")
+        raise UserError(f"{where} has no 'role' string, {EXAMPLE}.")
     if message["role"] == "function":
         message["role"] = "tool"
     calls = message.pop("tool_calls", None)
@@ -38,11 +38,11 @@ def _text(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise UserError(f"{where} has {content!r:.40} as its 'content', which is no text. Put it in quotes.")
+        raise UserError(f"{where} has {content!r:.40} as its 'content', which is not a string. Put it in quotes.")
     parts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part for part in content]
     for part, text in zip(content, parts, strict=True):
         if not isinstance(text, str):
-            raise UserError(f"{where} has a part that is no text: {part!r:.60}. This model reads only text.")
+            raise UserError(f"{where} has a part that is not text: {part!r:.60}. This model reads only text.")
     return "".join(map(str, parts))
 
 
@@ -57,7 +57,7 @@ def _parsed(value: Any, what: str) -> Any:
 
 def _tool_call(call: Any, where: str) -> Any:
     if not isinstance(call, Mapping):
-        raise UserError(f"{where} has a tool call that is a {type(call).__name__}. Each is a dict.")
+        raise UserError(f"{where} has a tool call that is a {type(call).__name__}. A tool call must be a dict.")
     if isinstance(call.get("function"), Mapping):
         return {**call, "function": _tool_call(call["function"], where)}
     if "arguments" in call:

@@ -14,6 +14,7 @@ from jaxtyping import Int
 
 from transformer.config import Config, pooling_of
 from transformer.errors import UserError
+from transformer.plurals import counted
 from transformer.text.tokenizer import Tokenizer
 from transformer.text.truncation import check_texts, kept_ids
 from transformer.text.words import word_of_tokens, word_starts
@@ -198,8 +199,8 @@ def padding_id(tokenizer: Tokenizer, details: Mapping[str, Any]) -> int | None:
 def notice_cut(cut: Sequence[int], total: int, limit: int, noun: str = "text") -> None:
     """`cut` holds indices, from 0."""
     if cut:
-        message = f"{len(cut)} of {total} {noun}s were cut to fit {limit} tokens; the first is {noun} {cut[0] + 1}."
-        warnings.warn(message, stacklevel=4)
+        message = counted(len(cut), f"{{}} {noun}s were cut to fit {limit} tokens")
+        warnings.warn(f"{message}. The first is {noun} {cut[0] + 1} of {total}.", stacklevel=4)
 
 
 @functools.lru_cache(2)

@@ -57,7 +57,18 @@ class CharacterSet:
 
 
 class Tokenizer:
-    """Text to ids and back. `settings` is a tokenizer_config.json: special tokens and the chat template."""
+    """Turns text into token ids and back. A `Model` has one, as `model.tokenizer`.
+
+    Args:
+        definition: The text of a tokenizer.json.
+        settings: The contents of a tokenizer_config.json, which names the special tokens and the chat template.
+
+    Example:
+        >>> import transformer as tj
+        >>> tokenizer = tj.load("distilbert/distilgpt2").tokenizer
+        >>> tokenizer.encode("Hello world"), tokenizer.decode([15496, 995])
+        ([15496, 995], 'Hello world')
+    """
 
     def __init__(self, definition: str, settings: Mapping[str, Any] | None = None) -> None:
         self.definition = definition
@@ -122,7 +133,11 @@ class Tokenizer:
         return encoding.ids[:first], list(closing)
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
-        """`add_special` wraps the text as the model expects. "[MASK]" stays text unless `parse_special`."""
+        """Return the token ids of a text.
+
+        `add_special` adds the tokens that the model expects around a text, such as [CLS] and [SEP]. A special token
+        that is typed in the text, such as "[MASK]", stays plain text unless `parse_special` is true.
+        """
         if not isinstance(text, str):
             raise UserError(f"Expected text, got a {type(text).__name__}.")
         self.check_characters(self.special_pattern.sub("", text) if parse_special else text)
@@ -146,14 +161,27 @@ class Tokenizer:
         add_special: bool = True,
         parse_special: bool = False,
     ) -> TokenBatch:
-        """Padded arrays for `forward`, with a row for each text, or for each text and its entry of `pairs`.
+        """Tokenize and pad texts, and return a `TokenBatch` of [batch, length] arrays for `forward`.
 
-        A row over `max_length` is refused, or cut as `truncation` says. Lengths and sides default to the tokenizer's.
+        Args:
+            texts: A text or a list of texts, one for each row.
+            pairs: A second text for each row, for a model that reads pairs.
+            max_length: The most tokens in a row. If truncation or padding needs it, it defaults to the tokenizer's.
+            truncation: How to cut a longer row, as in transformers. With False, such a row raises an error.
+            padding: Pad to the "longest" row, or to "max_length".
+            padding_side: "left" or "right". The default is the tokenizer's.
+            add_special, parse_special: As in `encode`.
+
+        Example:
+            >>> import transformer as tj
+            >>> tokenizer = tj.load("distilbert/distilgpt2").tokenizer
+            >>> tokenizer.batch(["Hello world", "Hello"]).mask.tolist()
+            [[True, True], [True, False]]
         """
         firsts = as_texts("texts", texts)
         seconds = [] if pairs is None else as_texts("pairs", pairs)
         if pairs is not None and len(firsts) != len(seconds):
-            raise UserError(f"There are {len(firsts)} texts and {len(seconds)} pairs. Give one for each text.")
+            raise UserError(f"pairs must have one entry for each text. Got {len(seconds)} for {len(firsts)}.")
         for text in (*firsts, *seconds):
             self.check_characters(self.special_pattern.sub("", text) if parse_special else text)
         strategy = one_of("truncation", truncation, TRUNCATIONS) or None
@@ -188,7 +216,7 @@ class Tokenizer:
         return 0
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Bytes that are no character become U+FFFD, and the characters beside them stay."""
+        """Return the text of some token ids, special tokens included. Bytes that are not valid UTF-8 become U+FFFD."""
         numbers = checked_ids(ids, self.vocab_size)
         text = self.backend.decode(numbers, skip_special_tokens=False)
         if REPLACEMENT not in text or not self._has_byte_fallback:

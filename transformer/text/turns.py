@@ -145,7 +145,9 @@ def _ids_apart(tokenizer: Tokenizer, text: str) -> list[int]:
         anchor_ids, whole = tokenizer._encode_rendered(anchor), tokenizer._encode_rendered(anchor + text)
         if anchor_ids and whole[: len(anchor_ids)] == anchor_ids:
             return whole[len(anchor_ids) :]
-    raise UserError(f"The tokenizer cannot part the answer {text[:40]!r} from the header before it.")
+    raise UserError(
+        f"The tokenizer merges the answer {text[:40]!r} with the header before it, so the loss cannot tell them apart."
+    )
 
 
 def _through_end(encoder: _Encoder, answer: list[int], messages: Sequence[Message]) -> list[int]:

@@ -50,7 +50,17 @@ def init_from_spec(key: PRNGKeyArray, spec: Spec, config: Config) -> Params:
 
 @functools.partial(jax.jit, static_argnames="config")
 def init_params(key: PRNGKeyArray, config: Config) -> Params:
-    """New float32 weights, as nested dicts. Those under "blocks" have a leading layer axis."""
+    """Make new float32 weights for `config`, from a random `key`.
+
+    They are nested dicts of arrays. Those under "blocks" are stacked along a leading layer axis.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> params["blocks"]["mlp"]["up"]["kernel"].shape  # [layers, d_model, d_ff]
+        (2, 32, 128)
+    """
     # Only what differs from a default: equal Configs share this trace, whichever fields were given.
     changed = [name for name in ROTARY if getattr(config, name) != getattr(Config, name)]
     warn_idle({name: reason for name, reason in idle_fields(config).items() if name in changed})

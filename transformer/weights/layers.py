@@ -49,7 +49,15 @@ def stacks_of(blocks: Params) -> list[tuple[list[int], Params]]:
 
 
 def layer_params(params: Params, index: int) -> Params:
-    """The weights of one block."""
+    """Return the weights of the block at `index`, without the layer axis. A negative index counts from the end.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.layer_params(params, 0)["attn"]["q"]["kernel"].shape
+        (32, 32)
+    """
     blocks = params["blocks"]
     is_list = isinstance(blocks, list | tuple)
     depth = len(blocks) if is_list else sum(len(layers) for layers, _ in stacks_of(blocks))
@@ -66,7 +74,17 @@ def layer_params(params: Params, index: int) -> Params:
 
 
 def unstack_params(params: Params) -> Params:
-    """The same weights with "blocks" as a list of layers, which saves copying them for each decoded token."""
+    """Return the same weights with "blocks" as a list that has one dict for each layer.
+
+    `forward` takes either form. In a decoding loop this one is faster, since no step must slice the stacked arrays.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> len(tj.unstack_params(params)["blocks"])
+        2
+    """
     if isinstance(params["blocks"], list | tuple):
         return params
     unstacked = {**params, "blocks": unstack(params["blocks"])}

@@ -26,10 +26,25 @@ def muon_axes_of(spec: Spec) -> Params:
 
 
 def weight_decay_mask(config: Config) -> Params:
-    """True for matrices and embedding tables; false for biases and norm scales, stacked or not."""
+    """Return Optax's weight decay `mask` for a Config's weights.
+
+    It is true for matrices and embedding tables, and false for biases and norm scales. A test of `ndim` would not do,
+    because the layer axis makes a stacked bias look like a matrix.
+
+    Example:
+        >>> import optax, transformer as tj
+        >>> optimizer = optax.adamw(1e-3, weight_decay=0.1, mask=tj.weight_decay_mask(tj.Config(vocab_size=100)))
+    """
     return decay_mask_of(model_spec(config))
 
 
 def muon_axes(config: Config) -> Params:
-    """Optax's `muon_weight_dimension_numbers`: each block matrix on its own, and None (AdamW) elsewhere."""
+    """Return Optax's `muon_weight_dimension_numbers` for a Config's weights.
+
+    Muon then orthogonalises each matrix of each block by itself. All other weights get None, and so train with AdamW.
+
+    Example:
+        >>> import optax, transformer as tj
+        >>> optimizer = optax.contrib.muon(1e-2, muon_weight_dimension_numbers=tj.muon_axes(tj.Config(vocab_size=100)))
+    """
     return muon_axes_of(model_spec(config))

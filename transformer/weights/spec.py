@@ -14,7 +14,13 @@ from transformer.weights.layers import GROUP, group_layers, group_name, without_
 
 
 def norm_spec(config: Config) -> Spec:
-    """The weights of a norm of the residual stream."""
+    """Describe the weights of the Config's norm: a [d_model] "scale", and for LayerNorm with biases a "bias".
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.ops.norm_weights(tj.Config(d_model=32))["scale"].shape
+        (32,)
+    """
     spec = {"scale": Weight((config.d_model,), ("embed",), "ones")}
     if config.norm == "layer" and config.bias:
         spec["bias"] = Weight((config.d_model,), ("embed",), "zeros")
@@ -22,7 +28,16 @@ def norm_spec(config: Config) -> Spec:
 
 
 def linear_spec(shape: tuple[int, int], axes: tuple[str | None, str | None], bias: bool) -> Spec:
-    """The weights of a linear layer. One whose second axis is "embed" starts as a write to the residual stream."""
+    """Describe the weights of a linear layer: a "kernel" of `shape` (inputs, outputs), and a "bias" if `bias` is true.
+
+    `axes` names the two axes for sharding, as in `Weight`. If the second is "embed", the layer writes to the residual
+    stream, and is initialised as the other output projections are.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.ops.linear_weights((32, 128), ("embed", "mlp"), bias=True)["bias"].shape
+        (128,)
+    """
     spec = {"kernel": Weight(shape, axes, "residual" if axes[1] == "embed" else "normal")}
     return spec | {"bias": Weight(shape[1:], axes[1:], "zeros")} if bias else spec
 
@@ -224,7 +239,13 @@ def active_size(path: str, weight: Weight, config: Config) -> int:
 
 
 def count_params(config: Config) -> int:
-    """How many numbers the model holds. Tied weights count once."""
+    """Count a Config's parameters without allocating them. Tied weights count once.
+
+    Example:
+        >>> import transformer as tj
+        >>> tj.count_params(tj.Config(vocab_size=50257, max_len=1024, d_model=768, num_layers=12, num_heads=12))
+        124439808
+    """
     return count_spec(model_spec(config))
 
 

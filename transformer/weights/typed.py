@@ -110,7 +110,13 @@ class Int8Table(TypedWeight):
 
 
 def as_arrays(params: Params | Any) -> Any:
-    """The same weights, all as plain arrays."""
+    """Return the same weights as plain arrays: int8 ones are dequantised, and LoRA adapters are merged.
+
+    Example:
+        >>> import jax, numpy as np, transformer as tj
+        >>> tj.ops.as_arrays({"kernel": np.ones((4, 8))})["kernel"].shape
+        (4, 8)
+    """
 
     def is_typed(weight: Any) -> bool:
         return isinstance(weight, TypedWeight)

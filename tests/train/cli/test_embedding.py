@@ -70,7 +70,7 @@ def mean_of(model, ids):
 
 def test_a_text_without_tokens_gets_a_row_of_zeros():
     model = byte_model(num_layers=1)
-    with pytest.warns(UserWarning, match="row of zeros; the first is text 2"):
+    with pytest.warns(UserWarning, match="row of zeros. The first is text 2"):
         vectors = model.embed(["ab", "", "ba"])
     close(vectors, np.stack([mean_of(model, [97, 98]), np.zeros(16), mean_of(model, [98, 97])]))
     with pytest.warns(UserWarning, match="row of zeros"):

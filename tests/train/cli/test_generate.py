@@ -29,8 +29,8 @@ def test_each_line_or_record_is_one_prompt(name, content, field, tmp_path):
 
 
 def test_prompts_come_from_one_place(cli):
-    assert "one and not both" in cli("generate", "model", status=2).err
-    assert "one and not both" in cli("generate", "model", "--prompt", "a", "--data", "b", status=2).err
+    assert "Give either" in cli("generate", "model", status=2).err
+    assert "Give either" in cli("generate", "model", "--prompt", "a", "--data", "b", status=2).err
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def test_other_files_take_only_those_of_a_runs_choices_that_suit_them(tmp_path):
             chosen = Recipe(data=tmp_path / name, **typed)
             source = Source(chosen.data, reading_for(str(run), chosen, typed))
             texts = [text for _, text in read_texts(source.tables())]
-        assert "as the run read its own" in str(notices[0].message)
+        assert "with the run's own settings" in str(notices[0].message)
         return texts, source.reading.parse_special, " ".join(str(each.message) for each in notices)
 
     assert read("own.dat")[:2] == read("held.csv")[:2] == (["a café<|endoftext|>it is"], True)

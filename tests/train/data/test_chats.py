@@ -100,13 +100,13 @@ def test_texts_in_a_field_named_messages_stay_texts(tmp_path):
         ({"messages": [{"role": "asistant", "content": "a"}]}, "message 1 has the role 'asistant'. Did you mean 'ass"),
         ({"messages": [{"content": "a"}]}, "message 1 has no 'role'"),
         ({"messages": chat("q", None)}, "message 2 has no 'content'"),
-        ({"messages": chat("q", 4)}, "message 2 has 4 as its 'content', which is no text"),
+        ({"messages": chat("q", 4)}, "message 2 has 4 as its 'content', which is not a string"),
         ({"messages": chat("q", "\ud800")}, "message 2: the text holds half of a surrogate"),
-        ({"messages": chat([{"type": "image"}], "a")}, "message 1 has a part that is no text"),
+        ({"messages": chat([{"type": "image"}], "a")}, "message 1 has a part that is not text"),
         ({"messages": [*chat("q"), "a"]}, "message 2 is 'a'"),
         ({"messages": json.dumps(chat("q", "a"))[:-9]}, "not valid JSON"),
         ({"messages": "Hello"}, "expected a list of messages, as in .*line 1"),
-        ({"messages": CHATS[0], "system": "Be long"}, "two system texts"),
+        ({"messages": CHATS[0], "system": "Be long"}, "both give a system prompt"),
         ({"messages": [*chat("q"), {"role": "assistant", "tool_calls": [{}]}]}, "Message 2 has tool_calls"),
     ],
 )
@@ -119,7 +119,7 @@ def test_a_bad_chat_is_named_with_its_line(model, tmp_path, record, problem):
     ("record", "notice"),
     [
         ({"messages": chat("q", "a<close>")}, "hold <close>. In a message it stays plain text"),
-        ({"messages": chat("q", " ")}, "1 assistant turns are empty"),
+        ({"messages": chat("q", " ")}, "1 assistant turn is empty"),
         ({"messages": chat("q", "a"), "tools": [{"name": "f"}]}, "no place for 'tools'"),
         ({"messages": chat("q", "a"), "text": "q a"}, "and not 'messages'"),
         ({"role": "user", "content": "q"}, "write each chat as one record"),
@@ -147,7 +147,7 @@ def test_chats_mix_with_pairs_and_texts(model, tmp_path):
 def test_a_long_chat_loses_its_end_and_never_its_questions(model, tmp_path):
     chats = [chat("q", "A", "r" * 30, "B"), chat("q" * 50, "C"), chat("q", "0123456789" * 3), chat("q", "D")]
     tokens = tokens_of(model, tmp_path / "long.jsonl", [{"messages": each} for each in chats])
-    with pytest.warns(UserWarning, match="3 of 4 chats are over model.max_len=24 tokens.*leaves 1 of them no answer"):
+    with pytest.warns(UserWarning, match="3 of 4 chats are over model.max_len=24 tokens.*1 chat has no answer"):
         assert scored_texts(model, tokens, 24) == ["A<close>", "01234", "D<close>"]
     with pytest.raises(tj.UserError, match="No chat's first answer begins within model.max_len=8"):
         scored_texts(model, tokens, 8)

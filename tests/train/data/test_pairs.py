@@ -168,7 +168,7 @@ def test_a_source_has_the_special_tokens_and_a_target_one_end_token(template, op
 
 
 def test_a_long_text_is_cut_with_a_notice_and_keeps_its_special_tokens():
-    with pytest.warns(UserWarning, match="1 sources are over 5 tokens.*a.en, line 2"):
+    with pytest.warns(UserWarning, match="1 source is over 5 tokens.*a.en, line 2"):
         sources, targets = tokenized(wrapping("<s> $A <|endoftext|>"), 5)
     assert sources[1] == [257, *b"abc", 256] and targets[0] == [257, *b"xyz", 256]
 

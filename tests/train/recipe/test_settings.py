@@ -89,7 +89,7 @@ def test_an_idle_setting_gets_one_notice_even_at_its_default(base, tmp_path, key
     ("values", "notice"),
     [
         ({"model.window": 128}, "model.window has no effect"),
-        ({"model.positions": "rotary", "model.rope_scaling": "linear"}, "nothing stretches"),
+        ({"model.positions": "rotary", "model.rope_scaling": "linear"}, "nothing is scaled"),
         ({"steps": 50, "optimizer.warmup_steps": 100}, "warmup_steps=100 is cut to 25"),
         ({"cpu_devices": 2}, "the run is on a TPU"),
     ],

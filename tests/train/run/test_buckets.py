@@ -210,7 +210,7 @@ def test_an_unfinished_export_is_no_model_and_the_next_clears_it(root, monkeypat
         patched.setattr(lease, "confirm", fail)
         byte_model().save(root, format="hf")
     assert (root / "model.safetensors").exists()
-    with pytest.raises(tj.UserError, match="not a run folder"):
+    with pytest.raises(tj.UserError, match="not a run directory"):
         tj.load(root)
     byte_model().save(root)
     assert not (root / "model.safetensors").exists() and same_bits(tj.load(root).params, byte_model().params)

@@ -196,7 +196,7 @@ def test_a_dataframe_and_a_dataset_keep_their_labels_and_class_names(base, tmp_p
         (tmp_path / "saved", "za"),
         (frame, "01"),
     ):
-        with pytest.warns(UserWarning, match="1 records have no label"):
+        with pytest.warns(UserWarning, match="1 record has no label"):
             config, targets = classified(base, table)
         assert (config.labels, targets) == (tuple(names), [1, 0, 1])
 

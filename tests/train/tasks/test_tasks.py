@@ -77,7 +77,7 @@ def test_validation_is_fair_and_an_epoch_is_whole_in_a_sorted_file(recipe_for):
 
 
 BAD = [
-    ("classify", [*labelled(3), {"text": "a", "label": "#REF!"}], None, r"line 4: the label is a spreadsheet's"),
+    ("classify", [*labelled(3), {"text": "a", "label": "#REF!"}], None, r"line 4: the label is a spreadsheet error"),
     ("classify", labelled(9), [{"text": "a", "label": "blue"}], r"b\.jsonl, record 1: the label 'blue' is not"),
     ("classify", labelled(9)[:3], None, r"only one class.*a\.jsonl, line 1"),
     ("tag", [*tagged(2), {"tokens": ["a", "b"], "tags": ["O"]}], None, r"line 3: there are 2 words and 1 tags"),
@@ -105,7 +105,7 @@ def test_bad_records_are_refused(recipe_for, objective, records, val, message):
 def test_cut_texts_are_counted(recipe_for, objective, field):
     records = RECORDS[objective](9)
     records[4][field] = "the " * 30
-    with pytest.warns(UserWarning, match=r"1 texts were cut to fit 24 tokens.*line 5"):
+    with pytest.warns(UserWarning, match=r"1 text was cut to fit 24 tokens.*line 5"):
         opened(recipe_for(objective, records, val_fraction=0, model={"max_len": 24}))
 
 
@@ -121,7 +121,7 @@ def test_each_word_is_learnt_once_across_windows_and_its_pieces_continue_it(reci
 def test_a_window_points_at_the_answer_or_at_its_first_token(recipe_for):
     too_long = {"question": "is", "context": "the " * 20, "answers": ["the " * 15]}
     recipe = recipe_for("span", [*questions(9, most=9), too_long], val_fraction=0, model={"max_len": 13})
-    with pytest.warns(UserWarning, match="1 questions do not train.*line 10"):
+    with pytest.warns(UserWarning, match="1 question does not train.*line 10"):
         _, data, initial = opened(recipe)
     batch, answer = data.examples.batch(data.train, 13), initial.tokenizer.encode("green grass")
     for tokens, (start, end) in zip(batch["tokens"].tolist(), batch["labels"], strict=True):

@@ -1,7 +1,7 @@
 """What the tables of T5, BART, MPNet, Gemma and ModernBERT refuse. test_parity_families.py checks what they compute."""
 
 import pytest
-from helpers import SMALL, byte_model, same_bits
+from helpers import MODERN, SMALL, byte_model, same_bits
 
 import transformer as tj
 from transformer.convert.hf.families import read_config, write_config
@@ -73,3 +73,16 @@ def test_yarn_stretches_the_context_that_a_model_card_leaves_as_it_was(declared,
     yarn = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
     _, config = read_config(dict(model_type="qwen3", max_position_embeddings=declared, rope_scaling=yarn))
     assert config.max_len == context
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ((tj.GatedDeltaNet(), tj.ATTENTION), r"closest is qwen3_5\w*, .* need gated_attention"),
+        (tj.ValueEmbeddings(), "none of its kind has value_embeddings layers"),
+    ],
+)
+def test_a_refusal_names_the_family_with_the_same_kinds_of_layer(parts, message):
+    with pytest.raises(tj.UserError, match=message) as caught:
+        write_config(MODERN.replace(attention_part=parts), None)
+    assert "tj." not in str(caught.value) and "_settings" not in str(caught.value)

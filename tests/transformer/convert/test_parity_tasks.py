@@ -139,7 +139,7 @@ def test_sentence_transformers_gives_the_vectors_of_a_body_with_a_new_pooling(ca
     model.details["pooling"] = {"mode": "last" if causal else "mean", "normalize": True, "max_len": 12}
     model.save(tmp_path / "out", format="hf")
     texts = ["short", "one that has to be cut"]
-    with pytest.warns(UserWarning, match="1 of 2 texts were cut"):
+    with pytest.warns(UserWarning, match="1 text was cut"):
         close(model.embed(texts), SentenceTransformer(str(tmp_path / "out"), device="cpu").encode(texts))
 
 

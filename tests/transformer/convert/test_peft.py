@@ -162,7 +162,7 @@ def test_a_base_may_be_ours_and_lie_beside_its_adapter(adapter):
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"lora_alpha": "16", "alpha_pattern": {}}, "must be a number"),
-        ({"alpha_pattern": {"(": 1}}, "no pattern"),
+        ({"alpha_pattern": {"(": 1}}, "not a regular expression"),
         ({"task_type": "QUESTION_ANS"}, "not supported for gpt2"),
         ({"task_type": "SEQ_CLS"}, "lacks tensor score.weight"),
         ({"base_model_name_or_path": None}, "which model it adapts"),

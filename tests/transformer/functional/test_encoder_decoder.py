@@ -113,7 +113,7 @@ def test_linen_export_and_adapters_cover_both_stacks():
         (PLAIN, {}, "Pass source="),
         (PLAIN, dict(cache=tj.init_cache(PLAIN, 2, 8)), "Pass source="),
         (MODERN, dict(source=SOURCE), "no encoder"),
-        (PLAIN, dict(source=SOURCE[:1]), "2 rows of tokens, and 1 of source"),
+        (PLAIN, dict(source=SOURCE[:1]), "batch size of 2, and source has 1"),
         (PLAIN, dict(source=SOURCE + 19), "In the source: Token id"),
         (PLAIN, dict(source=normal(2, 3, 5)), "In the source: .*d_model"),
         (PLAIN, dict(source=SOURCE, segment_ids=TOKENS), "source_segment_ids"),

@@ -118,7 +118,7 @@ def test_weights_in_another_order_of_layers_are_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(positions=("learned", "none")), "only between rotary and none"),
+        (dict(positions=("learned", "none")), "only rotary and none"),
         (dict(num_kv_heads=(2, 3)), "multiple of num_kv_heads=3"),
         (dict(attention_part=(tj.ATTENTION, "delta")), "must be a Part"),
         (dict(head_dim=(4, 8), encoder_layers=1), "cannot differ by layer"),
@@ -155,7 +155,7 @@ def test_packed_documents_reset_the_state():
     close(packed.reshape(2, 9, -1), in_numpy(params, config))
     with pytest.raises(tj.UserError, match="each document in one piece"):
         tj.forward(params, row, config, segment_ids=np.arange(18)[None] % 2)
-    with pytest.raises(tj.UserError, match="cannot follow an attention_mask"):
+    with pytest.raises(tj.UserError, match="takes no attention_mask"):
         tj.forward(params, TOKENS, config, attention_mask=np.ones((1, 9, 9), bool))
 
 

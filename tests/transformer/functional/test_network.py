@@ -229,7 +229,7 @@ def test_a_bad_id_raises_or_gives_nan(bad):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(embeddings=normal(1, 3, 16)), "not both"),
+        (dict(embeddings=normal(1, 3, 16)), "either tokens or embeddings"),
         (dict(mask=np.ones((1, 3), np.float32)), "boolean"),
         (dict(mask=[[1, 2, 2]]), "segment_ids"),
         (dict(mask=np.ones((1, 3, 3), bool)), "attention_mask"),

@@ -173,7 +173,7 @@ def test_embeddings_keep_the_inputs_order(mode):
         mean = hidden.mean(0) / np.linalg.norm(hidden.mean(0))
         close(vector, {"mean": mean, "cls": hidden[0], "max": hidden.max(0), "last": hidden[-1]}[mode])
     if mode == "mean":
-        with pytest.warns(UserWarning, match="1 of 1 texts were cut to fit 64"):
+        with pytest.warns(UserWarning, match="1 text was cut to fit 64"):
             model.embed("x" * 65)
 
 

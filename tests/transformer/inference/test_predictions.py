@@ -50,7 +50,7 @@ def test_a_text_is_pooled_wherever_its_padding_lies(shape):
 
 def test_classify_keeps_the_order_and_counts_what_it_cuts():
     model = task_model("classifier", NAMES)
-    with pytest.warns(UserWarning, match="1 of 3 texts were cut to fit 8 tokens; the first is text 1"):
+    with pytest.warns(UserWarning, match="1 text was cut to fit 8 tokens. The first is text 1 of 3"):
         labels = model.classify(["the grass " * 9, ("is", "green"), ""], max_length=8)
     rows = ["[CLS]" + " the grass" * 3 + "[SEP]", "[CLS] is [SEP] green [SEP]", "[CLS][SEP]"]
     for label, row in zip(labels, rows, strict=True):

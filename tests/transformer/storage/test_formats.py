@@ -119,7 +119,7 @@ def test_truncated_pickled_and_escaping_weights_are_refused(folder):
     with pytest.raises(tj.UserError, match="Pickled"):
         tj.load(folder)
     (folder / weights.INDEX).write_text(json.dumps({"weight_map": {"wte.weight": "../outside.safetensors"}}))
-    with pytest.raises(tj.UserError, match="outside its folder"):
+    with pytest.raises(tj.UserError, match="outside its directory"):
         tj.load(folder)
 
 

@@ -66,7 +66,7 @@ def test_threads_with_different_limits_do_not_disturb_each_other_or_encode():
         (dict(padding="max_length"), "Give max_length"),
         (dict(pairs=PAIRS, max_length=3, truncation=True), "no room"),
         (dict(pairs=PAIRS, max_length=8, truncation="only_second"), "cannot cut"),
-        (dict(pairs=PAIRS[:2]), "4 texts and 2 pairs"),
+        (dict(pairs=PAIRS[:2]), "Got 2 for 4"),
         (dict(pairs=[*PAIRS[:3], None]), r"pairs\[3\]"),
         (dict(max_length=2.5), "max_length must be a whole number"),
         (dict(truncation="longest"), "truncation must be one of"),

@@ -16,7 +16,7 @@ ACTIVATIONS = {name: name for name in ("gelu", "relu", "relu2", "silu")} | {
 
 def read_activation(name: Any) -> str:
     if str(name) not in ACTIVATIONS:
-        raise UserError(f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
+        raise UserError(f"The activation {name!r} is not supported. The supported ones are: {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
 
 

@@ -92,7 +92,7 @@ def _family_of(settings: Mapping[str, Any]) -> Family:
     candidates = [family for family in FAMILIES.values() if family.model_type == model_type]
     if not candidates:
         known = dict.fromkeys(name for family in FAMILIES.values() for name in (family.model_type, *family.wrappers))
-        raise UserError(f"The model_type {model_type!r} is not supported. These are: {', '.join(known)}.")
+        raise UserError(f"The model_type {model_type!r} is not supported. The supported ones are: {', '.join(known)}.")
     candidates += [for_task(family, kind) for family in candidates for kind in family.tasks]
     declared = optional(settings, "architectures", list, "config.json") or []
     for family in candidates:
@@ -100,7 +100,8 @@ def _family_of(settings: Mapping[str, Any]) -> Family:
             return family
     known = dict.fromkeys(name for family in candidates for name in family.architectures)
     raise UserError(
-        f"The architecture {' with '.join(map(str, declared))} is not supported. These are: {', '.join(known)}."
+        f"The architecture {' with '.join(map(str, declared))} is not supported. "
+        f"The supported ones are: {', '.join(known)}."
     )
 
 

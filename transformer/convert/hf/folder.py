@@ -70,7 +70,7 @@ def download_hf(name: str, revision: str | None) -> Path:
 
 def _read_model_settings(folder: Path, name: str | Path) -> tuple[dict[str, Any], Family, Config]:
     if not (folder / "config.json").is_file():
-        raise UserError(f"{name} is not a run folder, a saved model or a Hugging Face folder with config.json.")
+        raise UserError(f"{name} is not a run directory, a saved model or a model directory with a config.json.")
     settings = text_settings(read_json(folder / "config.json"))
     return settings, *read_config(settings)
 
@@ -183,8 +183,9 @@ def save_hf(
     settings = write_config(config, details.get("family"))
     if has_int8(params):
         warnings.warn(
-            "Hugging Face's format has no int8, so those weights are widened, and adapters merged. Quantising such an "
-            "export again would round most of an adapter away: our own format keeps both.",
+            "Hugging Face's format has no int8, so the weights are dequantised, and adapters merged. "
+            "Quantising such an "
+            "export again would round most of an adapter away. The orbax format keeps both.",
             stacklevel=3,
         )
         params = jax.tree.map(lambda x: x.astype(config.dtype), as_arrays(params))

@@ -64,7 +64,7 @@ def _is_imported(details: Mapping[str, Any]) -> bool:
 def with_folder_settings(options: Options, details: Mapping[str, Any], config: Config) -> Options:
     """`options`, and for what they leave open, the settings with which transformers would generate."""
     if not _is_imported(details) and not config.encoder_layers:
-        raise UserError(f"This model did not come from a folder with a {GENERATION}, so it has no settings to use.")
+        raise UserError(f"This model did not come from a directory with a {GENERATION}, so it has no settings to use.")
     declared = {key: value for key, value in details.get("generation", {}).items() if value is not None}
     theirs = {name: declared[key] for key, name in OPTIONS.items() if key in declared}
     if "first_tokens" in theirs:

@@ -27,7 +27,7 @@ def _read(settings: Mapping[str, Any]) -> dict[str, Any]:
     kinds = read_kinds(settings, 36, lambda layer: layer % 2 == 0)
     window = positive({"sliding_window": WINDOW, **settings}, "sliding_window", "config.json")
     if window is None and SLIDING in kinds:
-        raise UserError("sliding_window in config.json is null, and some of its layers slide.")
+        raise UserError("sliding_window in config.json is null, but some layers use a sliding window.")
     experts = ClampedExperts(**{ours: settings[key] for ours, key in SWIGLU.items() if key in settings})
     return _read_rope(settings) | {"window": window_by_kind(kinds, window), "feed_forward_part": experts}
 

@@ -17,7 +17,7 @@ def download(name: str, patterns: list[str], revision: str | None = None, partia
     from huggingface_hub import errors
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
-        raise UserError(f"{name} does not exist. Give a run folder, a model's folder or a Hub name.")
+        raise UserError(f"{name} does not exist. Give a run directory, a model directory or a Hub name.")
     if not isinstance(revision, str | None) or revision == "":
         raise UserError(f"revision must name a branch, a tag or a commit, got {revision!r}.")
     wanted = name if revision is None else f"{name} (revision {revision})"
@@ -39,7 +39,7 @@ def download(name: str, patterns: list[str], revision: str | None = None, partia
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
             raise UserError(
-                f"{wanted} is not a folder here, and the Hub has no such model that you may read. "
+                f"{wanted} is not a local directory, and the Hub has no such model that you may read. "
                 "Check the spelling, or run `hf auth login` for a private one."
             ) from None
         failure: Exception = error
@@ -48,6 +48,6 @@ def download(name: str, patterns: list[str], revision: str | None = None, partia
             raise
         failure = error
     raise UserError(
-        f"{wanted} is not a folder here, is not downloaded, and the Hub cannot be reached "
-        f"({type(failure).__name__}). Check the network and HF_HUB_OFFLINE, or give a local folder."
+        f"{wanted} is not a local directory, is not downloaded, and the Hub cannot be reached "
+        f"({type(failure).__name__}). Check the network and HF_HUB_OFFLINE, or give a local directory."
     )

@@ -93,7 +93,7 @@ def _read_phi3(settings: Mapping[str, Any]) -> dict[str, Any]:
     rope = {"rope_theta": settings.get("rope_theta", 1e4)} | declared_rope(settings)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", *LONG_ROPE):
-        raise UserError(f"The rotary scaling {kind!r} is not supported in Phi-3. Only longrope is.")
+        raise UserError(f"The RoPE scaling {kind!r} is not supported in Phi-3. Only longrope is.")
     fields = read_rope({"rope_theta": rope["rope_theta"]})
     fields["window"] = positive(settings, "sliding_window", "config.json")
     fraction = rope.get("partial_rotary_factor", settings.get("partial_rotary_factor", 1.0))

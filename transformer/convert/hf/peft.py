@@ -48,7 +48,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
         key = refused[0]
         raise UserError(f"{file} sets {key}={record.get(key)!r:.60}, and only plain LoRA is supported. {ADVICE}")
     if not optional(record, BASE, str, file):
-        raise UserError(f"{file} does not say which model it adapts. Set its {BASE} to a folder or a Hub name.")
+        raise UserError(f"{file} does not say which model it adapts. Set its {BASE} to a directory or a Hub name.")
     return record
 
 
@@ -123,7 +123,9 @@ def _scale(record: Mapping[str, Any], file: Path, module: str, rank: int) -> flo
         try:
             matches = re.fullmatch(rf"(.*\.)?({pattern})", module)
         except re.error as error:
-            raise UserError(f"alpha_pattern in {file} has the key {pattern!r}, which is no pattern: {error}.") from None
+            raise UserError(
+                f"alpha_pattern in {file} has the key {pattern!r}, which is not a regular expression: {error}."
+            ) from None
         if matches:
             alpha = own_alpha
             break

@@ -72,7 +72,9 @@ def save_adapter(path: Path, adapters: Adapters, base: str | None, extra: Params
     labels = {key: value for key, value in (settings | number_keys(config, details)).items() if key in LABEL_KEYS}
     if config.rope_scaling != "none":
         rope = {key: settings[key] for key in settings if key.startswith("rope_") or key == "max_position_embeddings"}
-        warnings.warn(f"An adapter holds no rotary scaling. Its base must have the run's: {rope}.", stacklevel=2)
+        warnings.warn(
+            f"An adapter cannot hold RoPE scaling. Give its base model the run's settings: {rope}.", stacklevel=2
+        )
     if details.get("towers"):
         warnings.warn(
             "This adapter names the tensors of a text model, and its base also has a vision or audio tower. "

@@ -42,12 +42,12 @@ def read_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _fields(rope: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "linear", "llama3", "yarn"):
-        raise UserError(f"The rotary scaling {kind!r} is not supported. Only linear, llama3 and yarn are.")
+        raise UserError(f"The RoPE scaling {kind!r} is not supported. Only linear, llama3 and yarn are.")
     if rope.get("partial_rotary_factor", 1) != 1:
         raise UserError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported.")
     for key in ("rope_theta", "factor"):
         if isinstance(rope.get(key), list):
-            raise UserError(f"The rotary {key} in config.json must be one number. It is {rope[key]}.")
+            raise UserError(f"The RoPE {key} in config.json must be one number. It is {rope[key]}.")
     fields = {"rope_theta": rope["rope_theta"]}
     if kind != "default":
         fields |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}

@@ -46,7 +46,7 @@ def read_cross_encoder(folder: Path) -> dict[str, Any]:
     declared = read_optional(folder / MODEL_CONFIG)
     has_more_steps = (folder / MODULES).exists() and len(read_json(folder / MODULES, list)) > 1
     if has_more_steps or declared.get("default_prompt_name"):
-        warnings.warn(f"The sentence-transformers steps and prompt of {folder} are not applied.", stacklevel=2)
+        warnings.warn(f"The sentence-transformers modules and prompt of {folder} are not applied.", stacklevel=2)
     activation = optional(declared, "activation_fn", str, folder / MODEL_CONFIG)
     return {} if activation is None else {"sentence_transformers": {"activation_fn": activation}}
 
@@ -137,7 +137,7 @@ def write_pooling(folder: Path, pooling: dict[str, Any], width: int) -> None:
     """In the older spelling, which every version of sentence-transformers reads."""
     if "unsupported" in pooling or pooling["mode"] not in MODES.values():
         name = pooling.get("unsupported", pooling["mode"])
-        raise UserError(f"The sentence-transformers step {name!r} is not supported, so an export would lose it.")
+        raise UserError(f"The sentence-transformers module {name!r} is not supported, so an export would lose it.")
     modules = []
     for number, kind in enumerate(STEPS if pooling["normalize"] else STEPS[:2]):
         path = f"{number}_{kind}" if number else ""

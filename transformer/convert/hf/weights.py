@@ -70,7 +70,7 @@ def shard_names(folder: Path) -> list[str]:
     names = sorted(set(map(str, mapping.values())))
     for name in names:
         if Path(name).name != name or name == ".." or "\\" in name:
-            raise UserError(f"{folder / INDEX} names the shard {name!r}, which is outside its folder.")
+            raise UserError(f"{folder / INDEX} names the shard {name!r}, which is outside its directory.")
     return names
 
 
