@@ -3,6 +3,10 @@
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
+from .compilation.report import CompileReport as CompileReport
+from .compilation.watch import RecompileError as RecompileError
+from .compilation.watch import compile_report as compile_report
+from .compilation.watch import no_recompile as no_recompile
 from .config import Config as Config
 from .convert.pytorch import from_torch as from_torch
 from .errors import UserError as UserError
@@ -43,10 +47,8 @@ from .model import load as load
 from .parts import Part as Part
 from .parts import PartWithSettings as PartWithSettings
 from .parts import Weight as Weight
-from .profiling import RecompileError as RecompileError
 from .profiling import Timings as Timings
 from .profiling import benchmark as benchmark
-from .profiling import no_recompile as no_recompile
 from .runtime import use_all_cores as use_all_cores
 from .sharding import batch_sharding as batch_sharding
 from .sharding import make_mesh as make_mesh

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from train.bench.shapes import DECODERS, ENCODER, EXPERT_SHAPES, OTHER_SHAPES, S
 from train.cli import options
 from train.terminal import say, show
 from train.tools.plots import check_plot
+from transformer.errors import UserError
 from transformer.settings import warn_idle
 
 
@@ -21,7 +23,9 @@ def _count(text: str) -> int:
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_subparsers(dest="suite", metavar="SUITE", required=True)
-    compiling = group.add_parser("compile", help="each stage of compiling, and what it gains")
+    compiling = group.add_parser(
+        "compile", help="each stage of compiling, and what it gains; for a script, see `profile`"
+    )
     compiling.add_argument("source", nargs="?", default="shakespeare-baseline", metavar="RECIPE|MODEL")
     text = "time these numbers of layers as a loop and as a scan; default: 4 12; with no number, none"
     compiling.add_argument("--depths", nargs="*", type=_count, default=[4, 12], metavar="N", help=text)
@@ -131,6 +135,9 @@ def _compile(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.suite == "compile" and args.source.endswith(".py") and not Path(args.source).is_dir():
+        command = f"transformer profile {shlex.quote(args.source)}"
+        raise UserError(f"`bench compile` takes a recipe or a model. For a script of your own, run `{command}`.")
     if args.plot:
         check_plot(args.plot)
     _note_idle_flags(args)

@@ -1,0 +1,1 @@
+"""Where a program's compile time goes, and why a function compiled again."""
