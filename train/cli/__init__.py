@@ -21,7 +21,7 @@ from transformer.errors import UserError, suggest
 
 COMMANDS = (
     *("train", "sweep", "prepare", "generate", "chat", "predict", "eval"),
-    *("embed", "export", "compare", "trace", "plan", "bench"),
+    *("embed", "export", "compare", "trace", "plan", "bench", "profile"),
 )
 SHORTHANDS = {"lr": "learning-rate", "wd": "weight-decay", "layers": "num-layers", "heads": "num-heads"}
 NOISY_LOGGERS = ("absl", "asyncio", "gcsfs", "huggingface_hub", "concurrent.futures")  # their errors reach us anyway
@@ -40,12 +40,12 @@ def _version() -> str:
         return "(not installed)"
 
 
-def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
+def make_parser(names: Sequence[str] = COMMANDS) -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
     parser = Parser(prog="transformer", description="Train, run and inspect transformers in JAX.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"transformer-jax {_version()}")
     group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, argparse.ArgumentParser] = {}
-    for name in COMMANDS:
+    for name in names:
         module = importlib.import_module(f"train.cli.{name}")
         commands[name] = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.arguments(commands[name])
@@ -56,6 +56,8 @@ def make_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
+    if words and words[0] == "profile":  # a script's own flags must not be respelled, nor its start delayed
+        return make_parser(["profile"])[0].parse_args(words)
     parser, commands = make_parser()
     # Flags take underscores and capitals, as recipe keys do.
     flags = {flag for command in commands.values() for flag in command._option_string_actions}
