@@ -25,7 +25,7 @@ from transformer.unknown_names import plain_name
 
 COMMANDS = (
     *("train", "sweep", "prepare", "generate", "chat", "predict", "eval"),
-    *("embed", "export", "compare", "trace", "plan", "bench"),
+    *("embed", "export", "compare", "trace", "plan", "bench", "profile"),
 )
 NOISY_LOGGERS = ("absl", "asyncio", "gcsfs", "huggingface_hub", "concurrent.futures")  # their errors reach us anyway
 MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
@@ -38,30 +38,27 @@ def _version() -> str:
         return "(not installed)"
 
 
-def make_parser() -> tuple[Parser, dict[str, Parser]]:
+def make_parser(names: Sequence[str] = COMMANDS) -> tuple[Parser, dict[str, Parser]]:
     parser = Parser(prog="transformer", description=with_examples("Train, run and inspect transformers in JAX."))
     parser.add_argument("--version", action="version", version=f"transformer-jax {_version()}")
     group = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     commands: dict[str, Parser] = {}
-    for name in COMMANDS:
+    for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
-        summary, _, more = (module.__doc__ or "").partition("\n\n")
-        description = "\n\n".join(filter(None, [with_examples(summary, name), more]))
-        command = commands[name] = group.add_parser(name, help=summary, description=description)
+        description = with_examples(module.__doc__ or "", name)
+        command = commands[name] = group.add_parser(name, help=module.__doc__, description=description)
         module.arguments(command)
-        if name not in ("bench", "profile"):  # their few flags fit in a line
-            command.usage = short_usage(command)
+        command.usage = command.usage or short_usage(command)
         command.set_defaults(run=module.run)
     return parser, commands
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
+    if words and words[0] == "profile":  # a script's own flags must not be respelled, nor its start delayed
+        return make_parser(["profile"])[0].parse_args(words)
     parser, commands = make_parser()
-    words = words or ["--help"]
-    if words[0] != "profile":  # the rest of its words are a script's own
-        flags = {flag for command in commands.values() for flag in command._option_string_actions}
-        words = [_respelled(word, flags) for word in words]
-    args, unknown = parser.parse_known_args(words)
+    flags = {flag for command in commands.values() for flag in command._option_string_actions}
+    args, unknown = parser.parse_known_args([_respelled(word, flags) for word in words or ["--help"]])
     if unknown:
         # A command that was written for another library has many, and each gets its answer.
         wrong = [word.partition("=")[0] for word in unknown if re.match(r"--?[A-Za-z]", word)] or unknown[:1]
