@@ -3,6 +3,7 @@
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
+from . import train as train
 from .compilation.report import CompileReport as CompileReport
 from .compilation.watch import RecompileError as RecompileError
 from .compilation.watch import compile_report as compile_report
@@ -62,6 +63,8 @@ from .sublayers.sink_attention import SinkAttention as SinkAttention
 from .sublayers.value_embeddings import ValueEmbeddings as ValueEmbeddings
 from .text.batches import TokenBatch as TokenBatch
 from .text.tokenizer import Tokenizer as Tokenizer
+from .train import Recipe as Recipe
+from .train import fit as fit
 from .weights.init import init_params as init_params
 from .weights.layers import layer_params as layer_params
 from .weights.layers import unstack_params as unstack_params
