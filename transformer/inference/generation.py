@@ -58,11 +58,35 @@ def generate(
     pad_id: ArrayLike = 0,
     edits: Edit | Iterable[Edit] = (),
 ) -> Generation:
-    """Continue each row of `tokens` [B,T], whose padding may stand anywhere that `mask` is false.
+    """Generate tokens from token ids. It is pure and jitted, so new weights or sampling settings compile nothing.
 
-    Temperature 0 is greedy. A row ends with any of `end_ids`. Only `config`, `max_new_tokens` and shapes are
-    compiled in. The results have no gradient: to train on them, run `forward` on the tokens.
-    An encoder-decoder model reads `source`, and `tokens` begin its decoder's input; None is the start token.
+    The results have no gradient: to train on them, run `forward` on the tokens. For text, use `Model.generate`.
+
+    Args:
+        params, config: The weights and the `Config` of a causal model.
+        tokens: [batch, length] prompts. For an encoder-decoder model they begin the decoder's input, and None
+            stands for the start token.
+        key: A random key.
+        max_new_tokens: The number of tokens to generate. Under your own `jit` it must be static.
+        mask: [batch, length], true for real tokens. Padding may be on either side.
+        source, source_mask: An encoder-decoder model's [batch, source length] input, and its padding mask.
+        temperature: 0 is greedy decoding, and anything higher samples.
+        top_k, top_p, min_p: Sample only from the k likeliest tokens, from the likeliest whose probabilities sum to p,
+            or from those at least p times as likely as the likeliest.
+        end_ids: A token id, or several, at which a row ends.
+        pad_id: The id that fills a row after its end.
+        edits: `Edit`s that change activations at every step.
+
+    Returns:
+        A `Generation` with the new `tokens`, their `logprobs` and `sampling_logprobs`, and a `mask` that is false
+        after a row's end. Each is [batch, max_new_tokens].
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, d_model=32, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.generate(params, [[5, 6, 7]], config, jax.random.key(1), max_new_tokens=4).tokens.shape
+        (1, 4)
     """
     if not isinstance(config, Config):
         raise UserError(f"The order is (params, tokens, config, key), but config is a {type(config).__name__}.")
