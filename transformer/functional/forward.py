@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from transformer.config import Config, pooling_of, require_vocabulary_head
+from transformer.docstrings import plain_signature
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
 from transformer.foreign_names import FORWARD
