@@ -79,7 +79,7 @@ def test_yarn_stretches_the_context_that_a_model_card_leaves_as_it_was(declared,
     ("parts", "message"),
     [
         ((tj.GatedDeltaNet(), tj.ATTENTION), r"closest is qwen3_5\w*, .* need gated_attention"),
-        (tj.ValueEmbeddings(), "none of its kind has value_embeddings layers"),
+        (tj.ValueEmbeddings(), "none has value_embeddings layers"),
     ],
 )
 def test_a_refusal_names_the_family_with_the_same_kinds_of_layer(parts, message):

@@ -225,13 +225,13 @@ def _closest(misfits: Mapping[str, list[str]], config: Config) -> str:
     """A family with the model's kinds of layer is closer than any without them, however many settings differ."""
     wanted, shared = _special_parts(config), {}
     for name in misfits:
-        usual = {"model_type": FAMILIES[name].model_type, "architectures": FAMILIES[name].architectures[:1]}
+        usual = {"model_type": FAMILIES[name].model_type, "architectures": [FAMILIES[name].architectures[0]]}
         shared[name] = wanted & _special_parts(read_config(usual)[1]) if wanted else set()
     closest = min(misfits, key=lambda name: (-len(shared[name]), len(misfits[name])))
     if wanted and not shared[closest]:
         raise UserError(
-            f"This model fits no Hugging Face family, because none of its kind has {' or '.join(sorted(wanted))} "
-            f"layers. {OWN_FORMAT}"
+            f"This model fits no Hugging Face family, because none has {' and '.join(sorted(wanted))} layers "
+            f"together with this model's other settings. {OWN_FORMAT}"
         )
     return closest
 
