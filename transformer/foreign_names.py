@@ -70,9 +70,10 @@ TRAINING = (
     Row("lora_target_modules target_modules", None, "LoRA adapts every linear layer of the blocks."),
     Row("load_in_8bit load_in_4bit quantization_config", "quantize", "The only format is int8."),
     Row("beta", None, "DPO's beta is `preference_beta`, and GRPO's is `kl_penalty`."),
-    Row("reward_funcs", "reward", "It names a Python file that defines reward. In Python, pass `fit.reward`."),
+    Row("reward_funcs", None, "Give --reward a Python file that defines the function, or pass it to `fit.reward`."),
     Row("num_generations", "generations"),
     Row("max_completion_length", "max_new_tokens"),
+    Row("lmbda", None, "Distillation always trains on the student's own samples."),
     Row("teacher_model_name_or_path teacher_model", "teacher"),
     Row("packing", None, "Texts and chats are always packed into full rows."),
     Row(

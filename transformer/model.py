@@ -490,6 +490,7 @@ def load(
     revision: str | None = None,
     rules: UserRules | None = None,
     quantize: Literal["int8"] | None = None,
+    ema: bool = False,
 ) -> Model:
     """Load a `Model`. No code in the model's directory is ever run.
 
@@ -503,6 +504,7 @@ def load(
         revision: The branch, tag or commit of a Hub model.
         rules: For a mesh of your own, which of its axes split what, as in `param_shardings`.
         quantize: "int8" quantizes the large weights as they are read. A model that was saved in int8 stays so.
+        ema: Load the exponential moving average of the weights, which a run with `ema_decay` keeps.
 
     Example:
         >>> import transformer as tj
@@ -519,7 +521,7 @@ def load(
         dtype = "float32"
     for _ in range(3):
         try:
-            config, tokenizer, details, read = open_model(source, step, parts, revision)
+            config, tokenizer, details, read = open_model(source, step, parts, revision, ema)
             wanted = AS_STORED if dtype is None else config.replace(dtype=dtype).dtype
             params = _read_onto(mesh, rules, functools.partial(read, wanted, int8=quantize is not None), config)
             config = config.replace(dtype=dtype_of(params) if dtype is None else dtype)

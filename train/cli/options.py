@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from train.cli.help import Parser, ShowAll
-from train.cli.setting_flags import add_all_settings, add_settings
+from train.cli.setting_flags import POST_TRAINING, add_all_settings, add_settings
 from train.recipe.parts import read_parts
 from train.recipe.reading import CODE_KEYS, PartNames, built_in, find_recipe, parse, read_typed
 from train.recipe.schema import FIELDS, Recipe
@@ -55,7 +55,7 @@ def open_source(args: argparse.Namespace, fixed: Iterable[str] = ()) -> "Source"
     return source
 
 
-def add_recipe(parser: Parser) -> None:
+def add_recipe(parser: Parser, trains: bool = True) -> None:
     text = (
         f"a TOML file, a run directory, or a built-in recipe: {', '.join(built_in())}. "
         "Flags override its settings (default: tiny; with --init: finetune)"
@@ -66,7 +66,9 @@ def add_recipe(parser: Parser) -> None:
         "The defaults are those of the default recipes. With --init, the objective and the data can change the steps, "
         f"batch size, length and learning rate. `{parser.prog} --help-all` shows every setting."
     )
-    add_all_settings(parser)
+    groups = add_all_settings(parser)
+    if trains:
+        add_reward(groups[POST_TRAINING])
     group = parser.add_argument_group("other kinds of layer")
     actions = [add_parts(group)]
     for key, text in zip(CODE_KEYS, CODE_HELP, strict=True):
@@ -82,8 +84,14 @@ def add_parts(parser: argparse._ActionsContainer) -> argparse.Action:
     return parser.add_argument("--parts", action="append", default=[], metavar="FILE.py", help=text)
 
 
+def add_reward(parser: argparse._ActionsContainer) -> None:
+    text = "for GRPO, a Python file to run, which defines reward(prompts, completions, **fields)"
+    parser.add_argument("--reward", metavar="FILE.py", help=text)
+
+
 def recipe_name(args: argparse.Namespace) -> str:
-    return args.recipe or ("finetune" if "init" in typed_settings(args) else "tiny")
+    typed = typed_settings(args)
+    return args.recipe or typed.get("branch") or ("finetune" if "init" in typed else "tiny")
 
 
 def recipe(args: argparse.Namespace) -> tuple[Recipe, PartNames]:
@@ -107,6 +115,7 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True, dtype: str 
     group = parser.add_argument_group("loading the model")
     text = "which checkpoint of a run to load: latest, best or a step number (default: latest)"
     group.add_argument("--step", default="latest", help=text)
+    group.add_argument("--ema", action="store_true", help="load the averaged weights of a run that had --ema-decay")
     group.add_argument("--revision", metavar="REF", help="the branch, tag or commit of a Hub model (default: main)")
     usual = dtype or "the checkpoint's own on an accelerator, and float32 on a CPU"
     text = f"float32 or bfloat16, for the weights and the computation (default: {usual})"
@@ -139,6 +148,7 @@ def load_model(args: argparse.Namespace) -> "Model":
         parts=read_parts(args.parts),
         quantize=args.quantize,
         revision=args.revision,
+        ema=args.ema,
     )
     if args.parts and not code_of(model.config):
         warn_idle({"--parts": f"{args.model} has no custom layer"})

@@ -17,7 +17,7 @@ def arguments(parser: Parser) -> None:
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled step's HLO to this new file")
     parser.add_argument("--generate", action="store_true", help="plan generation on --target instead of training")
     options.add_json(parser)
-    options.add_recipe(parser)
+    options.add_recipe(parser, trains=False)
 
 
 def _show_collectives(plan: dict[str, Any]) -> None:

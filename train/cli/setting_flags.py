@@ -13,6 +13,7 @@ from train.recipe.sections import SHAPE
 from train.tools.setting_names import as_text
 from transformer.settings import choices, is_per_layer, kinds
 
+POST_TRAINING = "post-training (GRPO, distillation and DPO)"
 # The groups of a command that takes a recipe: the keys that --help shows, and then those that --help-all adds.
 # Any other key joins its section's group.
 GROUPS = {
@@ -24,10 +25,7 @@ GROUPS = {
         "out init objective lora_rank",
         "revision lora_alpha quantize branch branch_step mask_rate best_metric class_weights",
     ),
-    "post-training (DPO, GRPO and distillation)": (
-        "",
-        "preference_beta reward generations max_new_tokens temperature kl_penalty teacher",
-    ),
+    POST_TRAINING: ("teacher", "generations max_new_tokens temperature kl_penalty preference_beta"),
     "training": ("steps epochs batch_size seed", "ema_decay"),
     "optimizer": ("optimizer.name optimizer.learning_rate optimizer.warmup_steps optimizer.weight_decay", ""),
     "model (with --init, the shape is that model's)": (
@@ -44,9 +42,9 @@ METAVARS = {
     **dict.fromkeys(("text_field", "label_field", "source_field", "target_field"), "FIELD"),
     **dict.fromkeys(("init", "teacher"), "MODEL"),
     **dict.fromkeys(("tokenizer", "encoding", "sheet"), "NAME"),
-    **{"out": "DIR", "branch": "RUN", "reward": "FILE.py", "revision": "REF"},
-    **{"data": "PATH", "val_data": "PATH", "mix": "WEIGHT"},
+    **{"out": "DIR", "branch": "RUN", "revision": "REF"},
 }
+LISTS = {"data": "PATH", "val_data": "PATH", "mix": "WEIGHT", "optimizer.multipliers": "NAME=X"}
 
 
 def add_settings(group: argparse._ActionsContainer, keys: Iterable[str], required: Iterable[str] = ()) -> None:
@@ -56,9 +54,10 @@ def add_settings(group: argparse._ActionsContainer, keys: Iterable[str], require
         _add_flag(group, key, text, required=key in required)
 
 
-def add_all_settings(parser: Parser) -> None:
+def add_all_settings(parser: Parser) -> dict[str, argparse._ArgumentGroup]:
+    """Every key's flag. It returns the groups by their titles."""
     groups = {title: parser.add_argument_group(title) for title in GROUPS}
-    for key in dict.fromkeys([*(key for key in TITLES if key in FIELDS), *FIELDS]):
+    for key in dict.fromkeys([*TITLES, *FIELDS]):
         group = groups[TITLES.get(key) or SECTION_TITLES[key.rpartition(".")[0]]]
         usual, with_init, bare = _defaults(key)
         others = [f"with --init: {with_init}"] * (with_init != usual and key.removeprefix("model.") not in SHAPE)
@@ -67,6 +66,7 @@ def add_all_settings(parser: Parser) -> None:
         parser.full_help[action] = _meaning(key) + _in_brackets(
             [usual, *others, *[f"in your own recipe: {bare}"] * (bare != usual)]
         )
+    return groups
 
 
 def _add_flag(group: argparse._ActionsContainer, key: str, text: str, required: bool = False) -> argparse.Action:
@@ -79,8 +79,8 @@ def _style(key: str, field: dataclasses.Field[Any]) -> dict[str, Any]:
     metavar = METAVARS.get(key) or ("NAME" if choices(field) else {int: "N", float: "X"}.get(kind, "TEXT"))
     if kind is bool:
         return {"nargs": "?", "const": "true", "metavar": "BOOL"}
-    if key in ("data", "val_data", "mix"):
-        return {"nargs": "+", "action": "extend", "metavar": metavar}
+    if key in LISTS:
+        return {"nargs": "+", "action": "extend", "metavar": LISTS[key]}
     return {"metavar": f"{metavar}[,...]" if is_per_layer(field) else metavar}
 
 

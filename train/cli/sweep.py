@@ -60,6 +60,7 @@ def _train(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     program = f"from {__package__}.tethered import main; main()"  # a user's train.py may have changed our name
     words = [sys.executable, "-P", "-c", program, "train", *filter(None, [args.recipe])]
     words += [f"--parts={path}" for path in args.parts]
+    words += [f"--reward={args.reward}"] if args.reward else []
     for key, value in settings.items():
         words += [f"--{key.replace('_', '-')}={item}" for item in (value if isinstance(value, list) else [value])]
     stops: list[int] = []

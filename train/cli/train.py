@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from train.cli import options
 from train.cli.help import Parser
+from train.recipe.parts import read_reward
 from train.recipe.reading import find_recipe
 from train.recipe.schema import Recipe
 from train.terminal import say, show
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     set_up(recipe)
     with _joined(args):
         recipe = options.with_parts(args, recipe, part_names)
-        result = _train(recipe)
+        result = _train(recipe, args.reward)
     if jax.process_index() == 0:
         _conclude(recipe, result, args.parts, sample=jax.process_count() == 1)
     return 128 + result.interrupted if result.interrupted else 0
@@ -80,14 +81,14 @@ def _joined(args: argparse.Namespace) -> contextlib.AbstractContextManager[None]
     return ending_together()
 
 
-def _train(recipe: Recipe) -> "Run":
+def _train(recipe: Recipe, reward_file: str | None) -> "Run":
     import jax
 
     from train.loop import run_recipe
     from train.tasks.custom import Custom
 
     try:
-        return run_recipe(recipe, Custom(), on_ready=_rehearse_sample)
+        return run_recipe(recipe, Custom(reward=read_reward(reward_file)), on_ready=_rehearse_sample)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         is_connection = any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE"))
         if not is_connection or not jax.distributed.is_initialized():

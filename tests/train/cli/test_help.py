@@ -7,7 +7,7 @@ import pytest
 
 from train import Recipe
 from train.cli import COMMANDS, _parse, main, make_parser
-from train.cli.setting_flags import COMMON, TITLES
+from train.cli.setting_flags import COMMON
 from train.recipe.file import to_flat
 from train.recipe.schema import FIELDS
 from train.tools.setting_names import readable
@@ -42,7 +42,6 @@ def test_the_short_help_is_short_and_the_full_one_has_every_key(shown):
     assert len(short.splitlines()) < 80 and "--help-all" in short and "--model.rope-theta" not in short
     assert [key for key in FIELDS if f"  --{key.replace('_', '-')} " not in full] == []
     assert "--coordinator" in full and "gradient checkpointing" in short and "gradient accumulation" in short
-    assert TITLES.keys() <= FIELDS.keys()
 
 
 def test_the_defaults_are_those_that_the_command_uses(shown):
