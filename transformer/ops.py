@@ -82,7 +82,7 @@ def rms_norm(params: Params, x: Float[Array, "*batch D"], eps: float) -> Float[A
 
     Example:
         >>> import numpy as np, transformer as tj
-        >>> tj.ops.rms_norm({}, np.array([3.0, -3.0]), eps=1e-6).round().tolist()
+        >>> tj.ops.rms_norm({}, np.float32([3, -3]), eps=1e-6).round().tolist()
         [1.0, -1.0]
     """
     return normalize({"scale": jnp.ones(x.shape[-1]), **params}, x, eps, centre=False)

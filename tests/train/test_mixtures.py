@@ -236,7 +236,7 @@ def test_token_files_are_never_given_a_tokenizer_in_silence(data, tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(500, dtype=np.uint16) % 8)
     with pytest.raises(tj.UserError, match="Pass --tokenizer"):
         opened(mixed(data, "book.txt", tmp_path / "ids.npy"))
-    with pytest.warns(UserWarning, match="ids.npy is taken to have the tokenizer of"):
+    with pytest.warns(UserWarning, match="ids.npy is assumed to have the tokenizer of"):
         opened(mixed(data, tmp_path / "ids.npy", "book"))
 
 

@@ -66,7 +66,8 @@ class Formatter(argparse.HelpFormatter):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**{"allow_abbrev": False, "formatter_class": Formatter} | settings)
+        settings = {"allow_abbrev": False, "formatter_class": Formatter} | settings
+        super().__init__(**settings)
         self.full_help: dict[argparse.Action, str] = {}  # for the flags of which --help-all says more than --help
 
     def show_only_in_full(self, actions: Iterable[argparse.Action]) -> None:
@@ -98,8 +99,12 @@ def with_examples(summary: str, command: str = "") -> str:
 
 
 def short_usage(parser: argparse.ArgumentParser) -> str:
-    """Only the arguments that must be given, or that have no flag. argparse's own lists every flag."""
-    essential = [action for action in parser._actions if action.required or not action.option_strings]
-    formatter = argparse.HelpFormatter("%(prog)s", width=1000)
-    formatter.add_usage(None, essential, [], prefix="")
-    return f"{formatter.format_help().strip()} [options]"
+    """The positional arguments, and then only the flags that must be given. argparse's own lists every flag."""
+    positional = [action for action in parser._actions if not action.option_strings]
+    required = [action for action in parser._actions if action.option_strings and action.required]
+    words = ["%(prog)s"]
+    for action in (*positional, *required):
+        formatter = argparse.HelpFormatter("")
+        formatter.add_usage(None, [action], [], prefix="")
+        words.append(formatter.format_help().strip())
+    return " ".join([*words, "[options]"])

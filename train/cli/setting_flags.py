@@ -10,7 +10,6 @@ from train.cli.help import Parser
 from train.recipe.reading import built_in_values
 from train.recipe.schema import FIELDS
 from train.recipe.sections import SHAPE
-from train.tools.setting_names import as_text
 from transformer.settings import choices, is_per_layer, kinds
 
 POST_TRAINING = "post-training (GRPO, distillation and DPO)"
@@ -91,9 +90,9 @@ def _meaning(key: str) -> str:
 
 def _default(key: str, value: Any) -> str:
     """A setting's help text says after "; none: " what it means to leave the setting out."""
-    if value in (None, (), {}):
+    if value in (None, ()):
         return FIELDS[key].metadata["help"].partition("; none: ")[2]
-    return as_text(value)
+    return str(value).lower()
 
 
 def _defaults(key: str) -> tuple[str, str, str]:

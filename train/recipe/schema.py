@@ -87,7 +87,7 @@ class Recipe(Settings):
     teacher: str | None = setting(None, "the model to distil from, as a directory or a Hub name")
 
     out: str | None = setting(
-        None, "the run directory, for checkpoints and logs; none: runs/RECIPE, but fit saves nothing"
+        None, "the run directory, for checkpoints and logs; none: runs/RECIPE on the command line"
     )
     init: str | None = setting(None, "the pretrained model to fine-tune, as a directory or a Hub name")
     revision: str | None = setting(None, "the branch, tag or commit of a Hub model")
@@ -111,12 +111,14 @@ class Recipe(Settings):
         "auto", "the precision of the computation; auto is bfloat16 on an accelerator"
     )
 
-    log_every: int = setting(20, "log the metrics every this many steps", 1, 10**9)
-    eval_every: int = setting(500, "validate every this many steps; 0 validates only at the end", 0, 10**9)
+    log_every: int = setting(20, "the number of steps between log lines", 1, 10**9)
+    eval_every: int = setting(500, "the number of steps between validations; 0 validates only at the end", 0, 10**9)
     eval_batches: int = setting(
         16, "the number of batches in each validation; the final one reads all the validation data", 1, 10**9
     )
-    checkpoint_every: int = setting(500, "save every this many steps; 0 saves only the best and the last", 0, 10**9)
+    checkpoint_every: int = setting(
+        500, "the number of steps between checkpoints; 0 saves only the best and the last", 0, 10**9
+    )
     keep_checkpoints: int = setting(3, "the number of recent checkpoints to keep, besides the best", 1, 10**6)
     cpu_devices: int | None = setting(
         None, "the number of JAX devices to split the CPU into; none: one for each core", 1, 1024

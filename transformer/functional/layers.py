@@ -61,7 +61,7 @@ def norm(params: Params, x: Float[Array, "*batch D"], config: Config) -> Float[A
 
     Example:
         >>> import numpy as np, transformer as tj
-        >>> tj.ops.norm({"scale": np.ones(2)}, np.array([1.0, 3.0]), tj.Config(norm="layer")).round().tolist()
+        >>> tj.ops.norm({"scale": np.ones(2, np.float32)}, np.float32([1, 3]), tj.Config()).round().tolist()
         [-1.0, 1.0]
     """
     return normalize(params, x, config.norm_eps, centre=config.norm == "layer")

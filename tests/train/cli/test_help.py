@@ -32,6 +32,10 @@ def test_each_command_opens_with_examples_that_parse(shown, name):
     assert {_parse(shlex.split(line, comments=True)).command for line in examples} == {name}
 
 
+def test_the_usage_puts_the_model_before_a_flag_that_would_swallow_it(shown):
+    assert shown("eval", "--help").startswith("usage: transformer eval MODEL --data PATH [PATH ...] [options]\n")
+
+
 def test_every_flag_says_what_it_does():
     for name, command in make_parser()[1].items():
         assert [(name, each.option_strings) for each in command._actions if each.option_strings and not each.help] == []

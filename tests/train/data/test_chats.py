@@ -118,7 +118,7 @@ def test_a_bad_chat_is_named_with_its_line(model, tmp_path, record, problem):
 @pytest.mark.parametrize(
     ("record", "notice"),
     [
-        ({"messages": chat("q", "a<close>")}, "hold <close>. In a message it stays plain text"),
+        ({"messages": chat("q", "a<close>")}, "holds <close>. In a message it stays plain text"),
         ({"messages": chat("q", " ")}, "1 assistant turn is empty"),
         ({"messages": chat("q", "a"), "tools": [{"name": "f"}]}, "no place for 'tools'"),
         ({"messages": chat("q", "a"), "text": "q a"}, "and not 'messages'"),

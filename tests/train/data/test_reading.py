@@ -113,7 +113,7 @@ def short(value):
         ("a.csv", ",text\n0,good\n1,bad\n", ["good", "bad"], ""),
         ("a.csv", "Prompt,Completion\np,a\n,b\n", [("p", "a"), ("", "b")], ""),
         ("a.csv", EXCEL + EXCEL, ["good", "good"], ""),
-        ("a.csv", "id,text\n1,good\n" * 2, ["good", "good"], "repeat the header"),
+        ("a.csv", "id,text\n1,good\n" * 2, ["good", "good"], "repeats the header"),
         ("a.csv", EXCEL.rstrip() + EXCEL, ["good", "good"], ""),
         ("a.csv", "\ufefftext\r\ngood\r\n" * 2, ["good", "good"], ""),
         ("a.csv", '\ufeff"id","text"\r\n"1","good"\r\n' * 2, ["good", "good"], ""),
@@ -301,7 +301,7 @@ def test_folders_and_globs_skip_binary_files_with_a_notice(tmp_path):
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: the row has 3 cells"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: broken row"),
         ("a.csv", b"text,Text\na,b\n", "more than one"),
-        ("a.parquet", b"PAR1 cut", "not a whole Parquet"),
+        ("a.parquet", b"PAR1 cut", "truncated or damaged Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

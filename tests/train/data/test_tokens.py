@@ -149,7 +149,7 @@ def test_empty_and_misnamed_arrays(tmp_path):
     np.save(tmp_path / "some.npy", np.arange(4))
     (tmp_path / "blank.npy").touch()
     (tmp_path / "some.bin").write_bytes((tmp_path / "some.npy").read_bytes())
-    for name, message in (("none.npy", "is empty"), ("blank.npy", "not a whole .npy"), ("some.bin", "Rename it")):
+    for name, message in (("none.npy", "is empty"), ("blank.npy", "cannot be read as"), ("some.bin", "Rename it")):
         with pytest.raises(UserError, match=message):
             read_token_files([tmp_path / name])
     with pytest.warns(UserWarning, match="none.npy is empty"):
