@@ -222,7 +222,7 @@ class Config(Settings):
     def _single(self, name: str) -> Any:
         value = getattr(self, name)
         if isinstance(value, tuple):
-            raise UserError(f"This Config's layers differ ({name}={value}). Use config.layer(index) for one layer.")
+            raise UserError(f"The layers of this Config differ ({name}={value}). Use config.layer(index) for one.")
         return value
 
     def layer(self, index: int) -> "Config":

@@ -80,7 +80,7 @@ def test_any_share_of_a_batch_is_that_part_of_the_whole(data):
 def test_each_source_is_read_in_whole_passes_of_its_own_order(tmp_path):
     for name, first in (("a", 0), ("b", 1000)):
         np.save(tmp_path / f"{name}.npy", np.arange(first, first + 16 * 21 + 1, dtype=np.uint16))
-    with pytest.warns(UserWarning, match="no validation"):
+    with pytest.warns(UserWarning, match="nothing validates"):
         mixture, _ = opened(mixed(tmp_path, "a.npy", "b.npy", val_fraction=0, model={"vocab_size": 2000}))
     batch = mixture.rows(0, 200, 0, np.arange(200))
     assert "segment_ids" not in batch and mixture.epochs(200) == {"a.npy": 7, "b.npy": 3}

@@ -34,15 +34,17 @@ def report(runs: Sequence[str], plot: Path | None, as_json: bool) -> None:
     if "best_by" in groups[0]:
         scores = {"val_metric": groups[0]["best_by"]} | scores
     shared = _shared_folder([run for group in groups for run in group["runs"]])
+    # A part's setting that one run leaves at none, and another run's part lacks, would fill a column with "none".
+    varied = [key for key in groups[0]["settings"] if any(as_text(each["settings"][key]) != "none" for each in groups)]
     rows = []
     for group in groups:
         names = "\n".join(run.removeprefix(f"{shared}/") if shared else run for run in group["runs"])
-        settings, seeds = map(as_text, group["settings"].values()), len(set(group["seeds"]))
+        settings, seeds = [as_text(group["settings"][key]) for key in varied], len(set(group["seeds"]))
         results = [_with_spread(group[name], group[f"{name}_std"]) for name in scores]
         rows.append(
             [*settings, seeds, *results, f"{group['parameters']:,}", f"{group['tokens_per_second']:,.0f}", names]
         )
-    keys = short_keys(list(groups[0]["settings"])).values()
+    keys = short_keys(varied).values()
     show_table([*keys, "seeds", *scores.values(), "parameters", "tokens/s", "runs"], rows, shared and f"In {shared}:")
 
 

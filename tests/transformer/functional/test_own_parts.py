@@ -73,7 +73,7 @@ def test_a_plan_has_the_shortest_period():
     for window, message in [((), "empty"), ((4, 0), "between 1"), ((4, "none"), "whole number")]:
         with pytest.raises(tj.UserError, match=message):
             MODERN.replace(window=window)
-    with pytest.raises(tj.UserError, match="Config's layers differ"):
+    with pytest.raises(tj.UserError, match="layers of this Config differ"):
         tj.block(tj.layer_params(random_params(MODERN), 0), normal(1, 4, 16), MODERN.replace(window=(4, None)))
 
 
