@@ -66,7 +66,8 @@ class Formatter(argparse.HelpFormatter):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        settings = {"allow_abbrev": False, "formatter_class": Formatter} | settings
+        settings.setdefault("formatter_class", Formatter)
+        settings.setdefault("allow_abbrev", False)
         super().__init__(**settings)
         self.full_help: dict[argparse.Action, str] = {}  # for the flags of which --help-all says more than --help
 
