@@ -3,6 +3,11 @@
 from . import linen as linen
 from . import nnx as nnx
 from . import ops as ops
+from . import train as train
+from .compilation.report import CompileReport as CompileReport
+from .compilation.watch import RecompileError as RecompileError
+from .compilation.watch import compile_report as compile_report
+from .compilation.watch import no_recompile as no_recompile
 from .config import Config as Config
 from .convert.pytorch import from_torch as from_torch
 from .errors import UserError as UserError
@@ -43,10 +48,8 @@ from .model import load as load
 from .parts import Part as Part
 from .parts import PartWithSettings as PartWithSettings
 from .parts import Weight as Weight
-from .profiling import RecompileError as RecompileError
 from .profiling import Timings as Timings
 from .profiling import benchmark as benchmark
-from .profiling import no_recompile as no_recompile
 from .runtime import use_all_cores as use_all_cores
 from .sharding import batch_sharding as batch_sharding
 from .sharding import make_mesh as make_mesh
@@ -60,6 +63,8 @@ from .sublayers.sink_attention import SinkAttention as SinkAttention
 from .sublayers.value_embeddings import ValueEmbeddings as ValueEmbeddings
 from .text.batches import TokenBatch as TokenBatch
 from .text.tokenizer import Tokenizer as Tokenizer
+from .train import Recipe as Recipe
+from .train import fit as fit
 from .weights.init import init_params as init_params
 from .weights.layers import layer_params as layer_params
 from .weights.layers import unstack_params as unstack_params

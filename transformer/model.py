@@ -20,7 +20,9 @@ from transformer.convert.hf.folder import save_hf
 from transformer.convert.hf.generation import follows_folder, notice_unapplied, with_folder_settings
 from transformer.convert.sources import open_model
 from transformer.devices import chip_of_device
-from transformer.errors import UserError, suggest
+from transformer.docstrings import plain_signature
+from transformer.errors import UserError
+from transformer.foreign_names import GENERATE, LOAD
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
@@ -37,6 +39,7 @@ from transformer.inference.sources import require_own_encoder, target_ids
 from transformer.inference.spans import MAX_ANSWER_TOKENS, Answer
 from transformer.inspecting.trace import TRACED_REPLY, Trace, make_pair_trace, make_trace
 from transformer.parts import Params
+from transformer.plurals import counted
 from transformer.settings import warn_idle
 from transformer.sharding import UserRules, param_shardings
 from transformer.storage import stored
@@ -45,6 +48,7 @@ from transformer.storage.placing import AS_STORED, dtype_of
 from transformer.text.joins import encode_joins
 from transformer.text.tasks import notice_cut
 from transformer.text.tokenizer import Tokenizer, checked_ids, require_tokenizer
+from transformer.unknown_names import UnknownNameError, advice_from, advise, explains_keywords
 from transformer.weights.checks import check_model
 from transformer.weights.int8 import has_int8
 from transformer.weights.spec import count_params, model_spec
@@ -54,7 +58,23 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a co
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """Weights, their Config and a tokenizer. `details` holds an import's family and pooling."""
+    """A model that takes and returns text: its weights, its `Config` and its tokenizer. `load` and `fit` give one.
+
+    A language model has `generate`, `stream` and `score`. A model with a task head has `classify`, `tag` or `answer`.
+    Any model has `embed`, `trace` and `save`.
+
+    Attributes:
+        params: The weights, as `forward` takes them.
+        config: The `Config`.
+        tokenizer: The `Tokenizer`, or None for a model that was saved without one.
+        details: What an imported model needs for an export, such as its family and its pooling.
+
+    Example:
+        >>> import transformer as tj
+        >>> model = tj.load("distilbert/distilgpt2")
+        >>> tj.forward(model.params, [model.tokenizer.encode("Hello world")], model.config).logits.shape
+        (1, 2, 50257)
+    """
 
     params: Params  # a property, set below
     config: Config
@@ -67,6 +87,8 @@ class Model:
             raise UserError("Model takes the stacked weights, not those from unstack_params.")
         check_model(self.params, self.config)
 
+    @explains_keywords(advice_from(GENERATE))
+    @plain_signature
     def generate(
         self,
         prompts: str | Sequence[Prompt],
@@ -94,15 +116,43 @@ class Model:
         slide: bool = False,
         edits: Iterable[Edit] = (),
     ) -> list[Completion]:
-        """Continue each prompt: a text, a list of ids, or a list of chat messages.
+        """Generate a continuation or a reply for each prompt.
 
-        An imported model takes what is not given here from its generation_config.json, and is greedy unless that or
-        you ask for sampling. Our own language models sample at temperature 1, as any does with `folder_settings=False`.
-        Temperature 0 is greedy, and `seed=None` takes a fresh seed. `max_new_tokens` defaults to 128, or to what
-        fits. `chat` wraps a text as a user's message, by default if the model is from a run on chats. With `slide`,
-        a full context drops its older half. With an encoder, the prompt is the source, and the reply is its target.
-        `tools` (JSON schemas of functions) and `enable_thinking` go to the chat template, and so they imply `chat`.
-        `beams` searches for the likeliest reply. docs/generating.md describes the rest.
+        An imported model takes the settings that you leave out from its generation_config.json, and is greedy unless
+        that file or you ask for sampling. A language model that was trained here samples at temperature 1.
+
+        Args:
+            prompts: A text, or a list of prompts. Each is a text, a list of token ids or a list of chat messages. For
+                an encoder-decoder model it is the source.
+            max_new_tokens: The most tokens to generate. The default is 128, or what fits the context.
+            temperature: 0 is greedy decoding, and anything higher samples.
+            top_k, top_p, min_p: Sample only from the k likeliest tokens, from the likeliest whose probabilities sum
+                to p, or from those at least p times as likely as the likeliest.
+            beams: The number of beams, for beam search in place of sampling.
+            length_penalty, early_stopping: Beam search's settings, as in transformers.
+            repetition_penalty: Above 1, tokens that have already appeared become less likely.
+            no_repeat_ngram_size: Never repeat a sequence of this many tokens.
+            min_new_tokens: Forbid the end token until this many tokens have been generated.
+            first_tokens, last_token: Ids to force at the start of the reply, and at its length limit.
+            folder_settings: Whether generation_config.json applies. With False, any model samples at temperature 1.
+            seed: The random seed. None takes a fresh one.
+            stop: A string, or several, before which to stop.
+            stop_at_eos: Whether to stop at the tokenizer's end tokens.
+            chat: Wrap a text as a user's message in the chat template. The default is true for a run trained on chats.
+            tools, enable_thinking: JSON schemas of tools, and a reasoning model's switch. They go to the chat template,
+                and so imply `chat`.
+            slide: When the context is full, drop its older half and go on.
+            edits: `Edit`s that change activations at every step.
+
+        Returns:
+            A `Completion` for each prompt, with the new `text`, its `tokens` and a `stop_reason`.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> (completion,) = model.generate("The capital of France is", max_new_tokens=5, temperature=0.8)
+            >>> len(completion.tokens)
+            5
         """
         decoder = self.decoder(
             seed,
@@ -139,21 +189,35 @@ class Model:
         slide: bool = False,
         **options: Any,
     ) -> Iterator[str]:
-        """`generate`'s text for one prompt, in pieces as it is written. No piece splits a character.
+        """Yield the text for one prompt in pieces, as it is generated. It takes the arguments of `generate`.
 
-        A beam search knows its text only at the end, so it gives one piece.
+        No piece splits a character. Beam search knows its text only at the end, so it yields one piece.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> text = "".join(model.stream("The capital of France is", max_new_tokens=5))
         """
         known = inspect.signature(self.generate).parameters.keys() - {"prompts"}
         if unknown := sorted(options.keys() - known):
-            raise UserError(f"stream has no argument {unknown[0]!r}. {suggest(unknown[0], sorted(known))}")
+            advice = advise(unknown[0], sorted(known), GENERATE)
+            raise UnknownNameError(f"Model.stream has no argument {unknown[0]!r}. {advice}")
         decoder = self.decoder(max_new_tokens=max_new_tokens, **options)
         ids = self.encode_prompt(prompt, chat, tools=tools, enable_thinking=enable_thinking)
         return decoder.stream(*plan_replies([ids], decoder.options, self.config, slide))
 
     def score(self, contexts: str | Sequence[str], continuations: str | Sequence[str]) -> list[Score]:
-        """The log-probability of each continuation after its context. One context may serve them all.
+        """Return a `Score` for each continuation: its `logprob` after its context, and whether it `is_greedy`.
 
-        With an encoder, the context is the source, and the continuation is a whole target, with its end token.
+        Both arguments are a text or a list of texts, and one context may serve all the continuations. For an
+        encoder-decoder model the context is the source, and the continuation is a whole target, with its end token.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> good, bad = model.score("The cat sat on the", [" floor", " because"])
+            >>> good.logprob > bad.logprob
+            True
         """
         require_vocabulary_head(self.config, "Scoring")
         require_decoder(self.config, "Scoring")
@@ -161,7 +225,7 @@ class Model:
         continuations = as_texts("continuations", continuations)
         contexts = [contexts] * len(continuations) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(continuations):
-            raise UserError(f"There are {len(contexts)} contexts and {len(continuations)} continuations. Pair them.")
+            raise UserError(f"Give one context for each continuation. Got {len(contexts)} for {len(continuations)}.")
         for text in (*contexts, *continuations):
             self._text.check_characters(text)
         copies = self.replicas()
@@ -174,30 +238,55 @@ class Model:
         return score_tokens(pairs, copies, self.config, self.mesh)
 
     def embed(self, texts: str | Sequence[str], *, prompt_name: str | None = None) -> Float[np.ndarray, "N D"]:
-        """One vector per text: pooled as a sentence-transformers folder declares, or else the tokens' mean.
+        """Return an embedding for each text, as a float32 [texts, width] array.
 
-        An encoder-decoder model pools its encoder's states. `prompt_name` chooses one of the folder's prompts,
-        such as "query", in place of its default one.
+        A sentence-transformers model pools as its directory says, and any other takes the mean over the tokens. An
+        encoder-decoder model pools its encoder's states. `prompt_name` chooses one of a sentence-transformers model's
+        prompts, such as "query", in place of its default one.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("sentence-transformers/all-MiniLM-L6-v2")
+            >>> model.embed(["A cat naps.", "Stocks fell."]).shape
+            (2, 384)
         """
         details = self.details if prompt_name is None else with_prompt(self.details, prompt_name)
         texts = as_texts("texts", texts)
         vectors, cut, empty, limit = embed_texts(texts, self._text, self.config, details, self.replicas(), self.mesh)
         notice_cut(cut, len(texts), limit)
         if empty:
-            counts = f"{len(empty)} of {len(texts)} texts"
-            message = f"{counts} have no tokens and get a row of zeros; the first is text {empty[0] + 1}."
-            warnings.warn(message, stacklevel=2)
+            message = counted(len(empty), "{} texts have no tokens, and get a row of zeros")
+            warnings.warn(f"{message}. The first is text {empty[0] + 1} of {len(texts)}.", stacklevel=2)
         return vectors
 
     def classify(
         self, texts_or_pairs: str | Sequence[str | Sequence[str]], *, max_length: int | None = None
     ) -> list[Label]:
-        """A Label for each text, or each pair of texts. One over `max_length` tokens is cut, with a notice."""
+        """Return a `Label` for each text or pair of texts, with its `label`, `probability` and `score`.
+
+        An input over `max_length` tokens, by default the model's limit, is truncated with a warning.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+            >>> good, bad = model.classify([("Who naps?", "Cats nap."), ("Who naps?", "Stocks fell.")])
+            >>> good.score > bad.score
+            True
+        """
         require_head(self.config, "classify")
         return self._predictor(max_length).classify(as_texts_or_pairs(texts_or_pairs))
 
     def tag(self, texts: str | Sequence[str], *, max_length: int | None = None) -> list[list[Entity]]:
-        """The entities of each text. A long one is read in overlapping windows of `max_length` tokens."""
+        """Return a list of `Entity` for each text, each with its `label`, `text`, `start` and `end`.
+
+        A long text is read in overlapping windows of `max_length` tokens.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("dslim/bert-base-NER")
+            >>> [(entity.text, entity.label) for entity in model.tag("Sarah lives in London.")[0]]
+            [('Sarah', 'PER'), ('London', 'LOC')]
+        """
         require_head(self.config, "tag")
         return self._predictor(max_length).tag(as_texts("texts", texts))
 
@@ -209,15 +298,22 @@ class Model:
         max_length: int | None = None,
         max_answer_tokens: int = MAX_ANSWER_TOKENS,
     ) -> list[Answer]:
-        """The stretch of its context that best answers each question. One context may serve them all.
+        """Return an `Answer` for each question: the span of its context that answers it best.
 
-        A long context is read in overlapping windows of `max_length` tokens, the question included.
+        One context may serve all the questions. A long one is read in overlapping windows of `max_length` tokens, the
+        question included. An answer has at most `max_answer_tokens` tokens.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilbert-base-cased-distilled-squad")
+            >>> model.answer("Where does Sarah live?", "Sarah lives in London.")[0].text
+            'London'
         """
         require_head(self.config, "answer")
         questions = as_texts("questions", questions)
         contexts = [contexts] * len(questions) if isinstance(contexts, str) else as_texts("contexts", contexts)
         if len(contexts) != len(questions):
-            raise UserError(f"There are {len(questions)} questions and {len(contexts)} contexts. Pair them.")
+            raise UserError(f"Give one context for each question. Got {len(contexts)} for {len(questions)}.")
         longest = whole_number("max_answer_tokens", max_answer_tokens, least=1)
         return self._predictor(max_length).answer(questions, contexts, longest)
 
@@ -244,9 +340,17 @@ class Model:
         format: Literal["orbax", "hf"] = "orbax",
         extra_weights: Params | None = None,
     ) -> None:
-        """Write a new folder that `load` reads. transformers reads the "hf" format too.
+        """Write the model to a new directory, which `load` reads.
 
-        `extra_weights`, such as those of a `Run`, are kept for `train.load_extra_weights`.
+        Args:
+            path: A directory that is new or empty.
+            format: "orbax" is our own format, which holds any model. "hf" is the one that transformers reads.
+            extra_weights: Other weights to keep with it, such as a `Run`'s, for `train.load_extra_weights`.
+
+        Example:
+            >>> import transformer as tj
+            >>> model = tj.load("distilbert/distilgpt2")
+            >>> model.save("my-model", format="hf")
         """
         if format not in ("orbax", "hf"):
             raise UserError(f"format must be 'orbax' or 'hf', got {format!r}.")
@@ -374,6 +478,8 @@ def _hold(model: Model, params: Params) -> None:
 Model.params = property(lambda model: model._weights.stacked(), _hold)  # type: ignore[assignment]
 
 
+@explains_keywords(advice_from(LOAD))
+@plain_signature
 def load(
     source: str | os.PathLike[str],
     *,
@@ -386,14 +492,25 @@ def load(
     quantize: Literal["int8"] | None = None,
     ema: bool = False,
 ) -> Model:
-    """A model from a run folder, a saved model, a Hugging Face folder or a Hub name.
+    """Load a `Model`. No code in the model's directory is ever run.
 
-    `dtype` sets weights and compute. None means the checkpoint's own on a chip with bfloat16, which also stands in for
-    float16, and float32 on any other. `step` is "latest", "best" or a number.
-    `parts` supplies the Parts and the score_mod that the model was built with.
-    `revision` is a Hub model's branch, tag or commit. `rules` names the axes of `mesh`, as in `param_shardings`.
-    `quantize="int8"` rounds the large weights to 8 bits as they are read. A model that was saved so loads so anyway.
-    `ema=True` reads the moving average of the weights, which a run with `ema_decay` keeps.
+    Args:
+        source: A run directory, a saved model, a Hugging Face model directory, a PEFT adapter or a Hub name.
+        dtype: "float32" or "bfloat16", for the weights and the computation. By default it is the checkpoint's own on
+            an accelerator that has bfloat16, which also stands in for float16, and float32 on any other device.
+        mesh: A device mesh to shard the weights over, such as one from `make_mesh`.
+        step: Which checkpoint of a run to load: "latest", "best" or a step number.
+        parts: The custom `Part`s and the score_mod that the model was built with, if any.
+        revision: The branch, tag or commit of a Hub model.
+        rules: For a mesh of your own, which of its axes split what, as in `param_shardings`.
+        quantize: "int8" quantizes the large weights as they are read. A model that was saved in int8 stays so.
+        ema: Load the exponential moving average of the weights, which a run with `ema_decay` keeps.
+
+    Example:
+        >>> import transformer as tj
+        >>> model = tj.load("distilbert/distilgpt2")
+        >>> model.config.num_layers
+        6
     """
     if quantize not in (None, "int8"):
         raise UserError(f"quantize must be 'int8' or None, got {quantize!r}.")

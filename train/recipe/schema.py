@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,76 +10,121 @@ from train.data.memory import MemoryTable
 from train.recipe.mix import cannot_mix, check_counts, checked_weights
 from train.recipe.objectives import FINE_TUNING, OBJECTIVES
 from train.recipe.parts import choose_parts
-from train.recipe.reading import fields_of, read_typed, require_one_duration
+from train.recipe.reading import CODE_KEYS, fields_of, read_typed, require_one_duration
 from train.recipe.sections import SECTIONS, MeshSizes, Optimizer
+from train.recipe.unknown_keys import advise_argument
 from transformer.config import Config
-from transformer.errors import UserError, suggest
+from transformer.docstrings import lists_settings
+from transformer.errors import UserError
 from transformer.settings import Settings, check_settings, given, is_listing, mark_given, replaced, setting, settings_of
+from transformer.unknown_names import UnknownNameError
 
 LONGEST_PATH = 4096
 Format = Literal["auto", "text", "jsonl", "json", "csv"]
 ObjectiveName: Any = Literal[("auto", *OBJECTIVES)]  # type: ignore[assignment, misc]
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Settings):
-    """A training run. `model`, `optimizer` and `mesh` also take dicts. docs/training.md lists the fields."""
+    """The settings of a training run, for `fit`. Each is also a TOML key and a flag of `transformer train`.
 
-    data: tuple[str, ...] = setting((), "files, folders or globs; none: Python's standard library")
-    mix: tuple[float, ...] = setting((), "a weight for each path of data, which is then a source of its own")
-    val_data: tuple[str, ...] = setting((), "a separate validation set")
-    val_fraction: float = setting(0.1, "otherwise, the share at the end of the data that validates", 0, 0.9)
-    text_field: str | None = setting(None, "the column or key that holds the text")
+    `Recipe.load` reads a built-in recipe or a TOML file, and `replace` makes a changed copy. Besides the settings
+    below there are three sections, each given as a dict: `model` has the fields of `Config`, `optimizer` has the
+    learning rate and its schedule, and `mesh` shards the run over devices. `transformer train --help-all` lists
+    their keys.
+
+    Example:
+        >>> from transformer.train import Recipe
+        >>> recipe = Recipe(data="book.txt", steps=500, model={"num_layers": 6}, optimizer={"learning_rate": 3e-4})
+        >>> recipe.replace(optimizer={"name": "muon"}).optimizer.learning_rate
+        0.0003
+    """
+
+    data: tuple[str, ...] = setting(
+        (), "the data, as files, directories or globs; none: the source of Python's standard library"
+    )
+    mix: tuple[float, ...] = setting((), "a sampling weight for each path in data, to train on a mixture of them")
+    val_data: tuple[str, ...] = setting((), "separate validation data")
+    val_fraction: float = setting(0.1, "the fraction of the data to hold out when there is no val_data", 0, 0.9)
+    text_field: str | None = setting(None, "the column or key that holds the text; none: detected")
     label_field: str | None = setting(None, "the column or key that holds the label; none: label")
-    source_field: str | None = setting(None, "for an encoder-decoder; none: source, or prompt")
-    target_field: str | None = setting(None, "for an encoder-decoder; none: target, or completion")
-    encoding: str | None = setting(None, "for text that is not UTF-8 and has no byte-order mark")
-    data_format: Format = setting("auto", "how to read the files; auto goes by name and content")
-    sheet: str | None = setting(None, "of a workbook that has several")
-    parse_special: bool = setting(False, "special tokens typed in the text become their ids, and can end a document")
-    tokenizer: str | None = setting(None, "char, byte, bpe, a Hub name or a path; none: char, or init's")
-    objective: ObjectiveName = setting("auto", "auto follows the model")
-    mask_rate: float = setting(0.15, "the share of tokens that the masked objective hides", 0.001, 1)
-    preference_beta: float = setting(0.1, "how closely the preference objective holds the model to init", 1e-6, 100)
+    source_field: str | None = setting(None, "the column or key of an encoder-decoder's input; none: source, or prompt")
+    target_field: str | None = setting(
+        None, "the column or key of an encoder-decoder's output; none: target, or completion"
+    )
+    encoding: str | None = setting(None, "the text encoding of the files; none: UTF-8, or what a byte-order mark says")
+    data_format: Format = setting("auto", "the format of the files; auto detects it from their names and contents")
+    sheet: str | None = setting(None, "the sheet to read from a workbook that has several")
+    parse_special: bool = setting(
+        False, "read special tokens that are typed in the text, such as <|endoftext|>, as those tokens"
+    )
+    tokenizer: str | None = setting(
+        None, "char, byte, bpe, a Hub name or a path; none: char, or the fine-tuned model's own"
+    )
+    objective: ObjectiveName = setting(
+        "auto",
+        "the training objective; auto follows the model, next_token is pretraining and SFT, and preference is DPO",
+    )
+    mask_rate: float = setting(0.15, "the fraction of tokens that the masked objective hides", 0.001, 1)
+    preference_beta: float = setting(
+        0.1, "DPO's beta; a higher value keeps the model closer to the one it began as", 1e-6, 100
+    )
     best_metric: Literal["auto", "f1", "accuracy", "spearman", "pearson", "loss"] = setting(
-        "auto", "classify: what marks the best checkpoint; auto: macro f1, or loss (as rmse) for a number"
+        "auto", "the metric that picks a classifier's best checkpoint; auto is macro F1, or the loss for a regression"
     )
-    class_weights: Literal["none", "balanced"] = setting("none", "classify: balanced gives each class the same weight")
+    class_weights: Literal["none", "balanced"] = setting(
+        "none", "balanced gives every class of a classifier the same total weight in the loss"
+    )
     generations: int | None = setting(
-        None, "replies to sample for each prompt; none: 8 for grpo, 1 for distill", 1, 2**20
+        None, "the number of replies to sample for each prompt; none: 8 for grpo, and 1 for distill", 1, 2**20
     )
-    max_new_tokens: int | None = setting(None, "the longest reply to sample; none: 256, or half the context", 1, 2**24)
-    temperature: float = setting(1.0, "the temperature at which grpo and distill sample their replies", 0.01, 100)
-    kl_penalty: float = setting(0.0, "grpo: the weight of the KL divergence from the initial model", 0, 100)
-    teacher: str | None = setting(None, "distill: the model to learn from, a directory or a Hub name")
+    max_new_tokens: int | None = setting(
+        None, "the most tokens in a sampled reply; none: 256, or half the context if that is less", 1, 2**24
+    )
+    temperature: float = setting(1.0, "the temperature at which replies are sampled", 0.01, 100)
+    kl_penalty: float = setting(0.0, "GRPO's beta, the weight of the KL divergence from the initial model", 0, 100)
+    teacher: str | None = setting(None, "the model to distil from, as a directory or a Hub name")
 
-    out: str | None = setting(None, "the run folder; the command's default is runs/RECIPE")
-    init: str | None = setting(None, "a model to fine-tune: a folder or a Hub name")
-    revision: str | None = setting(None, "of a Hub model in init: a branch, a tag or a commit")
-    branch: str | None = setting(None, "a run folder whose weights, optimiser state and step this new run begins with")
-    branch_step: int | None = setting(None, "the checkpoint of that run to begin with; none: its latest", 1, 10**9)
-    lora_rank: int = setting(0, "train only LoRA adapters of this rank; 0: all weights", 0, 4096)
-    lora_alpha: float = setting(16.0, "adapters are scaled by alpha / rank", 1e-6, 1e6)
-    quantize: Literal["none", "int8"] = setting(
-        "none", "hold the large weights in 8 bits; in training, the frozen ones"
+    out: str | None = setting(
+        None, "the run directory, for checkpoints and logs; none: runs/RECIPE on the command line"
+    )
+    init: str | None = setting(None, "the pretrained model to fine-tune, as a directory or a Hub name")
+    revision: str | None = setting(None, "the branch, tag or commit of a Hub model")
+    branch: str | None = setting(None, "start this run from the weights, optimizer state and step of another run")
+    branch_step: int | None = setting(
+        None, "the step of that run's checkpoint to start from; none: its latest", 1, 10**9
+    )
+    lora_rank: int = setting(0, "train only LoRA adapters of this rank; 0 trains all the weights", 0, 4096)
+    lora_alpha: float = setting(16.0, "LoRA's alpha; adapters are scaled by alpha / rank", 1e-6, 1e6)
+    quantize: Literal["none", "int8"] = setting("none", "with LoRA, keep the frozen weights in 8 bits")
+
+    steps: int = setting(1000, "the number of optimizer steps", 1, 10**9)
+    epochs: float | None = setting(None, "the number of passes over the data, in place of steps", 1e-6, 10**6)
+    batch_size: int = setting(16, "the global batch size, in sequences per optimizer step", 1, 2**20)
+    micro_batches: int = setting(1, "split each batch into this many parts, for gradient accumulation", 1, 2**20)
+    ema_decay: float = setting(
+        0.0, "the decay of an exponential moving average (EMA) of the weights; 0 keeps no average", 0, 0.999999
+    )
+    seed: int = setting(0, "the random seed for the weights, the batch order and dropout", 0, 2**32 - 1)
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "the precision of the computation; auto is bfloat16 on an accelerator"
     )
 
-    steps: int = setting(1000, "optimiser steps", 1, 10**9)
-    epochs: float | None = setting(None, "passes over the data, in place of steps", 1e-6, 10**6)
-    batch_size: int = setting(16, "sequences per step, over all devices and micro-batches", 1, 2**20)
-    micro_batches: int = setting(1, "accumulate gradients over this many parts of a batch", 1, 2**20)
-    ema_decay: float = setting(0.0, "keep an exponential moving average (EMA) of the weights; 0: none", 0, 0.999999)
-    seed: int = setting(0, "for weights, batch order and dropout", 0, 2**32 - 1)
-    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "compute precision; auto: bfloat16 on accelerators")
-
-    log_every: int = setting(20, "steps between lines of metrics.jsonl", 1, 10**9)
-    eval_every: int = setting(500, "steps between validations; 0: only at the end", 0, 10**9)
-    eval_batches: int = setting(16, "batches in those; the last one reads the whole split", 1, 10**9)
-    checkpoint_every: int = setting(500, "steps between checkpoints; 0: only the best and the last", 0, 10**9)
-    keep_checkpoints: int = setting(3, "recent checkpoints to keep, besides the best", 1, 10**6)
-    cpu_devices: int | None = setting(None, "devices to split the CPU into; none: one per core", 1, 1024)
-    tracker: Literal["none", "wandb"] = setting("none", "also send the metrics to Weights & Biases")
-    profile: bool = setting(False, "write a JAX profiler trace of a few steps to the run folder")
+    log_every: int = setting(20, "the number of steps between log lines", 1, 10**9)
+    eval_every: int = setting(500, "the number of steps between validations; 0 validates only at the end", 0, 10**9)
+    eval_batches: int = setting(
+        16, "the number of batches in each validation; the final one reads all the validation data", 1, 10**9
+    )
+    checkpoint_every: int = setting(
+        500, "the number of steps between checkpoints; 0 saves only the best and the last", 0, 10**9
+    )
+    keep_checkpoints: int = setting(3, "the number of recent checkpoints to keep, besides the best", 1, 10**6)
+    cpu_devices: int | None = setting(
+        None, "the number of JAX devices to split the CPU into; none: one for each core", 1, 1024
+    )
+    tracker: Literal["none", "wandb"] = setting("none", "wandb also sends the metrics to Weights & Biases")
+    profile: bool = setting(False, "write a JAX profiler trace of a few steps to the run directory")
 
     model: Config = dataclasses.field(default_factory=Config)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
@@ -87,6 +132,7 @@ class Recipe(Settings):
 
     @staticmethod
     def _check_arguments(values: Mapping[str, Any]) -> None:
+        _require_known(Recipe, values, "")
         if not is_listing(values, settings_of(Recipe)):  # a copy names both
             require_one_duration(values)
 
@@ -121,7 +167,7 @@ class Recipe(Settings):
         if self.mix and self.data:  # the data may be named later
             check_counts(self.mix, self.data, self.val_data)
         if self.out == "":
-            raise UserError("out is empty. Name a folder.")
+            raise UserError("out is empty. Name a directory.")
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], **changes: Any) -> "Recipe":
@@ -182,8 +228,13 @@ def _paths(name: str, value: Any) -> tuple[str, ...]:
 def _changed(owner: Any, changes: Any, prefix: str) -> Any:
     if not isinstance(changes, Mapping):
         raise UserError(f"{prefix[:-1]} must be a table of settings, got {changes!r}.")
-    known = [prefix + field.name for field in dataclasses.fields(owner)]
-    for key in changes:
-        if prefix + key not in known:
-            raise UserError(f"Unknown recipe key {prefix + key!r}. {suggest(prefix + key, known)}")
+    _require_known(owner, changes, prefix)
     return replaced(owner, changes)
+
+
+def _require_known(owner: Any, names: Iterable[str], prefix: str) -> None:
+    known = {field.name for field in dataclasses.fields(owner)}
+    for name in names:
+        if name not in known:
+            advice = advise_argument(prefix + name, [*FIELDS, *CODE_KEYS])
+            raise UnknownNameError(f"Unknown recipe key {prefix + name!r}. {advice}")

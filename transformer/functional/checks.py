@@ -51,7 +51,9 @@ def check_ids(name: str, ids: Any, shape: tuple[int, ...] | None = None) -> None
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise UserError(f"{name} must hold integers, got {ids.dtype}.")
     if shape is None and (ids.ndim != 2 or 0 in ids.shape):
-        raise UserError(f"{name} must be [batch, length] and not empty, got {ids.shape}. One row is x[None].")
+        raise UserError(
+            f"{name} must be [batch, length] and not empty, got {ids.shape}. For a single sequence, add a batch axis."
+        )
     if shape is not None and ids.shape not in (shape, (1, shape[1])):
         raise UserError(f"{name} must be [batch, length] = {shape}, got {ids.shape}.")
 
@@ -70,8 +72,11 @@ def as_booleans(name: str, mask: Any, shape: tuple[int, ...]) -> Any:
     if jnp.issubdtype(mask.dtype, jnp.floating):
         raise UserError(f"{name} must be boolean or 0/1 integers, got {mask.dtype}. True or 1 means attend.")
     if mask.shape not in (shape, (1, *shape[1:])):
-        hint = " A [B,T,S] pattern goes in attention_mask, and a context's padding in context_mask."
-        raise UserError(f"{name} must have shape {shape}, got {mask.shape}.{hint if name == 'mask' else ''}")
+        hints = {
+            "mask": " A [B,T,S] pattern goes in attention_mask, and a context's padding in context_mask.",
+            "attention_mask": " The [B,T] padding mask that transformers calls attention_mask is mask here.",
+        }
+        raise UserError(f"{name} must have shape {shape}, got {mask.shape}.{hints.get(name, '')}")
     return mask.astype(bool)
 
 

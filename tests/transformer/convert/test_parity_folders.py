@@ -177,7 +177,7 @@ ENCODER, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json
 PROMPT = {MODEL: dict(prompts={"query": "green: "}, default_prompt_name="query")}
 
 
-@pytest.mark.filterwarnings("ignore:.* texts were cut")
+@pytest.mark.filterwarnings("ignore:.* (texts were|text was) cut")
 @pytest.mark.parametrize(
     ("family", "pooling", "files"),
     [
