@@ -18,7 +18,8 @@ ROOT = Path(__file__).parent.parent
 
 # From the bottom up. A module belongs to the longest name that fits it, and imports only its own line and those before.
 ORDER = [
-    "transformer.errors transformer.trees transformer.settings transformer.parts transformer.devices",
+    "transformer.errors transformer.plurals transformer.foreign_names transformer.unknown_names",
+    "transformer.trees transformer.settings transformer.docstrings transformer.parts transformer.devices",
     "transformer.caches",
     "transformer.arguments transformer.part_records transformer.config transformer.plan",
     "transformer.weights",
@@ -45,7 +46,7 @@ ORDER = [
     "train.tasks",
     "train.run.events train.run.metrics train.step train.validation train.trainer",
     "train.run",
-    "train.loop train",
+    "train.loop train transformer.train transformer.__main__",
     "train.tools train.harness",
     "train.bench",
     "train.cli",

@@ -9,7 +9,8 @@ import optax
 
 from train.devices import cost, failures, hosts
 from train.process import split_cpu
-from train.recipe.schema import Recipe
+from train.recipe.schema import FIELDS, Recipe
+from train.recipe.unknown_keys import advise_argument
 from train.run.callbacks import Callback, checked_callbacks
 from train.run.frozen import FrozenWeights
 from train.run.identity import require_same_model
@@ -25,14 +26,18 @@ from train.tasks.custom import Custom, Loss, Validate
 from train.tasks.rewards import RewardFunction
 from train.trainer import Trainer
 from train.validation import run_validation
+from transformer.docstrings import plain_signature
 from transformer.errors import UserError
 from transformer.parts import Params
 from transformer.storage import checkpoint
 from transformer.storage.bucket_run import run_folder_to_write
 from transformer.storage.files import any_path
 from transformer.storage.validation_score import ValidationScore
+from transformer.unknown_names import explains_keywords
 
 
+@explains_keywords(lambda name, arguments: advise_argument(name, FIELDS, arguments))
+@plain_signature
 def fit(
     recipe: Recipe | str | os.PathLike[str],
     *,

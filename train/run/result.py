@@ -62,7 +62,15 @@ class Run:
 def load_extra_weights(
     source: str | os.PathLike[str], *, step: int | str = "latest", mesh: Mesh | None = None
 ) -> Params:
-    """The extra weights of a run folder, a checkpoint or an export. With a mesh, each device gets them whole."""
+    """Read the weights that `fit(extra_weights=...)` trained beside the model's, as a dict of arrays.
+
+    `source` is a run directory, a checkpoint or an export. `step` is "latest", "best" or a number. With a `mesh`, each
+    device gets them whole.
+
+    Example:
+        >>> from transformer.train import load_extra_weights
+        >>> probe = load_extra_weights("runs/probe", step="best")["probe"]  # doctest: +SKIP
+    """
     if not any_path(source).is_dir():
         raise UserError(f"{source} is neither a run folder nor a checkpoint.")
     if not (extra := read_extra_weights(any_path(source), step, mesh)):

@@ -1,7 +1,6 @@
 """Task: all that the trainer and the commands know about what a model learns."""
 
 import abc
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -118,7 +117,9 @@ class Task(abc.ABC):
 def choose_task(recipe: Recipe, config: Config) -> Task:
     """Its `recipe` has the task's defaults."""
     recipe = with_task_defaults(recipe, config)
-    return pkgutil.resolve_name(OBJECTIVES[objective_of(recipe, config)].task)(recipe)
+    module, _, name = OBJECTIVES[objective_of(recipe, config)].task.partition(":")
+    # Not importlib: this import must follow transformer/train.py, as import statements do.
+    return getattr(__import__(module, fromlist=[name]), name)(recipe)
 
 
 def mixes_rows(config: Config) -> bool:

@@ -14,8 +14,10 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from transformer.arguments import whole_number
 from transformer.config import Config
+from transformer.docstrings import plain_signature
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
+from transformer.foreign_names import GENERATE_ARRAYS
 from transformer.functional.checks import as_array, as_mask, check_ids, check_range, concrete
 from transformer.functional.exporting import exportable
 from transformer.functional.hooks import Edit, check_edits
@@ -32,6 +34,7 @@ from transformer.inference.decoding import (
 from transformer.inference.sampling import Sampling, checked_sampling
 from transformer.inference.sources import decoder_edits, remember_source, start_of
 from transformer.parts import Params
+from transformer.unknown_names import advice_from, explains_keywords
 from transformer.weights.checks import check_model
 from transformer.weights.layers import unstack_params
 
@@ -48,6 +51,8 @@ class Generation:
     sampling_logprobs: Array  # of the distribution drawn from, after all the sampling settings; 0 if greedy
 
 
+@explains_keywords(advice_from(GENERATE_ARRAYS))
+@plain_signature
 def generate(
     params: Params,
     tokens: Any,

@@ -20,7 +20,13 @@ MOST_JOINED = 2**19  # results; joining the slabs of more, as of many rows' logi
 
 
 def matmul(x: Float[Array, "*batch I"], weight: Float[Array, "I O"] | TypedWeight) -> Float[Array, "*batch O"]:
-    """x @ weight, in x's dtype."""
+    """Compute x @ weight, from [..., inputs] to [..., outputs], in x's dtype. The weight may be int8 or have LoRA.
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> tj.ops.matmul(np.ones((2, 4), np.float32), np.ones((4, 8), np.float32)).shape
+        (2, 8)
+    """
     return _product(weight, x)
 
 

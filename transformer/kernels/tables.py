@@ -25,7 +25,15 @@ GPU_ROWS = 128  # a GPU's fast products need aligned sizes, and GPT-2's vocabula
 def look_up(
     table: Float[Array, "N D"] | PaddedTable | Int8Table, ids: Int[Array, "B T"], dtype: str, rows: str | None = None
 ) -> Float[Array, "B T D"]:
-    """table[ids] in float32. Under jit a bad id cannot raise, so its row is NaN. `rows` is the table's logical axis."""
+    """Return table[ids] as float32 [B,T,D]. Under jit a bad id cannot raise, so its row is NaN.
+
+    `dtype` is the Config's. `rows` is the name of the table's first axis, such as "vocab".
+
+    Example:
+        >>> import numpy as np, transformer as tj
+        >>> tj.ops.look_up(np.ones((100, 8), np.float32), np.array([[5, 6, 7]]), "float32").shape
+        (1, 3, 8)
+    """
     valid = (ids >= 0) & (ids.astype(jnp.int32) < table.shape[0])
     if isinstance(table, Int8Table):
         values, scale = (jnp.take(part, ids.reshape(-1), axis=0, mode="clip") for part in (table.values, table.scale))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from transformer import ops
 from transformer.config import Config
+from transformer.docstrings import lists_settings
 from transformer.errors import UserError
 from transformer.functional.call import Call
 from transformer.parts import Params, PartWithSettings, Spec, Weight
@@ -19,9 +20,18 @@ from transformer.sublayers.delta_rule import delta_rule
 FORGET = -1e4  # a log decay that leaves exactly nothing
 
 
+@lists_settings
 @dataclass(frozen=True)
 class GatedDeltaNet(PartWithSettings):
-    """Queries, keys and values pass through a short convolution, and then through the gated delta rule."""
+    """Gated DeltaNet, the recurrent linear-attention layer of Qwen3-Next and Qwen3.5, as an `attention_part`.
+
+    Queries, keys and values pass through a short convolution, and then through the gated delta rule.
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, attention_part=(tj.GatedDeltaNet(),) * 3 + (tj.ATTENTION,))
+        >>> params = tj.init_params(jax.random.key(0), config)
+    """
 
     heads: int | None = ops.setting(None, "heads, each with a memory; none: num_heads", 1, 4096)
     key_heads: int | None = ops.setting(None, "query and key heads, which they share; none: heads", 1, 4096)

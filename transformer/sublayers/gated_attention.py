@@ -7,14 +7,24 @@ from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
+from transformer.docstrings import lists_settings
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
 from transformer.parts import Params, PartWithSettings, Spec
 
 
+@lists_settings
 @dataclass(frozen=True)
 class GatedAttention(PartWithSettings):
-    """Each token chooses how much of each column of each head's output to let through."""
+    """Attention with a sigmoid gate on its output, as in Qwen3-Next, as an `attention_part`.
+
+    Each token chooses how much of each column of each head's output to let through.
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, positions="rotary", attention_part=tj.GatedAttention(rope_fraction=0.25))
+        >>> params = tj.init_params(jax.random.key(0), config)
+    """
 
     rope_fraction: float = ops.setting(1.0, "share of each head's columns that RoPE turns", 1e-3, 1)
 

@@ -8,17 +8,26 @@ from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
+from transformer.docstrings import lists_settings
 from transformer.errors import UserError
 from transformer.functional.call import Call
 from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 
+@lists_settings
 @dataclass(frozen=True)
 class LatentAttention(PartWithSettings):
-    """A query or key is `head_dim` wide. Its last `rope_dim` columns turn with position, and the keys share those.
+    """DeepSeek's multi-head latent attention (MLA), as an `attention_part`.
+
+    A query or key is `head_dim` wide. Its last `rope_dim` columns turn with position, and the keys share those.
 
     The cache holds `kv_rank + rope_dim` numbers for a token. With a cache, attention runs on the latents themselves,
     so the sites "q", "k" and "head_out" are in their space, and there is no "v".
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, positions="rotary", attention_part=tj.LatentAttention(kv_rank=32))
+        >>> params = tj.init_params(jax.random.key(0), config)
     """
 
     kv_rank: int = ops.setting(64, "width of the latent that keys and values come from", 1, 2**18)

@@ -8,17 +8,26 @@ from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
+from transformer.docstrings import lists_settings
 from transformer.errors import UserError
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
 from transformer.parts import Params, PartWithSettings, Spec
 
 
+@lists_settings
 @dataclass(frozen=True)
 class PartialRope(PartWithSettings):
-    """With `short_factors` it is LongRoPE (Ding et al., 2024), within the original context.
+    """Attention with RoPE on only a fraction of each head's dimensions, as an `attention_part`.
+
+    With `short_factors` it is LongRoPE (Ding et al., 2024), within the original context.
 
     A longer text would give all its tokens the long factors, the earliest too, which no causal model can do.
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, positions="rotary", attention_part=tj.PartialRope(fraction=0.5))
+        >>> params = tj.init_params(jax.random.key(0), config)
     """
 
     fraction: float = ops.setting(0.5, "the share of a head's columns that turn", 0, 1)

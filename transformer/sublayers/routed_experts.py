@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from transformer import ops
 from transformer.config import Config
+from transformer.docstrings import lists_settings
 from transformer.errors import UserError
 from transformer.functional.block import FEED_FORWARD
 from transformer.functional.call import Call
@@ -16,12 +17,20 @@ from transformer.functional.experts import EXPERTS
 from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 
+@lists_settings
 @dataclass(frozen=True)
 class RoutedExperts(PartWithSettings):
-    """A mixture of the Config's `num_experts`. With its default settings it computes what `EXPERTS` does.
+    """A mixture of experts with a shared expert or DeepSeek's routing, as a `feed_forward_part`.
+
+    A mixture of the Config's `num_experts`. With its default settings it computes what `EXPERTS` does.
 
     Sigmoid scoring adds `router_bias` to the scores only to choose experts, so no gradient reaches it, and it stays as
     it was loaded. In training the balance loss evens out the load, with either scoring.
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, num_experts=8, feed_forward_part=tj.RoutedExperts(shared=256))
+        >>> params = tj.init_params(jax.random.key(0), config)
     """
 
     shared: int = ops.setting(0, "width of an expert that every token goes through; 0: none", 0, 2**20)

@@ -6,16 +6,25 @@ from jaxtyping import Array, Float
 
 from transformer import ops
 from transformer.config import Config
+from transformer.docstrings import lists_settings
 from transformer.functional.block import ATTENTION
 from transformer.functional.call import Call
 from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 
+@lists_settings
 @dataclass(frozen=True)
 class SinkAttention(PartWithSettings):
-    """The usual attention, with one more score in each head's softmax, so that a head can attend to nothing.
+    """Attention with a learned sink for each head, as in gpt-oss, as an `attention_part`.
+
+    The usual attention, with one more score in each head's softmax, so that a head can attend to nothing.
 
     No flash attention kernel has sinks. attention="auto" takes plain or blockwise attention, and naming one is refused.
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, attention_part=tj.SinkAttention())
+        >>> params = tj.init_params(jax.random.key(0), config)
     """
 
     truncate_yarn: bool = ops.setting(True, "round the ends of YaRN's blend to whole pairs of columns")

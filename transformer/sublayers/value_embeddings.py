@@ -15,7 +15,15 @@ from transformer.parts import Params, PartWithSettings, Spec, Weight
 
 @dataclass(frozen=True)
 class ValueEmbeddings(PartWithSettings):
-    """v + 2 sigmoid(gate(x)) table[token], with one gate for each key/value head. The gates begin at 1."""
+    """Attention whose values also get a learned embedding of each token, as an `attention_part`.
+
+    v + 2 sigmoid(gate(x)) table[token], with one gate for each key/value head. The gates begin at 1.
+
+    Example:
+        >>> import jax, transformer as tj
+        >>> config = tj.Config(vocab_size=100, attention_part=tj.ValueEmbeddings())
+        >>> params = tj.init_params(jax.random.key(0), config)
+    """
 
     name = "value_embeddings"
     typed_weights = True
