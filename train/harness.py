@@ -4,16 +4,20 @@ Texts are tokenised, and cut to the context, as the harness's `hf` back end does
 """
 
 import itertools
+import math
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from train.terminal import progress, say
 from transformer import runtime
 from transformer.arguments import whole_number
 from transformer.errors import UserError, suggest
+from transformer.inference.batching import bucket
 from transformer.inference.decoding import require_decoder
 from transformer.inference.scoring import score_targets, score_tokens
 from transformer.inference.sources import require_own_encoder
@@ -43,6 +47,14 @@ SETTINGS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "length_penalty", "early_stopping")},
     **{name: name for name in ("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens")},
 }
+
+
+def _chunks(lengths: list[int]) -> Iterator[list[int]]:
+    """Each length bucket's indices, in equal parts. A few stragglers would need a smaller program of their own."""
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    for _, members in itertools.groupby(order, lambda index: bucket(lengths[index])):
+        indices = list(members)
+        yield from (part.tolist() for part in np.array_split(indices, math.ceil(len(indices) / REQUESTS)))
 
 
 @register_model("transformer-jax")
@@ -118,13 +130,13 @@ class HarnessModel(TemplateLM):
         pairs = [self._fitted(context, continuation) for _, context, continuation in requests]
         self._note_cut(sum(len(pair[0]) < len(request[1]) for pair, request in zip(pairs, requests, strict=True)))
         copies = model.replicas()
-        order = sorted(range(len(pairs)), key=lambda index: sum(map(len, pairs[index])))
+        is_causal = self.backend == "causal"
+        lengths = [len(context) + (len(continuation) - 1) * is_causal for context, continuation in pairs]
         results: dict[int, tuple[float, bool]] = {}
         with progress("Scoring", len(pairs)) as update:
-            for first in range(0, len(pairs), REQUESTS):
-                indices = order[first : first + REQUESTS]
+            for indices in _chunks(lengths):
                 part = [pairs[index] for index in indices]
-                if self.backend == "causal":
+                if is_causal:
                     scores = score_tokens(part, copies, model.config, model.mesh)
                 else:
                     sources, targets = map(list, zip(*part, strict=True))

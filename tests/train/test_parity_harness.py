@@ -1,7 +1,7 @@
 """The harness's adapter, beside its own back end for transformers."""
 
 import pytest
-from helpers import close
+from helpers import byte_model, close
 
 import transformer as tj
 
@@ -41,3 +41,15 @@ def test_greedy_text_is_the_same(both):
     assert ours.generate_until(asked) == theirs.generate_until(asked) != [""]
     with pytest.raises(tj.UserError, match="'typical_p' is not supported"):
         ours.generate_until(requests("generate_until", ("a", {"until": ["."], "typical_p": 0.5})))
+
+
+def test_requests_of_one_length_share_a_program_across_chunks(monkeypatch):
+    from train.harness import HarnessModel
+
+    model = HarnessModel(byte_model(num_layers=1))
+    monkeypatch.setattr(model.model, "replicas", lambda: [model.model.params])
+    asked = requests("loglikelihood", *[("a" * (3 + index % 5), " b") for index in range(33)])
+    at_once = model.loglikelihood(asked)
+    monkeypatch.setattr("train.harness.REQUESTS", 32)
+    with tj.no_recompile():
+        close([score for score, _ in model.loglikelihood(asked)], [score for score, _ in at_once])

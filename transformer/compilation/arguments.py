@@ -58,7 +58,7 @@ def _static_leaf(value: Any) -> Static:
         with np.printoptions(legacy="1.25"):  # 3, not np.int64(3)
             text = repr(value)
     else:
-        text = f"a {type(value).__name__} object"
+        text = f"<{type(value).__name__} object>"
     try:
         return Static(text, hash(value))
     except TypeError:  # what a pytree's node holds need not be hashable

@@ -1,9 +1,9 @@
 """Why a function compiled again: what differs from the nearest of its earlier calls, and the remedy."""
 
-import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -22,11 +22,11 @@ REMEDIES = {
     "new function": "Create and jit the function once, outside the loop, and pass what varies as arguments.",
     "transformation": "Each form needs its own program; to get one, apply jit last, around grad and vmap.",
     "setting": "Choose the setting once, before the first call.",
-    "unknown": "Look for jax.clear_caches(), or run with JAX_EXPLAIN_CACHE_MISSES=1.",
+    "unknown": "Look for a changed JAX setting or jax.clear_caches(), or run with JAX_EXPLAIN_CACHE_MISSES=1.",
 }
 EAGER_REMEDY = "Move this line into a jitted function that is called with fixed shapes."
 NEW_FUNCTION = "The function object was made anew, and JAX keeps a program only for the object that it compiled."
-MOST_CHANGES = 3  # named in one cause
+MOST_CHANGES = 3  # of each kind, named in one cause
 VALUE_WIDTH = 100  # characters
 
 
@@ -41,13 +41,17 @@ class Call:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-Change = tuple[str, str]  # a key of REMEDIES, and a sentence
+class Change(NamedTuple):
+    kind: str  # a key of REMEDIES
+    sentence: str
+    path: str = ""
 
 
 def _from_to(old: object, new: object) -> str:
     """Long values are cut to where they differ."""
     texts = str(old), str(new)
-    start = max(0, len(os.path.commonprefix(texts)) - VALUE_WIDTH // 3) if max(map(len, texts)) > VALUE_WIDTH else 0
+    alike = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
+    start = max(0, alike - VALUE_WIDTH // 3) if max(map(len, texts)) > VALUE_WIDTH else 0
     end = start + VALUE_WIDTH
     return "from {} to {}".format(*("…" * (start > 0) + text[start:end] + "…" * (len(text) > end) for text in texts))
 
@@ -55,22 +59,24 @@ def _from_to(old: object, new: object) -> str:
 def _change(path: str, old: Value | None, new: Value | None) -> Change:
     values = _from_to(old or "absent", new or "absent")
     if path == "<keywords>":
-        return "tree structure", f"The arguments passed by keyword changed {values}."
+        return Change("tree structure", f"The arguments passed by keyword changed {values}.", path)
     if isinstance(old, Array) and isinstance(new, Array):
         kind = "shape" if old.shape != new.shape else "dtype" if old.dtype != new.dtype else "weak type"
-        return kind, f"The {kind} of `{path}` changed {values}."
+        return Change(kind, f"The {kind} of `{path}` changed {values}.", path)
     if isinstance(old, Static) and isinstance(new, Static) and old.text == new.text:
-        if path == "self" and not new.text.endswith(" object"):
-            return "new function", NEW_FUNCTION
-        if new.text.endswith("Jaxpr object"):  # of a scan, a cond or a while_loop outside jit
-            return "new function", "Its body is a function that was made anew."
-        return "static object", f"The static value `{path}` ({new}) was made anew, and does not equal the last one."
+        if path == "self" and not new.text.endswith(" object>"):
+            return Change("new function", NEW_FUNCTION, path)
+        if new.text.endswith("Jaxpr object>"):  # of a scan, a cond or a while_loop outside jit
+            return Change("new function", "Its body is a function that was made anew.", path)
+        return Change(
+            "static object", f"The static value `{path}`, {new}, was made anew, and does not equal the last one.", path
+        )
     if isinstance(old, Array | Node) or isinstance(new, Array | Node):
-        return "tree structure", f"The tree structure of `{path}` changed {values}."
-    return "static value", f"The static value `{path}` changed {values}."
+        return Change("tree structure", f"The tree structure of `{path}` changed {values}.", path)
+    return Change("static value", f"The static value `{path}` changed {values}.", path)
 
 
-def argument_changes(old: Arguments, new: Arguments) -> list[Change]:
+def _argument_changes(old: Arguments, new: Arguments) -> list[Change]:
     """Where a container changed, what it holds is not listed too."""
     changes: list[Change] = []
     inside: tuple[str, ...] = ()
@@ -104,18 +110,18 @@ def _input_changes(old: Sequence[Input], new: Sequence[Input]) -> list[Change]:
             changes.append(_change(name, array(before.aval), array(now.aval)))
         elif before.sharding != now.sharding:
             values = _from_to(_placement(before.sharding), _placement(now.sharding))
-            changes.append(("sharding", f"The sharding of `{name}` changed {values}."))
+            changes.append(Change("sharding", f"The sharding of `{name}` changed {values}.", name))
     return changes
 
 
 def _setting_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    changed = [name for name in new if name in old and old[name] != new[name]]
-    return [("setting", f"The setting `{name}` changed {_from_to(old[name], new[name])}.") for name in changed]
+    changed = {name: _from_to(old[name], new[name]) for name in new if name in old and old[name] != new[name]}
+    return [Change("setting", f"The setting `{name}` changed {values}.", name) for name, values in changed.items()]
 
 
 def _nearest(call: Call, earlier: Sequence[Call]) -> list[Change]:
     """Arguments decide first, then their shardings, then settings. Of calls that are as near, the latest counts."""
-    by_arguments = [(argument_changes(each.arguments, call.arguments), each) for each in reversed(earlier)]
+    by_arguments = [(_argument_changes(each.arguments, call.arguments), each) for each in reversed(earlier)]
     alike = [each for changes, each in by_arguments if not changes]
     if not alike:
         return min((changes for changes, _ in by_arguments), key=len)
@@ -130,21 +136,25 @@ def _changes(call: Call, earlier: Sequence[Call]) -> list[Change]:
     same_form = [each for each in earlier if each.form == call.form]
     if not same_form:
         forms = (" of ".join(each.form) for each in (earlier[-1], call))
-        return [("transformation", f"The function is compiled in another form: it went {_from_to(*forms)}.")]
+        return [Change("transformation", f"The function is compiled in another form: it went {_from_to(*forms)}.")]
     function = call.function and call.function()
     same = [each for each in same_form if function is None or (each.function and each.function()) == function]
-    if not same:
-        return [("new function", NEW_FUNCTION)]
-    return _nearest(call, same) or [("unknown", "The arguments are as before, but JAX had no program for them.")]
+    if not same:  # the same object might have had to compile too
+        return [*_nearest(call, same_form), Change("new function", NEW_FUNCTION)]
+    return _nearest(call, same) or [Change("unknown", "The arguments are as before, but JAX had no program for them.")]
 
 
 def explain(call: Call, earlier: Sequence[Call], operation: str | None = None) -> Finding:
     """`earlier` are the compilations of the same function, or outside jit of one `operation` on one line."""
     changes = _changes(call, earlier)
-    kinds = list(dict.fromkeys(kind for kind, _ in changes))
-    sentences = [sentence for _, sentence in changes[:MOST_CHANGES]]
-    if len(changes) > MOST_CHANGES:
-        sentences.append(f"In all, {len(changes):,} values changed.")
+    kinds = list(dict.fromkeys(change.kind for change in changes))
+    first: dict[tuple[str, str], Change] = {}  # one change stands for those of its kind in the same argument
+    for change in changes:
+        first.setdefault((change.kind, re.split(r"[.\[]", change.path)[0]), change)
+    named = [each for kind in kinds for each in [x for x in first.values() if x.kind == kind][:MOST_CHANGES]]
+    sentences = [change.sentence for change in named]
+    if len(changes) > len(named):
+        sentences.append(f"There are {len(changes):,} changes in all.")
     if operation is not None:
         return Finding(kinds[0], f"{operation}: {' '.join(sentences)}", EAGER_REMEDY)
     return Finding(kinds[0], " ".join(sentences), " ".join(REMEDIES[kind] for kind in kinds))

@@ -136,8 +136,12 @@ def earlier_arguments(function: Callable[..., Any]) -> list[tuple[tuple[Any, ...
     return [args[0].unflatten() for reference, _, args, _ in keys if reference() == function]
 
 
-def earlier_inputs(source: str) -> list[list[Input]]:
-    """The inputs of each lowering that JAX remembers."""
+def earlier_inputs(source: str, least: int) -> list[list[Input]]:
+    """The inputs of each lowering that JAX remembers of a function, the present one included.
+
+    Each `jax.jit` makes its own string for `source`, so identity tells apart functions that one line defined. If this
+    jit has only `least` lowerings, the function may have had another jit, and all of that line count.
+    """
     from jax._src.interpreters.pxla import _cached_lowering_to_hlo
 
     found = []
@@ -145,8 +149,10 @@ def earlier_inputs(source: str) -> list[list[Input]]:
         jaxpr = reference()
         if jaxpr is not None and jaxpr.debug_info.func_src_info == source:
             given = next(arg for arg in args if hasattr(arg, "shardings"))
-            found.append(_inputs(jaxpr.debug_info.arg_names or (), args[3], given.shardings))
-    return found
+            inputs = _inputs(jaxpr.debug_info.arg_names or (), args[3], given.shardings)
+            found.append((jaxpr.debug_info.func_src_info is source, inputs))
+    own = [inputs for is_own, inputs in found if is_own]
+    return own if len(own) > least else [inputs for _, inputs in found]
 
 
 def primitive_parameters(function: Callable[..., Any]) -> dict[str, Any]:

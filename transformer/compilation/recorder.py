@@ -174,7 +174,7 @@ class Recorder:
         running = jax_state.running_call(source)
         if running is None or jax_state.is_transformed():
             return []
-        lowerings = jax_state.earlier_inputs(source)
+        lowerings = jax_state.earlier_inputs(source, least=int(was_lowered))
         if was_lowered and call.inputs in lowerings:
             lowerings.remove(call.inputs)
         if not lowerings:
