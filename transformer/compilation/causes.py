@@ -97,7 +97,7 @@ def _placement(sharding: jax.sharding.Sharding | None) -> str:
         mesh = sharding.mesh
         devices = f" of devices {mesh.device_ids.ravel().tolist()}" if isinstance(mesh, jax.sharding.Mesh) else ""
         return f"{sharding.spec} on the mesh {dict(mesh.shape)}{devices}{memory}"
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    if sharding.num_devices == 1:
         return f"committed to {next(iter(sharding.device_set))}{memory}"
     return repr(sharding)
 

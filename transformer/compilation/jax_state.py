@@ -50,17 +50,25 @@ class Compiling:
     module_id: int
 
 
+def _is_jax(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("jax.")
+
+
 def stack() -> Iterator[FrameType]:
-    """This thread's frames, innermost first."""
+    """This thread's frames, from the one of JAX's that sent the event outward.
+
+    Ours are left out: a frame that held itself would keep its callers' arrays alive until a garbage collection.
+    """
     frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_jax(frame):
+        frame = frame.f_back
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def _jax_frame(*names: str) -> FrameType | None:
-    frames = (frame for frame in stack() if frame.f_code.co_name in names)
-    return next((frame for frame in frames if frame.f_globals["__name__"].startswith("jax.")), None)
+    return next((frame for frame in stack() if frame.f_code.co_name in names and _is_jax(frame)), None)
 
 
 def _variables(name: str) -> dict[str, Any]:

@@ -36,8 +36,7 @@ def is_installed(file: str) -> bool:
 def calling_line() -> Place:
     """The innermost line of the user's own code; failing that, of a library other than JAX."""
     frames = list(stack())
-    first_of_jax = next(index for index, frame in enumerate(frames) if is_in_jax(frame.f_code.co_filename))
-    outside = [frame for frame in frames[first_of_jax:] if not is_in_jax(frame.f_code.co_filename)] or frames
+    outside = [frame for frame in frames if not is_in_jax(frame.f_code.co_filename)] or frames
     frame = next((frame for frame in outside if not is_installed(frame.f_code.co_filename)), outside[0])
     return Place(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno or 0)
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import close
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -144,6 +143,8 @@ def test_each_new_signature_after_the_first_has_one_cause(calls):
 
 
 def test_nnx_attributes_have_their_names():
+    from flax import nnx
+
     model = nnx.Sequential(nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
 
     @nnx.jit
