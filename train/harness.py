@@ -4,7 +4,6 @@ Texts are tokenised, and cut to the context, as the harness's `hf` back end does
 """
 
 import itertools
-import math
 import os
 import sys
 import warnings
@@ -50,11 +49,11 @@ SETTINGS = {
 
 
 def _chunks(lengths: list[int]) -> Iterator[list[int]]:
-    """Each length bucket's indices, in equal parts. A few stragglers would need a smaller program of their own."""
+    """Each length bucket's indices, in parts of REQUESTS or more. Stragglers would need a smaller program."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     for _, members in itertools.groupby(order, lambda index: bucket(lengths[index])):
         indices = list(members)
-        yield from (part.tolist() for part in np.array_split(indices, math.ceil(len(indices) / REQUESTS)))
+        yield from (part.tolist() for part in np.array_split(indices, max(1, len(indices) // REQUESTS)))
 
 
 @register_model("transformer-jax")

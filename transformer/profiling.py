@@ -1,6 +1,7 @@
 """What compiling costs and gains: JAX's events, timers and memory counts."""
 
 import contextlib
+import functools
 import inspect
 import math
 import statistics
@@ -174,10 +175,8 @@ def _static_keys(
     return keys.union(*(pair for pair in enumerate(positional) if keys.intersection(pair)))
 
 
-def _holds_only_arrays(value: Any) -> bool:
-    return all(
-        isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex) for x in jax.tree.leaves(value)
-    )
+def _is_traceable(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float | complex)
 
 
 def benchmark(
@@ -193,8 +192,8 @@ def benchmark(
 
     Args:
         function: Any function that JAX can trace.
-        *args, **kwargs: Its arguments. Arrays, numbers and trees of them are traced, and never donated. An argument
-            with no array that JAX cannot trace, such as a string or a Config, is static.
+        *args, **kwargs: Its arguments. Arrays, numbers and trees of them are traced, and never donated. What JAX
+            cannot trace, such as a string or a Config, is static.
         repeats: How many compiled calls to take the median of.
         static_argnums, static_argnames: Further static arguments, as in `jax.jit`: a number that sets a shape, say.
 
@@ -210,18 +209,19 @@ def benchmark(
     numbers = [static_argnums] if isinstance(static_argnums, int) else static_argnums
     names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
     static = _static_keys(function, given, numbers, names)
-    traced_keys = [key for key in given if key not in static and _holds_only_arrays(given[key])]
-    for key in given.keys() - static - set(traced_keys):
-        if any(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(given[key])):
-            raise UserError(f"Argument {key!r} mixes arrays with values that JAX cannot trace. Pass those separately.")
-    inputs = jax.block_until_ready(jax.device_put([given[key] for key in traced_keys]))
+    dynamic = [key for key in given if key not in static]
+    leaves, structure = jax.tree.flatten([given[key] for key in dynamic])
+    inputs = jax.block_until_ready(jax.device_put(list(filter(_is_traceable, leaves))))
 
-    def call(*arrays: Any) -> Any:
-        values = given | dict(zip(traced_keys, arrays, strict=True))
-        return function(*(values[index] for index in range(len(args))), **{name: values[name] for name in kwargs})
+    def bound(arrays: Sequence[Any]) -> Callable[[], Any]:
+        remaining = iter(arrays)
+        filled = jax.tree.unflatten(structure, [next(remaining) if _is_traceable(x) else x for x in leaves])
+        values = given | dict(zip(dynamic, filled, strict=True))
+        positional = [values[index] for index in range(len(args))]
+        return functools.partial(function, *positional, **{name: values[name] for name in kwargs})
 
     def fresh() -> Any:  # a new function, which JAX's in-memory caches do not know
-        return jax.jit(lambda *arrays: call(*arrays))
+        return jax.jit(lambda *arrays: bound(arrays)())
 
     with _empty_disk_cache():
         traced, trace = timed(fresh().trace, *inputs)
@@ -230,5 +230,5 @@ def benchmark(
         _, cached = timed(fresh().lower(*inputs).compile)
     step = median_seconds(lambda: compiled(*inputs), repeats)
     with jax.disable_jit():
-        eager = median_seconds(lambda: call(*inputs), min(repeats, 3))
+        eager = median_seconds(bound(inputs), min(repeats, 3))
     return Timings(trace, lower, compile_, cached, step, eager, program_bytes(compiled))

@@ -48,7 +48,7 @@ def test_requests_of_one_length_share_a_program_across_chunks(monkeypatch):
 
     model = HarnessModel(byte_model(num_layers=1))
     monkeypatch.setattr(model.model, "replicas", lambda: [model.model.params])
-    asked = requests("loglikelihood", *[("a" * (3 + index % 5), " b") for index in range(33)])
+    asked = requests("loglikelihood", *[("a" * (3 + index % 5), " b") for index in range(65)])
     at_once = model.loglikelihood(asked)
     monkeypatch.setattr("train.harness.REQUESTS", 32)
     with tj.no_recompile():

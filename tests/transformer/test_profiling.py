@@ -18,20 +18,21 @@ def test_benchmark_takes_static_and_keyword_arguments():
     keywords = dict(scale=2.0, axis=1, function="name")
     tj.benchmark(function, X, 2, config, **keywords, static_argnames=("rows", "axis"), repeats=1)
     assert set(seen) == {(is_traced, 2, config, 1, "name") for is_traced in (True, False)}
-    assert tj.benchmark(lambda x, rows: x.reshape(rows, -1), X, rows=3, static_argnums=1).peak_bytes >= 2 * X.nbytes
+    mixed = {"x": X, "activation": jax.nn.relu}
+    timings = tj.benchmark(lambda m, rows: m["activation"](m["x"]).reshape(rows, -1), mixed, rows=3, static_argnums=1)
+    assert timings.peak_bytes >= 2 * X.nbytes
 
 
 @pytest.mark.parametrize(
-    ("argument", "options", "message"),
+    ("options", "message"),
     [
-        (X, {"static_argnames": "row"}, "Did you mean 'rows'"),
-        (X, {"static_argnums": 2}, "static_argnums has 2"),
-        ({"x": X, "name": "a"}, {}, "mixes arrays"),
+        ({"static_argnames": "row"}, "Did you mean 'rows'"),
+        ({"static_argnums": 2}, "static_argnums has 2"),
     ],
 )
-def test_benchmark_refuses(argument, options, message):
+def test_benchmark_refuses(options, message):
     with pytest.raises(tj.UserError, match=message):
-        tj.benchmark(lambda x, rows: x, argument, 2, **options)
+        tj.benchmark(lambda x, rows: x, X, 2, **options)
 
 
 def test_timings_read_by_themselves():

@@ -96,7 +96,7 @@ def static(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Value]]
 def _as_nnx_module(value: Any) -> Any:
     """`nnx.jit` hands JAX a module's graph and a list of its arrays. Put together again, they have their names."""
     nnx = sys.modules.get("flax.nnx")
-    if nnx is not None and isinstance(value, getattr(nnx, "NodeStates", ())):
+    if nnx is not None and type(value) is getattr(nnx, "NodeStates", None):
         try:
             return nnx.merge(value.graphdef, *value.states)
         except (KeyError, ValueError):  # it shares a variable with another argument
@@ -110,8 +110,10 @@ def _node_settings(node: Any, keys: list[Any], metadata: Any) -> dict[str, Any]:
         return {}
     if metadata is node:  # a class of `register_static`
         return {".<static>": node}
-    is_dataclass = dataclasses.is_dataclass(node)
-    names = [field.name for field in dataclasses.fields(node)] if is_dataclass else list(getattr(node, "__dict__", ()))
+    if dataclasses.is_dataclass(type(node)):
+        names = [field.name for field in dataclasses.fields(node)]
+    else:  # ask the class, since an NNX variable would answer with its array's __dict__
+        names = list(vars(node)) if type(node).__dictoffset__ else []
     if not names or not all(isinstance(key, jax.tree_util.GetAttrKey) for key in keys):
         return {".<static>": metadata}
     children = {key.name for key in keys}
@@ -125,7 +127,7 @@ def _tree(path: str, value: Any, traces_scalars: bool) -> Iterator[tuple[str, Va
     value = _as_nnx_module(value)
     is_root = iter([True])
     children, structure = jax.tree.flatten_with_path(value, is_leaf=lambda _: not next(is_root, False))
-    if (node := structure.node_data()) is None:
+    if (node := structure.node_data()) is None:  # type: ignore[attr-defined]
         if traces_scalars or isinstance(value, jax.Array | np.ndarray | np.generic):
             yield path, array(jax.typeof(value))
         else:

@@ -98,7 +98,7 @@ def _placement(sharding: jax.sharding.Sharding | None) -> str:
         devices = f" of devices {mesh.device_ids.ravel().tolist()}" if isinstance(mesh, jax.sharding.Mesh) else ""
         return f"{sharding.spec} on the mesh {dict(mesh.shape)}{devices}{memory}"
     if sharding.num_devices == 1:
-        return f"committed to {next(iter(sharding.device_set))}{memory}"
+        return f"{next(iter(sharding.device_set))}{memory} (committed)"
     return repr(sharding)
 
 
@@ -146,7 +146,7 @@ def _changes(call: Call, earlier: Sequence[Call]) -> list[Change]:
 
 def explain(call: Call, earlier: Sequence[Call], operation: str | None = None) -> Finding:
     """`earlier` are the compilations of the same function, or outside jit of one `operation` on one line."""
-    changes = _changes(call, earlier)
+    changes = list({change.sentence: change for change in _changes(call, earlier)}.values())
     kinds = list(dict.fromkeys(change.kind for change in changes))
     first: dict[tuple[str, str], Change] = {}  # one change stands for those of its kind in the same argument
     for change in changes:

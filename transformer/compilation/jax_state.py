@@ -8,7 +8,7 @@ fail, and users still get counts and times.
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -136,12 +136,17 @@ def compiling() -> Compiling:
     return Compiling(info.func_src_info, inputs, options, id(variables["hlo"]))
 
 
-def earlier_arguments(function: Callable[..., Any]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The `(args, kwargs)` of each trace that JAX remembers, with abstract values for arrays."""
+def earlier_calls(running: JitCall) -> list[JitCall]:
+    """Each trace that JAX remembers of a function from the same line, with abstract values for arrays."""
     from jax._src.interpreters.partial_eval import trace_to_jaxpr
 
-    keys = trace_to_jaxpr.cache_keys()  # type: ignore[attr-defined]
-    return [args[0].unflatten() for reference, _, args, _ in keys if reference() == function]
+    calls = []
+    for reference, _, key, options in trace_to_jaxpr.cache_keys():  # type: ignore[attr-defined]
+        info, function = key[1] if len(key) > 1 else options["debug_info"], reference()
+        if info.func_src_info == running.source and info.traced_for == "jit" and function is not None:
+            args, kwargs = key[0].unflatten()
+            calls.append(replace(running, function=function, args=args, kwargs=kwargs))
+    return calls
 
 
 def earlier_inputs(source: str, least: int) -> list[list[Input]]:

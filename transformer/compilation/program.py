@@ -44,7 +44,9 @@ class Program:
         for jaxpr in self._jaxprs:
             yield from getattr(jaxpr, "consts", ())
             for equation in jaxpr.eqns:
-                yield from (each.val for each in equation.invars if isinstance(each, Literal) and each.aval.shape)
+                yield from (
+                    each.val for each in equation.invars if isinstance(each, Literal) and getattr(each.val, "shape", ())
+                )
 
     def _captured(self, function: Callable[..., Any] | None) -> Iterator[Finding]:
         constants = list({id(each): each for each in self._constants() if hasattr(each, "shape")}.values())

@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -70,10 +70,11 @@ def _subject(jit_call: JitCall) -> _Subject:
 class Recorder:
     """Hands each finished stage to `receive`, in the thread that ran it.
 
-    With `looks_back`, a function's first compilation is compared with those that JAX remembers from before.
+    A function's first compilation may be compared with those that JAX remembers from before: `looks_back` says whether
+    with those of the same "object", or failing that of any function from the same "line".
     """
 
-    def __init__(self, receive: Callable[[Span], None], looks_back: bool) -> None:
+    def __init__(self, receive: Callable[[Span], None], looks_back: Literal["object", "line"] | None) -> None:
         self._receive, self._looks_back = receive, looks_back
         self._thread = _ThreadState()
         self._lock = threading.RLock()
@@ -179,8 +180,12 @@ class Recorder:
             lowerings.remove(call.inputs)
         if not lowerings:
             return []
-        remembered = jax_state.earlier_arguments(running.function)
-        subjects = [_subject(dataclasses.replace(running, args=args, kwargs=kwargs)) for args, kwargs in remembered]
+        remembered = jax_state.earlier_calls(running)
+        own = [each for each in remembered if each.function == running.function]
+        is_first = len(own) == 1 and source in self._thread.traced
+        if is_first and self._looks_back == "line":
+            return [_subject(each).call for each in remembered if each.function != running.function]
+        subjects = [_subject(each) for each in own]
         traces = [subject.call for subject in subjects if subject.place == place]
         same = [each for each in traces if each.arguments == call.arguments]
         others = [each for each in traces if each.arguments != call.arguments]
@@ -202,4 +207,4 @@ def record_to_file(path: str, process: int) -> None:
             with contextlib.suppress(OSError), open(path, "a") as file:  # a full disk is no fault of the script's
                 file.write(json.dumps(vars(span)) + "\n")
 
-    _until_exit.enter_context(Recorder(append, looks_back=False).listening())
+    _until_exit.enter_context(Recorder(append, looks_back=None).listening())

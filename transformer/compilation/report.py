@@ -4,7 +4,7 @@ import os
 import textwrap
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Span:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Span":
         cause, hints = fields["cause"] and Finding(*fields["cause"]), [Finding(*hint) for hint in fields["hints"]]
-        return cls(**fields | {"cause": cause, "hints": hints})
+        return replace(cls(**fields), cause=cause, hints=hints)
 
     @property
     def is_compilation(self) -> bool:
@@ -154,7 +154,7 @@ class FunctionReport:
     def label(self) -> str:
         """The name, with the operations that it stands for."""
         names = list(self.operations)
-        return f"{self.name} {', '.join(names[:2])}{', …' * (len(names) > 2)}".rstrip()
+        return f"{self.name} {names[0]}{', …' * (len(names) > 1)}" if names else self.name
 
 
 class CompileReport:

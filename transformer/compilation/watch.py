@@ -33,7 +33,7 @@ def compile_report() -> Iterator[CompileReport]:
     """
     report = CompileReport()
     try:
-        with Recorder(report.spans.append, looks_back=True).listening():
+        with Recorder(report.spans.append, looks_back="object").listening():
             yield report
     finally:
         report.end = time.time()
@@ -71,4 +71,4 @@ def no_recompile() -> contextlib.AbstractContextManager[None]:
         if span.is_compilation and threading.current_thread() is owner:
             raise RecompileError(_refusal(span))
 
-    return Recorder(refuse, looks_back=True).listening()
+    return Recorder(refuse, looks_back="line").listening()

@@ -79,7 +79,7 @@ def test_a_module_that_uses_this_library_and_skips_its_clean_up(tmp_path):
 def test_max_compiles(tmp_path, cli, limit, status):
     (script := tmp_path / "mine.py").write_text(STEP)
     printed = cli("profile", "--max-compiles", limit, "--html", tmp_path / "page.html", script, status=status)
-    assert "The shape of `x`" in printed.err and "The shape of `x`" in (tmp_path / "page.html").read_text()
+    assert "The shape of `x`" in printed.err and "The shape of <code>x</code>" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.slow

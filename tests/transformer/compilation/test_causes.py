@@ -71,10 +71,10 @@ CASES = {
     "keys": (lambda: [({"x": X},), ({"x": X, "y": X},)], "keys ['x'] to a dict with keys ['x', 'y']. Pass the same"),
     "none": (lambda: [([X, None],), ([X, X],)], "structure of `batch[1]` changed from None to float32[8]."),
     "list": (lambda: [([X],), ((X,),)], "structure of `batch` changed from a list of 1 to a tuple of 1."),
-    "committed": (lambda: [(X,), (at(0),)], "sharding of `batch` changed from uncommitted to committed to cpu:0."),
+    "committed": (lambda: [(X,), (at(0),)], "sharding of `batch` changed from uncommitted to cpu:0 (committed)."),
     "device": (
         lambda: [(at(0),), (at(1),)],
-        "sharding of `batch` changed from committed to cpu:0 to committed to cpu:1",
+        "sharding of `batch` changed from cpu:0 (committed) to cpu:1",
     ),
     "spec": (lambda: [(on(P()),), (on(P("data")),)], f"sharding of `batch` changed from {P()} on the mesh"),
     "mesh": (lambda: [(X,), (on(P("data")),)], f"from uncommitted to {P('data')} on the mesh {{'data': 2}}"),
@@ -102,8 +102,12 @@ def test_a_function_made_anew():
         for _ in range(3):
             jax.jit(lambda x: x + 1)(X)
     assert ["made anew" in cause and "outside the loop" in cause for cause in causes(report)] == [True, True]
-    with pytest.raises(tj.RecompileError, match="made anew"), tj.no_recompile():
-        new_step()(X)
+    kept = new_step()
+    kept(X[:7], "kept")
+    with pytest.raises(tj.RecompileError, match=r"float32\[7\] to float32\[6\].*was made anew"), tj.no_recompile():
+        new_step()(X[:6], "kept")
+    with pytest.raises(tj.RecompileError, match="no earlier call"), tj.no_recompile():
+        jax.jit(lambda x: x - 1)(X)
 
 
 def test_keywords_settings_and_transformations():
@@ -142,10 +146,11 @@ def test_each_new_signature_after_the_first_has_one_cause(calls):
     assert all("The shape of `batch`" in cause or "`config`" in cause for cause in causes(report))
 
 
+@pytest.mark.slow
 def test_nnx_attributes_have_their_names():
     from flax import nnx
 
-    model = nnx.Sequential(nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
+    model = nnx.Sequential(nnx.BatchNorm(8, rngs=nnx.Rngs(0)), nnx.Dropout(0, rngs=nnx.Rngs(0)))
 
     @nnx.jit
     def apply(model, x):
@@ -158,8 +163,14 @@ def test_nnx_attributes_have_their_names():
     (cause,) = causes(report)
     assert "`model.layers[0].use_running_average` changed from False to True" in cause
     assert (report.functions[0].name, report.functions[0].file) == ("apply", __file__)
+    with (
+        pytest.raises(tj.RecompileError, match=r"\(\)\. The shape of `x` changed from [^ ]* to [^ ]* Pad"),
+        tj.no_recompile(),
+    ):
+        apply(model, np.ones((2, 8), np.float32))
 
 
+@pytest.mark.slow
 def test_equinox_arguments_have_their_names():
     eqx = pytest.importorskip("equinox")
     model = eqx.nn.Linear(8, 2, key=jax.random.key(0))

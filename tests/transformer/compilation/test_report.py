@@ -147,4 +147,4 @@ def test_the_page_fits_and_places_each_compilation(tmp_path, width):
         bars = [bar.bounding_box() for bar in page.locator(".lane a:is(.compile, .hit)").all()]
         expected = [(span.start - report.start) / report.wall_seconds for span in report.functions[0].compilations]
         assert [(bar["x"] - track["x"]) / track["width"] for bar in bars] == pytest.approx(expected, abs=0.01)
-        assert "static value `mode`" in page.locator("#details").inner_text()
+        assert "static value mode" in page.locator("#details").inner_text()
