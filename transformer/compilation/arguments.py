@@ -52,9 +52,11 @@ def array(aval: Any) -> Array:
 
 def _static_leaf(value: Any) -> Static:
     has_equality = type(value).__eq__ is not object.__eq__
-    if inspect.isroutine(value) or isinstance(value, type):
+    if type(value) in _SCALARS:
+        text = repr(value)
+    elif inspect.isroutine(value) or isinstance(value, type):
         text = getattr(value, "__qualname__", "a function")
-    elif has_equality or value is None or isinstance(value, enum.Enum):
+    elif has_equality or isinstance(value, enum.Enum):
         with np.printoptions(legacy="1.25"):  # 3, not np.int64(3)
             text = repr(value)
     else:

@@ -5,7 +5,6 @@ so that code's variables hold the rest. They are only read. When a release of JA
 fail, and users still get counts and times.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -170,8 +169,9 @@ def earlier_inputs(source: str, least: int) -> list[list[Input]]:
 
 def primitive_parameters(function: Callable[..., Any]) -> dict[str, Any]:
     """Outside jit, a primitive runs as a jitted closure over its parameters, such as a slice's bounds."""
-    is_primitive = getattr(function, "_apply_primitive", False)
-    return inspect.getclosurevars(function).nonlocals["params"] if is_primitive else {}
+    if not getattr(function, "_apply_primitive", False):
+        return {}
+    return (function.__closure__ or ())[function.__code__.co_freevars.index("params")].cell_contents
 
 
 def origin(equation: JaxprEqn) -> tuple[tuple[CodeType, int], ...]:

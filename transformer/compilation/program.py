@@ -44,12 +44,10 @@ class Program:
         for jaxpr in self._jaxprs:
             yield from getattr(jaxpr, "consts", ())
             for equation in jaxpr.eqns:
-                yield from (
-                    each.val for each in equation.invars if isinstance(each, Literal) and getattr(each.val, "shape", ())
-                )
+                yield from (each.val for each in equation.invars if isinstance(each, Literal))
 
     def _captured(self, function: Callable[..., Any] | None) -> Iterator[Finding]:
-        constants = list({id(each): each for each in self._constants() if hasattr(each, "shape")}.values())
+        constants = list({id(each): each for each in self._constants() if len(getattr(each, "shape", ()))}.values())
         total = sum(map(_bytes, constants))
         if total >= LARGE_CONSTANTS:
             largest = max(constants, key=_bytes)

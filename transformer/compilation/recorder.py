@@ -125,8 +125,9 @@ class Recorder:
     def _trace(self, span: Span) -> None:
         call = jax_state.traced_call()
         self._name(span, places.parse_source(call.source))
-        self._thread.traced[call.source] = subject = _subject(call)
-        self._name(span, subject.place)
+        if not span.is_eager:
+            self._thread.traced[call.source] = subject = _subject(call)
+            self._name(span, subject.place)
 
     def _current(self, source: str) -> _Subject:
         """The function that is being lowered or compiled."""
@@ -160,14 +161,16 @@ class Recorder:
         self._name(span, subject.place)
         if span.has_failed:
             return
-        settings = jax.config.values | subject.call.settings | compiling.options
+        settings = ({} if span.is_eager else jax.config.values) | subject.call.settings | compiling.options
         settings["jax.set_mesh"] = jax.sharding.get_abstract_mesh()
         call = dataclasses.replace(subject.call, inputs=compiling.inputs, settings=settings)
         earlier = self._history[subject.place, Place("", span.file, span.line)]
         if self._looks_back and not earlier and not span.is_eager:
             earlier.extend(self._remembered(call, subject.place, compiling.source, was_lowered))
-        if earlier:
-            span.cause = causes.explain(call, earlier, span.name if span.is_eager else None)
+        if earlier and span.is_eager:  # these compile by the thousand, so only the last is compared
+            span.cause = causes.explain(call, [earlier[-1]], span.name)
+        elif earlier:
+            span.cause = causes.explain(call, earlier)
         earlier.append(call)
 
     def _remembered(self, call: Call, place: Place, source: str, was_lowered: bool) -> list[Call]:
@@ -204,7 +207,10 @@ def record_to_file(path: str, process: int) -> None:
 
     def append(span: Span) -> None:
         if os.getpid() == process:
-            with contextlib.suppress(OSError), open(path, "a") as file:  # a full disk is no fault of the script's
-                file.write(json.dumps(vars(span)) + "\n")
+            with (
+                contextlib.suppress(OSError),
+                open(path, "ab", buffering=0) as file,
+            ):  # a full disk is no fault of the script's
+                file.write(json.dumps(vars(span)).encode() + b"\n")
 
     _until_exit.enter_context(Recorder(append, looks_back=None).listening())
