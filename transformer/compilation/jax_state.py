@@ -5,10 +5,9 @@ so that code's variables hold the rest. They are only read. When a release of JA
 fail, and users still get counts and times.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -50,17 +49,25 @@ class Compiling:
     module_id: int
 
 
+def _is_jax(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("jax.")
+
+
 def stack() -> Iterator[FrameType]:
-    """This thread's frames, innermost first."""
+    """This thread's frames, from the one of JAX's that sent the event outward.
+
+    Ours are left out: a frame that held itself would keep its callers' arrays alive until a garbage collection.
+    """
     frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_jax(frame):
+        frame = frame.f_back
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def _jax_frame(*names: str) -> FrameType | None:
-    frames = (frame for frame in stack() if frame.f_code.co_name in names)
-    return next((frame for frame in frames if frame.f_globals["__name__"].startswith("jax.")), None)
+    return next((frame for frame in stack() if frame.f_code.co_name in names and _is_jax(frame)), None)
 
 
 def _variables(name: str) -> dict[str, Any]:
@@ -128,16 +135,25 @@ def compiling() -> Compiling:
     return Compiling(info.func_src_info, inputs, options, id(variables["hlo"]))
 
 
-def earlier_arguments(function: Callable[..., Any]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The `(args, kwargs)` of each trace that JAX remembers, with abstract values for arrays."""
+def earlier_calls(running: JitCall) -> list[JitCall]:
+    """Each trace that JAX remembers of a function from the same line, with abstract values for arrays."""
     from jax._src.interpreters.partial_eval import trace_to_jaxpr
 
-    keys = trace_to_jaxpr.cache_keys()  # type: ignore[attr-defined]
-    return [args[0].unflatten() for reference, _, args, _ in keys if reference() == function]
+    calls = []
+    for reference, _, key, options in trace_to_jaxpr.cache_keys():  # type: ignore[attr-defined]
+        info, function = key[1] if len(key) > 1 else options["debug_info"], reference()
+        if info.func_src_info == running.source and info.traced_for == "jit" and function is not None:
+            args, kwargs = key[0].unflatten()
+            calls.append(replace(running, function=function, args=args, kwargs=kwargs))
+    return calls
 
 
-def earlier_inputs(source: str) -> list[list[Input]]:
-    """The inputs of each lowering that JAX remembers."""
+def earlier_inputs(source: str, least: int) -> list[list[Input]]:
+    """The inputs of each lowering that JAX remembers of a function, the present one included.
+
+    Each `jax.jit` makes its own string for `source`, so identity tells apart functions that one line defined. If this
+    jit has only `least` lowerings, the function may have had another jit, and all of that line count.
+    """
     from jax._src.interpreters.pxla import _cached_lowering_to_hlo
 
     found = []
@@ -145,14 +161,17 @@ def earlier_inputs(source: str) -> list[list[Input]]:
         jaxpr = reference()
         if jaxpr is not None and jaxpr.debug_info.func_src_info == source:
             given = next(arg for arg in args if hasattr(arg, "shardings"))
-            found.append(_inputs(jaxpr.debug_info.arg_names or (), args[3], given.shardings))
-    return found
+            inputs = _inputs(jaxpr.debug_info.arg_names or (), args[3], given.shardings)
+            found.append((jaxpr.debug_info.func_src_info is source, inputs))
+    own = [inputs for is_own, inputs in found if is_own]
+    return own if len(own) > least else [inputs for _, inputs in found]
 
 
 def primitive_parameters(function: Callable[..., Any]) -> dict[str, Any]:
     """Outside jit, a primitive runs as a jitted closure over its parameters, such as a slice's bounds."""
-    is_primitive = getattr(function, "_apply_primitive", False)
-    return inspect.getclosurevars(function).nonlocals["params"] if is_primitive else {}
+    if not getattr(function, "_apply_primitive", False):
+        return {}
+    return (function.__closure__ or ())[function.__code__.co_freevars.index("params")].cell_contents
 
 
 def origin(equation: JaxprEqn) -> tuple[tuple[CodeType, int], ...]:

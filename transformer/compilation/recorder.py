@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -70,10 +70,11 @@ def _subject(jit_call: JitCall) -> _Subject:
 class Recorder:
     """Hands each finished stage to `receive`, in the thread that ran it.
 
-    With `looks_back`, a function's first compilation is compared with those that JAX remembers from before.
+    A function's first compilation may be compared with those that JAX remembers from before: `looks_back` says whether
+    with those of the same "object", or failing that of any function from the same "line".
     """
 
-    def __init__(self, receive: Callable[[Span], None], looks_back: bool) -> None:
+    def __init__(self, receive: Callable[[Span], None], looks_back: Literal["object", "line"] | None) -> None:
         self._receive, self._looks_back = receive, looks_back
         self._thread = _ThreadState()
         self._lock = threading.RLock()
@@ -124,8 +125,9 @@ class Recorder:
     def _trace(self, span: Span) -> None:
         call = jax_state.traced_call()
         self._name(span, places.parse_source(call.source))
-        self._thread.traced[call.source] = subject = _subject(call)
-        self._name(span, subject.place)
+        if not span.is_eager:
+            self._thread.traced[call.source] = subject = _subject(call)
+            self._name(span, subject.place)
 
     def _current(self, source: str) -> _Subject:
         """The function that is being lowered or compiled."""
@@ -159,14 +161,16 @@ class Recorder:
         self._name(span, subject.place)
         if span.has_failed:
             return
-        settings = jax.config.values | subject.call.settings | compiling.options
+        settings = ({} if span.is_eager else jax.config.values) | subject.call.settings | compiling.options
         settings["jax.set_mesh"] = jax.sharding.get_abstract_mesh()
         call = dataclasses.replace(subject.call, inputs=compiling.inputs, settings=settings)
         earlier = self._history[subject.place, Place("", span.file, span.line)]
         if self._looks_back and not earlier and not span.is_eager:
             earlier.extend(self._remembered(call, subject.place, compiling.source, was_lowered))
-        if earlier:
-            span.cause = causes.explain(call, earlier, span.name if span.is_eager else None)
+        if earlier and span.is_eager:  # these compile by the thousand, so only the last is compared
+            span.cause = causes.explain(call, [earlier[-1]], span.name)
+        elif earlier:
+            span.cause = causes.explain(call, earlier)
         earlier.append(call)
 
     def _remembered(self, call: Call, place: Place, source: str, was_lowered: bool) -> list[Call]:
@@ -174,13 +178,17 @@ class Recorder:
         running = jax_state.running_call(source)
         if running is None or jax_state.is_transformed():
             return []
-        lowerings = jax_state.earlier_inputs(source)
+        lowerings = jax_state.earlier_inputs(source, least=int(was_lowered))
         if was_lowered and call.inputs in lowerings:
             lowerings.remove(call.inputs)
         if not lowerings:
             return []
-        remembered = jax_state.earlier_arguments(running.function)
-        subjects = [_subject(dataclasses.replace(running, args=args, kwargs=kwargs)) for args, kwargs in remembered]
+        remembered = jax_state.earlier_calls(running)
+        own = [each for each in remembered if each.function == running.function]
+        is_first = len(own) == 1 and source in self._thread.traced
+        if is_first and self._looks_back == "line":
+            return [_subject(each).call for each in remembered if each.function != running.function]
+        subjects = [_subject(each) for each in own]
         traces = [subject.call for subject in subjects if subject.place == place]
         same = [each for each in traces if each.arguments == call.arguments]
         others = [each for each in traces if each.arguments != call.arguments]
@@ -199,7 +207,10 @@ def record_to_file(path: str, process: int) -> None:
 
     def append(span: Span) -> None:
         if os.getpid() == process:
-            with contextlib.suppress(OSError), open(path, "a") as file:  # a full disk is no fault of the script's
-                file.write(json.dumps(vars(span)) + "\n")
+            with (
+                contextlib.suppress(OSError),
+                open(path, "ab", buffering=0) as file,
+            ):  # a full disk is no fault of the script's
+                file.write(json.dumps(vars(span)).encode() + b"\n")
 
-    _until_exit.enter_context(Recorder(append, looks_back=False).listening())
+    _until_exit.enter_context(Recorder(append, looks_back=None).listening())
