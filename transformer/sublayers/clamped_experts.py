@@ -40,6 +40,7 @@ class ClampedExperts(PartWithSettings):
 
     def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         gates, chosen = ops.route(ops.router_logits(params["router"], x, call, params["router_bias"]), config, call)
+        chosen, gates = call.tap("expert_ids", chosen), call.tap("expert_gates", gates)
         return ops.run_experts(params["experts"], x, chosen, gates, config, call, self._swiglu)
 
     def _swiglu(self, up: Float[Array, "*batch F"], gate: Float[Array, "*batch F"]) -> Float[Array, "*batch F"]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,13 +69,21 @@ class GatedDeltaNet(PartWithSettings):
     def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         real, starts = call.real, call.starts if call.is_packed else None
         if real is None or x.shape[1] == 1:  # call.keep ignores a row that is all padding
-            return self._mix(params, x, None, starts, config, call)
+            return self._mix(params, x, None, starts, config, call, call.tap)
 
         # Padding moves to the end, so that the convolution finds each token's neighbours beside it.
         order = jnp.argsort(~real, axis=1, stable=True)
+        back = jnp.argsort(order, axis=1)
+
+        def tap(site: str, moved: Array) -> Array:
+            """Hooks find each token in its own place. Without one, both gathers are compiled away."""
+            in_place = _take(moved, back)
+            edited = call.tap(site, in_place)
+            return moved if edited is in_place else _take(edited, order)
+
         x = _take(jnp.where(real[..., None], x, 0), order)
         starts = None if starts is None else _take(starts, order)
-        return _take(self._mix(params, x, _take(real, order), starts, config, call), jnp.argsort(order, axis=1))
+        return _take(self._mix(params, x, _take(real, order), starts, config, call, tap), back)
 
     def _mix(
         self,
@@ -84,6 +93,7 @@ class GatedDeltaNet(PartWithSettings):
         starts: Bool[Array, "B T"] | None,
         config: Config,
         call: Call,
+        tap: Callable[[str, Array], Array],
     ) -> Float[Array, "B T D"]:
         """For rows whose padding comes last."""
         own, state, convolved = self.explicit(config), {}, {}
@@ -94,8 +104,10 @@ class GatedDeltaNet(PartWithSettings):
         q, k = (_unit_length(convolved[name].reshape(*x.shape[:2], own.key_heads, -1)) for name in ("q", "k"))
         q, k = (jnp.repeat(shared, own.heads // own.key_heads, 2) for shared in (q * own.key_size**-0.5, k))
         v = convolved["v"].reshape(*x.shape[:2], own.heads, -1)
+        q, k, v = tap("delta_q", q), tap("delta_k", k), tap("delta_v", v)
 
         beta, log_decay = _gates(params, x)
+        beta, log_decay = tap("delta_beta", beta), tap("delta_log_decay", log_decay)
         if starts is not None:
             log_decay = jnp.where(starts[..., None], FORGET, log_decay)
         if real is not None:
@@ -103,7 +115,7 @@ class GatedDeltaNet(PartWithSettings):
         state["memory"], read = delta_rule(call.state["memory"], q, k, v, beta, log_decay)
         call.keep(state)
 
-        read = ops.rms_norm(params["norm"], read, config.norm_eps).reshape(*x.shape[:2], -1)
+        read = ops.rms_norm(params["norm"], tap("delta_out", read), config.norm_eps).reshape(*x.shape[:2], -1)
         gate = jax.nn.silu(ops.linear(params["gate"], x).astype(jnp.float32))
         return ops.linear(params["out"], (read * gate).astype(x.dtype))
 

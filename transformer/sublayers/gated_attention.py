@@ -30,5 +30,5 @@ class GatedAttention(PartWithSettings):
         q, k, v = (ops.heads(params, name, x, config) for name in ("q", "k", "v"))
         width = ops.rope_width(config, self.rope_fraction)
         mixed = call.attend(call.rotate(q, width), call.rotate(k, width), v, rotate=False)
-        gate = jax.nn.sigmoid(ops.linear(params["gate"], x))
-        return ops.linear(params["out"], gate * mixed.reshape(gate.shape))
+        gate = call.tap("attn_gate", jax.nn.sigmoid(ops.linear(params["gate"], x)).reshape(mixed.shape))
+        return ops.linear(params["out"], (gate * mixed).reshape(*x.shape[:2], -1))

@@ -65,8 +65,9 @@ class GemmaFeedForward(PartWithSettings):
         if self.embedding_width:
             gate = ops.ACTIVATIONS[config.activation](ops.linear(params["embedding_gate"], x))
             update = ops.linear(params["embedding_out"], gate * call.read(EMBEDDINGS)[:, :, call.layer])
-            x += ops.norm(params["embedding_out_norm"], update, config)
-        return x * jax.lax.stop_gradient(params["stream_scale"][0])  # a constant of the checkpoint, never trained
+            x += call.tap("per_layer_out", ops.norm(params["embedding_out_norm"], update, config))
+        scale = jax.lax.stop_gradient(params["stream_scale"][0])  # a constant of the checkpoint, never trained
+        return x * call.tap("layer_scale", jnp.broadcast_to(scale, (*x.shape[:2], 1)))
 
 
 def _experts(params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
@@ -75,7 +76,8 @@ def _experts(params: Params, x: Float[Array, "B T D"], config: Config, call: Cal
         x = jnp.where(call.real[..., None], x, 0)
     seen = ops.rms_norm(params["router_norm"], x.astype(jnp.float32), config.norm_eps) * config.d_model**-0.5
     gates, chosen = ops.route(call.tap("router", ops.matmul(seen, params["router"])), config, call)
-    gates *= jnp.asarray(params["gate_scales"])[chosen]
+    chosen = call.tap("expert_ids", chosen)
+    gates = call.tap("expert_gates", gates * jnp.asarray(params["gate_scales"])[chosen])
 
     x = ops.norm(params["experts_in_norm"], x, config)
     mixed = ops.run_experts(params["experts"], x, chosen, gates, config, call)

@@ -69,7 +69,7 @@ class LatentAttention(PartWithSettings):
         q, q_rotary = jnp.split(self._queries(params, x, config), [plain], -1)
         source = x if call.context is None else call.context
         latent, k_rotary = jnp.split(ops.linear(params["kv_down"], source)[:, :, None], [self.kv_rank], -1)
-        latent = ops.rms_norm(params["kv_norm"], latent, self.norm_eps)
+        latent = call.tap("kv_latent", ops.rms_norm(params["kv_norm"], latent, self.norm_eps))
         q_rotary, k_rotary = self._rotate(q_rotary, config, call), self._rotate(k_rotary, config, call)
         scale = (config.attention_scale or config.head_size**-0.5) * _sharpening(config, self.mscale_all_dim) ** 2
 

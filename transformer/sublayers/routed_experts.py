@@ -47,12 +47,13 @@ class RoutedExperts(PartWithSettings):
 
     def apply(self, params: Params, x: Float[Array, "B T D"], config: Config, call: Call) -> Float[Array, "B T D"]:
         gates, chosen = self._route(params, x, config, call)
+        chosen, gates = call.tap("expert_ids", chosen), call.tap("expert_gates", gates)
         routed = ops.run_experts(params["experts"], x, chosen, gates, config, call)
         if not self.shared:
             return routed
         shared = FEED_FORWARD.apply(params["shared"], x, self._shared_config(config), call)
         if self.shared_gate:
-            shared *= jax.nn.sigmoid(ops.linear(params["shared_gate"], x))
+            shared *= call.tap("shared_gate", jax.nn.sigmoid(ops.linear(params["shared_gate"], x)))
         return routed + shared
 
     def _route(
