@@ -1,4 +1,4 @@
-"""Follow a text through the model, number by number."""
+"""Show one forward pass: attention weights, the residual stream and the logit lens."""
 
 import argparse
 from pathlib import Path
@@ -11,16 +11,25 @@ from transformer.errors import UserError
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, devices=False)
-    parser.add_argument("text", metavar="TEXT")
+    parser.add_argument("text", metavar="TEXT", help="the text to trace; for an encoder-decoder model, the source")
     parser.add_argument(
-        "--layer", type=int, default=0, metavar="N", help="the layer to open up, from 0; -1 is the last"
+        "--layer", type=int, default=0, metavar="N", help="the layer to show, from 0; -1 is the last (default: 0)"
     )
-    parser.add_argument("--head", type=int, default=0, metavar="N", help="the head to open up")
-    parser.add_argument("--token", type=int, metavar="N", help="the token to follow; default: the last")
-    parser.add_argument("--compare", metavar="TEXT", help="a second text that shares a word with the first")
-    parser.add_argument("--target", metavar="TEXT", help="with an encoder: the decoder's text; default: its own reply")
-    parser.add_argument("--encoder", action="store_true", help="with an encoder: follow that, and not the decoder")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a new page that needs no network")
+    parser.add_argument("--head", type=int, default=0, metavar="N", help="the head to show (default: 0)")
+    parser.add_argument(
+        "--token",
+        type=int,
+        metavar="N",
+        help="the position of the token to follow (default: the last, or a reply's last word)",
+    )
+    parser.add_argument(
+        "--compare", metavar="TEXT", help="a second text: show the cosine similarity of the words that both have"
+    )
+    parser.add_argument(
+        "--target", metavar="TEXT", help="encoder-decoder models: the decoder's text (default: its greedy reply)"
+    )
+    parser.add_argument("--encoder", action="store_true", help="encoder-decoder models: trace the encoder")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write an interactive page to this new file")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,11 +1,33 @@
 """The numbers of one forward pass, as the trace's page and terminal view read them."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from transformer.config import Config
+
+
+@dataclass(frozen=True)
+class Attending:
+    """How one attention ran."""
+
+    config: Config  # as the formula got it: a part may have changed its scale or its window
+    rotated: int = 0  # the dimensions of a head that RoPE turned
+    borrowed: str | None = None  # the name under which an earlier layer published its keys and values
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layer:
+    """What one layer did, besides its numbers."""
+
+    config: Config
+    attended: tuple[Attending, ...]
+    cross: Attending | None
+    published: tuple[str, ...]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -18,42 +40,20 @@ class Recording:
     config: Config
     token_rows: Float[np.ndarray, "T D"]
     position_rows: Float[np.ndarray, "T D"] | None  # None if positions are not added to the rows
-    activations: dict[str, np.ndarray]  # by site, and "raw_scores": q k^T before scaling
+    activations: dict[str, Any]  # by site, then by layer: an array, or where layers differ a list, with None for gaps
     visible: Bool[np.ndarray, "T T"]  # the keys that a query may see in any layer
     predictions: list[list[list[tuple[str, float]]]]  # [layer][token]: the logit lens's top pieces
     compared: str | None
     similarity: dict[str, list[float]]  # for each shared word: the cosine at the input, and after each layer
-    last_token: int  # the last one that is not special
-    visible_by_layer: Bool[np.ndarray, "L T T"]
+    last_token: int  # the last one that is not special; in a reply, the start of its last word
+    visible_by_layer: Bool[np.ndarray, "L T T"]  # all false in a layer without attention
+    layers: list[Layer]
     source: "Recording | None" = None  # in an encoder-decoder model this one is the decoder's, and that the encoder's
     type_rows: Float[np.ndarray, "T D"] | None = None
+    is_cut: bool = False  # the text is the model's own reply, which was stopped before its end
 
 
-def input_steps(recording: Recording) -> dict[str, Float[np.ndarray, "T D"]]:
-    """From the table's row to the first layer's input, by title. A title's sign says what it does to those above."""
-    config, steps = recording.config, {"embedding row": recording.token_rows}
-    total = recording.token_rows * np.float32(config.embed_scale)
-    if config.embed_scale != 1:
-        steps[f"scaled by {config.embed_scale:.3g}"] = total
-    for title, rows in (("+ position", recording.position_rows), ("+ token type", recording.type_rows)):
-        if rows is not None:
-            steps[title], total = rows, total + rows
-    if config.embed_norm:
-        return steps | {"= sum": total, "normalised: input to layer 0": recording.activations["embed"]}
-    return steps | {"= input to layer 0": recording.activations["embed"]}
-
-
-def updates(recording: Recording) -> dict[str, str]:
-    """The sites that a layer adds to the stream, and then the stream, with their titles."""
-    titles = {"attn_out": "attention", "cross_out": "cross-attention", "mlp_out": "feed-forward", "resid": "stream"}
-    return {site: title for site, title in titles.items() if site in recording.activations}
-
-
-def part_notice(recording: Recording) -> str | None:
-    """What a reader must know when the attention is a user's."""
-    part = recording.config.attention_part
-    if part is None:
-        return None
-    if isinstance(part, tuple):
-        return "Attention is a part that differs by layer. If one attends more than once, the last time is shown."
-    return f"Attention is the part {part.name!r}. If it attends more than once in a layer, the last time is shown."
+def sites_of(recording: Recording, layer: int) -> dict[str, np.ndarray]:
+    """The arrays that one layer has."""
+    sites = {site: x[layer] for site, x in recording.activations.items() if site != "embed"}
+    return {site: x for site, x in sites.items() if x is not None}

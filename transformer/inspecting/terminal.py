@@ -1,27 +1,35 @@
 """A trace as plain text."""
 
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from rich.cells import cell_len
 
-from transformer.inspecting.recording import Recording, input_steps, part_notice, updates
+from transformer.inspecting.recording import Recording
+from transformer.inspecting.steps import FeedForward, Mixer, Scores, Vectors, input_steps, layer_steps, norms_by_layer
 from transformer.inspecting.text import piece_label, printable
+from transformer.inspecting.wording import counted, cut_note
 
 DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
+SMALL = 0.02  # a vector below this gets more digits
+WIDTH = 100  # of a paragraph
 
 
 def _vector(x: np.ndarray) -> str:
-    shown = " ".join(f"{value:6.2f}" for value in x[:DIMENSIONS])
+    if len(x) == 1:
+        return f"{x[0]:.3f}"
+    digits = 4 if 0 < abs(x[:DIMENSIONS]).max() < SMALL else 2
+    shown = " ".join(f"{value:{digits + 3}.{digits}f}".rjust(6) for value in x[:DIMENSIONS])
     return f"[{shown} …]" if len(x) > DIMENSIONS else f"[{shown}]"
 
 
 def _bar(weight: float) -> str:
-    return f"{weight:.3f} {'█' * round(10 * weight)}"
+    return f"{weight:.3f} {'█' * round(10 * min(weight, 1))}"
 
 
-def _other_keys(count: int, shown_weights: np.ndarray) -> list[str]:
-    return [f"  and {count} more keys, with weight {max(0, 1 - shown_weights.sum()):.3f} in all"] if count else []
+def _explained(formula: list[str], notes: list[str]) -> list[str]:
+    return [f"  {line}" for line in (*formula, *textwrap.wrap(" ".join(notes), WIDTH, break_on_hyphens=False))]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -34,6 +42,11 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
     return lines
 
 
+def _rows(vectors: Vectors) -> list[str]:
+    width = max(map(len, vectors), default=0)
+    return [f"  {title.ljust(width)}  {_vector(x)}" for title, x in vectors.items()]
+
+
 def _embeddings(trace: Recording, token: int, labels: list[str]) -> list[str]:
     first = max(0, min(token - TOKENS // 2, len(labels) - TOKENS))
     shown = range(first, min(first + TOKENS, len(labels)))
@@ -41,89 +54,114 @@ def _embeddings(trace: Recording, token: int, labels: list[str]) -> list[str]:
     rows = ([t, labels[t], trace.ids[t], *(_vector(x[t]) for x in present.values())] for t in shown)
     title = f"Tokens ({len(shown)} of {len(labels)})" if len(shown) < len(labels) else "Tokens"
     if len(present) <= 3:
-        return [title, *_table(["#", "piece", "id", *present], rows)]
+        return [title, *_table(["#", "token", "id", *present], rows)]
     # So many columns would not fit a terminal, so only the chosen token's steps are shown.
-    ids = _table(["#", "piece", "id"], ([t, labels[t], trace.ids[t]] for t in shown))
+    ids = _table(["#", "token", "id"], ([t, labels[t], trace.ids[t]] for t in shown))
     steps = _table([f"token {token} {labels[token]}", ""], ([name, _vector(x[token])] for name, x in present.items()))
     return [title, *ids, "", *steps]
 
 
-def _attention(trace: Recording, layer: int, head: int, token: int, labels: list[str]) -> list[str]:
-    at = {site: x[layer] for site, x in trace.activations.items() if site != "embed"}
-    group = head * at["k"].shape[1] // at["q"].shape[1]
-    raw, scaled, weights = (at[site][head, token] for site in ("raw_scores", "attn_scores", "attn_weights"))
-    seen = np.flatnonzero(trace.visible_by_layer[layer, token])
+def _mixer(mixer: Mixer, heading: str, head: int, token: int, labels: list[str]) -> list[str]:
+    """`labels` are those of the tokens that it reads."""
+    head = min(head, mixer.heads - 1)  # self-attention and cross-attention may differ in their heads
+
+    def of(vectors: Vectors, place: int) -> Vectors:
+        return {title: x[place, head * x.shape[1] // mixer.heads] for title, x in vectors.items()}
+
+    def cells(place: int) -> list[object]:
+        return [place, labels[place], *map(_vector, of(mixer.columns, place).values())]
+
+    table = []
+    if mixer.scores is not None:
+        table = _keys(mixer.scores, head, token, cells)
+    elif mixer.columns:
+        first = max(0, token + 1 - KEYS)
+        table = _table(["#", "token", *mixer.columns], map(cells, range(first, token + 1)))
+        table += [f"  and {counted(first, 'earlier token')}"] if first else []
+    inputs, outputs = _rows(of(mixer.inputs, token)), _rows(of(mixer.outputs, token))
+    return [heading, *_explained(mixer.formula, mixer.notes), *inputs, *table, *outputs]
+
+
+def _keys(scores: Scores, head: int, token: int, cells: Callable[[int], list[object]]) -> list[str]:
+    """The keys with the largest weights, then the others as one, then any sink."""
+    weights, seen = scores.weights[head, token], np.flatnonzero(scores.visible[token])
     heaviest_first = seen[np.argsort(-weights[seen], kind="stable")]
-    shown = np.sort(heaviest_first[:KEYS])
-    rows = (
-        [
-            s,
-            labels[s],
-            _vector(at["k"][s, group]),
-            f"{raw[s]:8.3f}",
-            f"{scaled[s]:7.3f}",
-            _bar(weights[s]),
-            _vector(at["v"][s, group]),
-        ]
-        for s in shown
-    )
-    return [
-        f"Layer {layer}, head {head}, token {token} {labels[token]}",
-        f"  query        {_vector(at['q'][token, head])}",
-        *_table(["#", "piece", "key", "     q·k", "  score", "weight", "value"], rows),
-        *_other_keys(len(seen) - len(shown), weights[shown]),
-        f"  mixed value  {_vector(at['head_out'][token, head])}",
-    ]
+    rows = []
+    for place in np.sort(heaviest_first[:KEYS]).tolist():
+        *start, value = cells(place)
+        rows.append(
+            [*start, *(f"{x[head, token, place]:8.3f}" for x in scores.terms.values()), _bar(weights[place]), value]
+        )
+
+    def add(name: str, weight: str, score: str = "") -> None:
+        rows.append(["", name, *[""] * len(scores.terms), score, weight, ""])
+
+    total = weights.sum()
+    if len(others := heaviest_first[KEYS:]):
+        add(f"({len(others)} more)", _bar(weights[others].sum()))
+    if scores.sinks is not None:
+        add("(sink)", _bar(scores.sink_weights[head, token]), f"{scores.sinks[head]:8.3f}")
+        total += scores.sink_weights[head, token]
+    add("(total)", f"{total:.3f}")
+    return _table(["#", "token", "key", *(title.rjust(8) for title in scores.terms), "weight", "value"], rows)
 
 
-def _cross_attention(trace: Recording, source: Recording, layer: int, head: int, token: int) -> list[str]:
-    scores, weights = (trace.activations[f"cross_attn_{name}"][layer, head, token] for name in ("scores", "weights"))
-    shown = np.sort(np.argsort(-weights, kind="stable")[:KEYS])
-    rows = ([s, piece_label(source.pieces[s]), f"{scores[s]:7.3f}", _bar(weights[s])] for s in shown)
-    return [
-        f"Cross-attention of that head to the source: {printable(source.text)}",
-        f"  query        {_vector(trace.activations['cross_q'][layer, token, head])}",
-        *_table(["#", "piece", "  score", "weight"], rows),
-        *_other_keys(len(weights) - len(shown), weights[shown]),
-        f"  mixed value  {_vector(trace.activations['cross_head_out'][layer, token, head])}",
-    ]
+def _feed_forward(step: FeedForward, token: int) -> list[str]:
+    lines, routing = [step.title, *_explained(step.formula, step.notes)], step.routing
+    if routing is None:
+        return lines
+    chosen = zip(routing.experts[token], routing.logits[token], routing.weights[token], strict=True)
+    rows = [[expert, f"{logit:12.3f}", _bar(weight)] for expert, logit, weight in chosen]
+    if routing.shared is not None:
+        rows.append(["shared", "", _bar(routing.shared[token])])
+    return lines + _table(["expert", "router logit", "weight"], rows)
 
 
 def _layers(trace: Recording, token: int, labels: list[str]) -> list[str]:
-    titles = updates(trace)
-    sizes = [np.linalg.norm(trace.activations[site][:, token], axis=-1) for site in titles]
-    rows = [[str(layer), *(f"{size[layer]:8.2f}" for size in sizes)] for layer in range(trace.config.num_layers)]
-    header = ["layer", *(title.rjust(8) for title in titles.values())]
+    norms = norms_by_layer(trace)
+    header = ["layer", *(title.rjust(8) for title in norms)]
+    rows = [[str(layer)] for layer in range(len(trace.layers))]
+    for title, sizes in zip(header[1:], norms.values(), strict=True):
+        for row, size in zip(rows, sizes[:, token], strict=True):
+            row.append("" if np.isnan(size) else f"{size:{len(title)}.2f}")
     if trace.predictions:
-        header.append("top predictions")
+        header.append("top predictions (logit lens)")
         for row, tops in zip(rows, trace.predictions, strict=True):
             row.append("  ".join(f"{piece_label(piece)} {chance:.0%}" for piece, chance in tops[token][:3]))
     return [
-        f"Token {token} {labels[token]} by layer: the length of each update, and of the residual stream",
+        f"Token {token} {labels[token]} by layer: the L2 norm of each update, and of the residual stream",
         *_table(header, rows),
     ]
 
 
 def _comparison(trace: Recording) -> list[str]:
-    stages = ["table", *range((trace.source or trace).config.num_layers)]
+    stages = ["embedding", *range((trace.source or trace).config.num_layers)]
     rows = ([stage, *(f"{cosines[i]:.3f}" for cosines in trace.similarity.values())] for i, stage in enumerate(stages))
     return [
-        f"Cosine with the same word in: {printable(trace.compared or '')}",
+        f"Cosine similarity with the same word in: {printable(trace.compared or '')}",
         *_table(["layer", *trace.similarity], rows),
     ]
 
 
 def render(trace: Recording, layer: int, head: int, token: int) -> str:
-    labels = [piece_label(piece) for piece in trace.pieces]
-    sections = [
-        _embeddings(trace, token, labels),
-        _attention(trace, layer, head, token, labels),
+    labels, steps = [piece_label(piece) for piece in trace.pieces], layer_steps(trace, layer)
+
+    def place(mixer: Mixer) -> str:
+        own = f", head {min(head, mixer.heads - 1)}" if mixer.heads else ""
+        return f"Layer {layer}{own}, token {token} {labels[token]}: {mixer.title}"
+
+    sections = [_embeddings(trace, token, labels), _mixer(steps.mixer, place(steps.mixer), head, token, labels)]
+    if cut := cut_note(trace):
+        sections[0].append(f"  {cut}")
+    if steps.cross is not None and trace.source is not None:
+        heading = f"{place(steps.cross)} to the source: {printable(trace.source.text)}"
+        sections.append(_mixer(steps.cross, heading, head, token, list(map(piece_label, trace.source.pieces))))
+    stream = _rows({title: x[token] for title, x in steps.stream.items()})
+    sections += [
+        _feed_forward(steps.feed_forward, token),
+        ["Residual stream", *_explained([], steps.stream_notes), *stream],
         _layers(trace, token, labels),
     ]
-    if notice := part_notice(trace):
-        sections[1].append(f"  {printable(notice)}")
-    if trace.source is not None:
-        sections.insert(2, _cross_attention(trace, trace.source, layer, head, token))
     if trace.similarity:
         sections.append(_comparison(trace))
     return "\n\n".join("\n".join(lines) for lines in sections)

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,23 +12,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from transformer.arguments import whole_number
-from transformer.config import Config, distinct_layers
+from transformer.config import Config
 from transformer.errors import UserError
 from transformer.explicit import any_mesh
-from transformer.functional.attention import attention_scores
-from transformer.functional.checks import check_range
 from transformer.functional.encoder import encoder_params
-from transformer.functional.forward import forward
-from transformer.functional.hooks import CROSS_SITES, SITES, Edit
+from transformer.functional.inputs import Inputs, check_inputs
 from transformer.functional.positions import sinusoids
 from transformer.inference.batching import tuned
+from transformer.inference.completions import Completion
 from transformer.inspecting import page, terminal
 from transformer.inspecting.analysis import logit_lens
-from transformer.inspecting.pieces import piece_reader, text_pieces
+from transformer.inspecting.pieces import piece_reader, reply_pieces, text_pieces
+from transformer.inspecting.recorder import record_pass
 from transformer.inspecting.recording import Recording
+from transformer.inspecting.steps import layer_steps
 from transformer.kernels.tables import look_up
 from transformer.parts import Params
 from transformer.plan import encoder_of
@@ -42,23 +42,33 @@ TOP = 5
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Trace(Recording):
-    """One text's pass. Print it, show it in a notebook, or read its arrays: they have no batch axis."""
+    """The numbers of one forward pass on one text, as `Model.trace` returns them.
+
+    Print it, end a notebook cell with it, save it as a page, or read its arrays, which have no batch axis:
+
+        trace = model.trace("The river bank flooded")
+        print(trace.render(layer=4, head=11))
+        trace.save_html("trace.html")
+        weights = trace.activations["attn_weights"][4]  # layer 4's, as [heads, queries, keys]
+    """
 
     def render(self, *, layer: int = 0, head: int = 0, token: int | None = None) -> str:
-        """The compact view for a terminal, with one layer, head and token opened up."""
+        """The trace as text for a terminal, with the steps of one layer, head and token. -1 is the last of each."""
         return terminal.render(self, *self._view(layer, head, token))
 
     def html(self, *, layer: int = 0, head: int = 0, token: int | None = None) -> str:
-        """One self-contained page, which opens at this layer, head and token."""
-        return page.render(self, *self._view(layer, head, token))
+        """One self-contained page, which opens at this layer and head. A `token` given here stays selected."""
+        return page.render(self, *self._view(layer, head, token), is_held=token is not None)
 
     def save_html(self, path: str | os.PathLike[str], **view: Any) -> None:
+        """Write `html(**view)` to a new file. An existing file is never replaced."""
         write_new_text(Path(path), self.html(**view))
 
     def _view(self, layer: int, head: int, token: int | None) -> tuple[int, int, int]:
-        depth, length, heads, _ = self.activations["q"].shape
-        token = self.last_token if token is None else token
-        return _index("layer", layer, depth), _index("head", head, heads), _index("token", token, length)
+        layer = _index("layer", layer, self.config.num_layers)
+        heads = layer_steps(self, layer).heads
+        head = _index("head", head, heads, f" in layer {layer}") if heads else 0
+        return layer, head, _index("token", self.last_token if token is None else token, len(self.ids))
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="Trace" style="width:100%;height:900px;border:0"'
@@ -71,40 +81,33 @@ class Trace(Recording):
         return f"Trace({len(self.ids)} tokens, {self.config.num_layers} layers)"
 
 
-def _index(name: str, given: Any, count: int) -> int:
+def _index(name: str, given: Any, count: int, where: str = "") -> int:
     """From 0, where -1 is the last."""
     index = whole_number(name, given)
     if not -count <= index < count:
-        raise UserError(f"There is no {name} {index}. Choose from 0 to {count - 1}.")
+        raise UserError(f"There is no {name} {index}{where}. Choose from 0 to {count - 1}.")
     return index % count
 
 
 @any_mesh
-def _numbers(
-    params: Params, tokens: Int[Array, "1 T"], source: Int[Array, "1 S"] | None, config: Config
-) -> dict[str, Any]:
-    wanted = [site for site in SITES if site != "mlp_hidden"]
-    if source is not None:
-        wanted += CROSS_SITES
-    out = forward(params, tokens, config, source=source, capture=wanted, logits=None)
-    sites = {site: x[0] if site == "embed" else x[:, 0] for site, x in out.activations.items()}
-    sites["raw_scores"] = attention_scores(sites["q"], sites["k"].swapaxes(1, 2), scale=1.0)
-    tables = params["embed"]
+def _numbers(params: Params, inputs: Inputs, config: Config) -> dict[str, Any]:
+    embedded, layers = record_pass(params, inputs, config)
+    tables, tokens = params["embed"], inputs.tokens
     numbers = {
-        "sites": sites,
+        "embedded": embedded,
         "rows": look_up(tables["tokens"], tokens, config.dtype)[0],
         "added": _position_rows(tables, tokens, config),
+        "types": tables["types"][0 * tokens[0]] if config.num_token_types else None,
     }
-    numbers["types"] = tables["types"][0 * tokens[0]] if config.num_token_types else None
     numbers = jax.tree.map(lambda x: x.astype(jnp.float32), numbers)
-    numbers["visible"] = _visible(params, tokens, source, config)
+    numbers["sites"], numbers["layers"] = zip(*layers, strict=True)
 
     def likeliest(resid: Float[Array, "T D"]) -> tuple[Array, ...]:
-        chances = jax.nn.softmax(logit_lens(params, resid, config))
+        chances = jax.nn.softmax(logit_lens(params, resid.astype(config.dtype), config))
         return tuple(jax.lax.top_k(chances, min(TOP, chances.shape[-1])))
 
     if config.has_head:
-        numbers["top"] = jax.lax.map(likeliest, sites["resid"])
+        numbers["top"] = jax.lax.map(likeliest, jnp.stack([sites["resid"] for sites in numbers["sites"]]))
     return numbers
 
 
@@ -117,28 +120,31 @@ def _position_rows(tables: Params, tokens: Int[Array, "1 T"], config: Config) ->
     return None
 
 
-def _visible(params: Params, tokens: Int[Array, "1 T"], source: Array | None, config: Config) -> Bool[Array, "L T T"]:
-    """A part may choose its own mask, so ask the model: with equal scores, just the visible keys get weight."""
-    edits = [Edit.zero("attn_scores")]
-    even = forward(params, tokens, config, source=source, capture="attn_weights", edits=edits, logits=None)
-    return even.activations["attn_weights"][:, 0, 0] > 0
-
-
 def _run(params: Params, config: Config, ids: list[int], source: list[int] | None = None) -> dict[str, Any]:
     limit = min(MAX_TOKENS, config.max_len)
     if not 0 < len(ids) <= limit:
         raise UserError(f"A trace of this model takes 1 to {limit} tokens, and the text has {len(ids)}.")
-    layers = distinct_layers(config)
-    is_recurrent = any(layer.attention_part and layer.attention_part.state for layer in layers)
-    if is_recurrent or len({(layer.num_heads, layer.kv_heads, layer.head_size) for layer in layers}) > 1:
-        raise UserError("A trace needs attention, with the same heads, in every layer. Use forward with capture=.")
-    check_range("Token id", np.array(ids), config.vocab_size or 0)
-    source_row = None if source is None else np.array([source])
-    plain = config.replace(attention="plain")
-    numbers = jax.device_get(tuned(_numbers, "config")(params, np.array([ids]), source_row, plain))
-    if not all(np.isfinite(x).all() for site, x in numbers["sites"].items() if site != "attn_scores"):
+    inputs = check_inputs(config, Inputs(np.array([ids]), source=None if source is None else np.array([source])))
+    plain = config.replace(attention="plain", remat="none")
+    numbers = jax.device_get(tuned(_numbers, "config")(params, inputs, plain))
+    if not all(
+        np.isfinite(x).all() for sites in numbers["sites"] for site, x in sites.items() if site != "attn_scores"
+    ):
         raise UserError("The model's activations are not finite on this text, so there is nothing to show.")
+    hidden = np.zeros((len(ids), len(ids)), bool)
+    numbers["visible"] = np.stack([sites.pop("visible", hidden) for sites in numbers["sites"]])
+    numbers["sites"] = {"embed": numbers["embedded"], **_by_site(numbers["sites"])}
     return numbers
+
+
+def _by_site(layers: Sequence[dict[str, np.ndarray]]) -> dict[str, Any]:
+    """Each site as one array, or as a list where the layers differ. A layer that lacks the site has None."""
+    by_site: dict[str, Any] = {}
+    for site in dict.fromkeys(site for sites in layers for site in sites):
+        values: list[Any] = [sites.get(site) for sites in layers]
+        are_alike = len({getattr(x, "shape", None) for x in values}) == 1
+        by_site[site] = np.stack(values) if are_alike else values
+    return by_site
 
 
 def _run_text(params: Params, config: Config, tokenizer: Tokenizer, text: str) -> tuple[Any, dict[str, Any]]:
@@ -187,6 +193,7 @@ def _recorded(text: str, ids: list[int], numbers: dict[str, Any], config: Config
         similarity={},
         last_token=len(ids) - 1,
         visible_by_layer=numbers["visible"],
+        layers=list(numbers["layers"]),
         type_rows=numbers["types"],
     )
 
@@ -212,14 +219,38 @@ def make_trace(params: Params, config: Config, tokenizer: Tokenizer, text: str, 
     )
 
 
+def _last_word(pieces: list[str], ordinary: list[int]) -> int:
+    """The first token of the last word. An end token or a full stop shows little of a translation."""
+    of_words = [place for place in ordinary if any(map(str.isalnum, pieces[place]))]
+    firsts = [place for place in of_words if pieces[place].startswith(" ") or place - 1 not in of_words]
+    return max(firsts or ordinary, default=0)
+
+
 def make_pair_trace(
-    params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None, target: list[int]
+    params: Params, config: Config, tokenizer: Tokenizer, text: str, compare: str | None, target: str | Completion
 ) -> Trace:
-    """The decoder's pass over its start token and `target`. The encoder's pass over `text` is its `source`."""
+    """The decoder's pass over `target`, or over its own reply. The encoder's pass over `text` is its `source`."""
     if config.start_token is None:
         raise UserError("This model's Config has no start_token, so its decoder has nothing to begin with.")
     source = make_trace(encoder_params(params, config), encoder_of(config), tokenizer, text, compare)
-    ids = [config.start_token, *target]
-    numbers = _run(params, config, ids, source.ids)
-    trace = _recorded(tokenizer.decode(target), ids, numbers, config, piece_reader(tokenizer))
-    return dataclasses.replace(trace, source=source, compared=compare, similarity=source.similarity)
+    piece, special = piece_reader(tokenizer), set(tokenizer.special_ids.values())
+    if isinstance(target, str):
+        opening = [config.start_token, *tokenizer.wrapping[0]]
+        ids, written = opening + tokenizer.encode(target), target
+        encoding = tokenizer.backend.encode(target, add_special_tokens=False)
+        pieces = [*map(piece, opening), *text_pieces(target, encoding, piece)]
+        last_token = len(ids) - 1
+    else:
+        ids = [config.start_token, *target.tokens]
+        written = tokenizer.decode(number for number in target.tokens if number not in special)
+        pieces = [piece(config.start_token), *reply_pieces(written, target.tokens, special, piece)]
+        last_token = _last_word(pieces, [place for place, number in enumerate(ids) if number not in special])
+    return dataclasses.replace(
+        _recorded(written, ids, _run(params, config, ids, source.ids), config, piece),
+        pieces=pieces,
+        source=source,
+        compared=compare,
+        similarity=source.similarity,
+        last_token=last_token,
+        is_cut=isinstance(target, Completion) and target.stop_reason == "length",
+    )

@@ -1,7 +1,5 @@
 """The trace of layers that differ from each other, or from what the Config says."""
 
-import base64
-import json
 import re
 
 import numpy as np
@@ -25,14 +23,6 @@ def twice(params, x, config, call):
     return first - tj.ATTENTION.apply(params, x, config.replace(window=2, score_mod=slope), call)
 
 
-def page_arrays(trace):
-    data = json.loads(re.search('id="data">(.*?)</script>', trace.html())[1])
-    unpacked = {}
-    for name, packed in data["arrays"].items():
-        unpacked[name] = np.frombuffer(base64.b64decode(packed["data"]), packed["type"]).reshape(packed["shape"])
-    return unpacked
-
-
 @pytest.mark.parametrize(
     ("changes", "windows"),
     [
@@ -52,12 +42,10 @@ def test_each_layer_shows_its_own_keys_and_numbers_that_add_up(changes, windows)
     close([sites["raw_scores"], sites["attn_scores"], sites["attn_weights"]], [raw, scores, weights])
     close(sites["head_out"], np.einsum("lhts,lshk->lthk", weights, sites["v"]))
 
-    arrays = page_arrays(trace)
-    assert ((arrays["slots"][arrays["kinds"]] >= 0) == visible).all() and ("raw" in arrays) == has_part
     for layer, window in enumerate(windows):
         attention = trace.render(layer=layer, token=7).split("\n\n")[1]
         assert re.findall(r"^  (\d) ", attention, re.MULTILINE) == [str(key) for key in range(8)[-window:]]
-        assert ("the last time is shown" in attention) == has_part
+        assert ("the last time is shown" in " ".join(attention.split())) == ("score_mod(" in attention) == has_part
 
 
 def test_parts_of_a_character_are_named_by_their_bytes():
