@@ -232,10 +232,9 @@ class Model:
             return make_trace(self.params, self.config, self._text, text, compare)
         if target is None:
             longest = min(TRACED_REPLY, self.config.max_len - 1)
-            ids = self.generate([text], temperature=0, beams=1, max_new_tokens=longest)[0].tokens
-        else:
-            ids = self._text.wrapping[0] + self._text.encode(target)
-        return make_pair_trace(self.params, self.config, self._text, text, compare, ids)
+            reply = self.generate([text], temperature=0, beams=1, max_new_tokens=longest)[0]
+            return make_pair_trace(self.params, self.config, self._text, text, compare, reply)
+        return make_pair_trace(self.params, self.config, self._text, text, compare, target)
 
     def save(
         self,
