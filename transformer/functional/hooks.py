@@ -34,10 +34,10 @@ CROSS, ENCODER = "cross_", "encoder_"  # an encoder has all the sites above, wit
 CROSS_SITES = {CROSS + site: SITES[site] for site in ("q", "attn_scores", "attn_weights", "head_out")}
 CROSS_SITES["cross_out"] = "BTD"
 # What the parts in sublayers/ tap. Like a user's sites, they are edited by layer and position, and not by head.
-PART_SITES = (
-    *("attn_gate", "kv_latent", "expert_ids", "expert_gates", "shared_gate", "per_layer_out", "layer_scale"),
-    *("delta_q", "delta_k", "delta_v", "delta_beta", "delta_log_decay", "delta_out"),
-)
+PART_SITES = {
+    "attn": ("attn_gate", "kv_latent", "delta_q", "delta_k", "delta_v", "delta_beta", "delta_log_decay", "delta_out"),
+    "mlp": ("expert_ids", "expert_gates", "shared_gate", "per_layer_out", "layer_scale"),
+}
 Selection = Int[ArrayLike, "..."] | Sequence[int] | None
 Capture = str | Iterable[str] | Mapping[str, int | Sequence[int] | None]
 Captures = tuple[tuple[str, tuple[int, ...] | None], ...]  # (site, its layers or None for all), hashable

@@ -8,7 +8,16 @@ import numpy as np
 
 from transformer.errors import UserError
 from transformer.inspecting.recording import Recording
-from transformer.inspecting.steps import LayerSteps, Mixer, Scores, Vectors, input_steps, layer_steps, norms_by_layer
+from transformer.inspecting.steps import (
+    LayerSteps,
+    Mixer,
+    Scores,
+    Vectors,
+    decimals,
+    input_steps,
+    layer_steps,
+    norms_by_layer,
+)
 from transformer.inspecting.text import piece_label, printable
 from transformer.inspecting.wording import counted, cut_note
 
@@ -27,8 +36,9 @@ class Packer:
         return self.arrays.setdefault(packed, len(self.arrays))
 
     def vectors(self, vectors: Vectors) -> list[dict[str, Any]]:
+        digits = decimals(vectors)
         return [
-            {"title": title, "size": x.shape[-1], "array": self.array(x[..., :DIMENSIONS])}
+            {"title": title, "size": x.shape[-1], "digits": digits, "array": self.array(x[..., :DIMENSIONS])}
             for title, x in vectors.items()
         ]
 
@@ -91,7 +101,7 @@ def _summary(trace: Recording, layers: list[LayerSteps]) -> str:
     if without := sum(steps.mixer.scores is None for steps in layers):
         summary += f" ({without} without attention)"
     elif len(heads) == 1:
-        summary += f", {counted(*heads, 'head')}"
+        summary += f", {counted(heads.pop(), 'head')}"
     return f"{summary} and width {trace.config.d_model}"
 
 

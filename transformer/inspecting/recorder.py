@@ -26,12 +26,13 @@ from transformer.functional.positions import Frequencies, bias_by_distance, rela
 from transformer.functional.stack import run_layers
 from transformer.inspecting.recording import Attending, Layer
 from transformer.kernels.choice import Needs
+from transformer.part_records import is_built_in
 from transformer.parts import Params
 from transformer.weights.checks import check_model
 
 ATTENTION_SITES = ("q", "k", "v", "attn_scores", "attn_weights", "head_out")
 NOTED = ("visible", "position_bias", "sinks", "cross_k", "cross_v")  # arrays that no hook reaches
-KEPT = [site for site in (*SITES, *CROSS_SITES, "router", *PART_SITES, *NOTED) if site != "mlp_hidden"]
+KEPT = [site for site in (*SITES, *CROSS_SITES, "router", *NOTED) if site != "mlp_hidden"]
 
 
 @dataclass
@@ -105,7 +106,9 @@ def _recorded_block(params: Params, x: Hidden, config: Config, call: Call) -> Hi
     if part_of("mlp", config) is EXPERTS:
         found["expert_gates"], found["expert_ids"] = route(found["router"], config, call)
 
-    sites = {site: _first_row(found[site]) for site in KEPT if jnp.ndim(found.get(site, 0))}
+    # In a user's part, the same names may mean something else.
+    of_parts = [site for name, sites in PART_SITES.items() if is_built_in(part_of(name, config)) for site in sites]
+    sites = {site: _first_row(found[site]) for site in KEPT + of_parts if jnp.ndim(found.get(site, 0))}
     if not log.attended and all(jnp.ndim(found.get(site, 0)) == 4 for site in ATTENTION_SITES):
         sites["visible"] = (sites["attn_weights"] != 0).any(0)  # a part with a softmax of its own tells no more
     for prefix in [""] * ("visible" in sites) + [CROSS] * config.has_source:

@@ -10,9 +10,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from transformer.config import Config
+from transformer.functional.block import part_of
 from transformer.functional.hooks import CROSS
 from transformer.inspecting import wording
 from transformer.inspecting.recording import Recording, sites_of
+from transformer.part_records import is_built_in
 from transformer.sublayers.gemma_feed_forward import GemmaFeedForward
 from transformer.sublayers.routed_experts import RoutedExperts
 
@@ -111,7 +113,7 @@ def layer_steps(trace: Recording, index: int) -> LayerSteps:
 def _self_attention(trace: Recording, index: int, sites: Sites) -> Mixer:
     layer, visible = trace.layers[index], trace.visible_by_layer[index]
     if not layer.attended:
-        notes = [wording.custom_note(layer.config.attention_part), "It computes its own scores and weights."]
+        notes = [wording.custom_note(part_of("attn", layer.config)), "It computes its own scores and weights."]
         return _attention("Self-attention", notes, sites, visible, None)
     notes = wording.self_attention_notes(trace, index, sites["q"].shape[-1])
     return _attention("Self-attention", notes, sites, visible, layer.attended[-1].config)
@@ -139,13 +141,13 @@ def _attention(title: str, notes: list[str], sites: Sites, visible: np.ndarray, 
 
 
 def _without_attention(trace: Recording, index: int, sites: Sites) -> Mixer:
-    part = trace.layers[index].config.attention_part
-    notes = [wording.custom_note(part)] if wording.is_custom(part) else []
     if "delta_out" in sites:
         gates = {"decay": np.exp(sites["delta_log_decay"])[..., None], "beta": sites["delta_beta"][..., None]}
         columns = {"key": sites["delta_k"], **gates, "value": sites["delta_v"]}
         inputs, outputs = {"query": sites["delta_q"]}, {"query · state": sites["delta_out"]}
-        return Mixer("Gated DeltaNet", notes + wording.DELTA_NOTES, wording.DELTA_RULE, inputs, columns, outputs)
+        return Mixer("Gated DeltaNet", wording.DELTA_NOTES, wording.DELTA_RULE, inputs, columns, outputs)
+    part = part_of("attn", trace.layers[index].config)
+    notes = [wording.custom_note(part)]
     if part.state is not None:
         return Mixer("Recurrent layer", [*notes, "It keeps a recurrent state, and has no attention weights."])
     return Mixer("Token mixer", [*notes, "It does not use call.attend, so the trace has no attention weights for it."])
@@ -166,9 +168,9 @@ def _stream(trace: Recording, index: int, sites: Sites) -> tuple[Vectors, list[s
     """The residual stream before a layer, each update, and the stream after it."""
     config = trace.layers[index].config
     is_gemma = isinstance(config.feed_forward_part, GemmaFeedForward)
-    parts = (config.attention_part, config.feed_forward_part)
+    parts = (part_of("attn", config), part_of("mlp", config))
     notes = []
-    if any(wording.is_custom(part) and part.owns_residual for part in parts):
+    if any(part.owns_residual and not is_built_in(part) for part in parts):
         notes.append("A custom part rewrites the residual stream, so these rows need not add up.")
     elif config.norm_position == "post":
         notes.append("The residual stream is normalised after each addition (post-norm), so these rows do not add up.")
@@ -201,6 +203,11 @@ def norms_by_layer(trace: Recording) -> dict[str, Float[np.ndarray, "L T"]]:
         title: np.stack([missing if x is None else np.linalg.norm(x, axis=-1) for x in layers])
         for title, layers in by_title.items()
     }
+
+
+def decimals(vectors: Vectors) -> int:
+    """How many to show in a table of these, so that small numbers do not all read 0.00."""
+    return 4 if all(abs(x).mean() < 0.03 for x in vectors.values()) else 2
 
 
 def _titled(sites: Sites, titles: dict[str, str]) -> Vectors:

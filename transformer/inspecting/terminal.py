@@ -7,20 +7,27 @@ import numpy as np
 from rich.cells import cell_len
 
 from transformer.inspecting.recording import Recording
-from transformer.inspecting.steps import FeedForward, Mixer, Scores, Vectors, input_steps, layer_steps, norms_by_layer
+from transformer.inspecting.steps import (
+    FeedForward,
+    Mixer,
+    Scores,
+    Vectors,
+    decimals,
+    input_steps,
+    layer_steps,
+    norms_by_layer,
+)
 from transformer.inspecting.text import piece_label, printable
 from transformer.inspecting.wording import counted, cut_note
 
 DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
-SMALL = 0.02  # a vector below this gets more digits
 WIDTH = 100  # of a paragraph
 
 
-def _vector(x: np.ndarray) -> str:
+def _vector(x: np.ndarray, digits: int = 2) -> str:
     if len(x) == 1:
         return f"{x[0]:.3f}"
-    digits = 4 if 0 < abs(x[:DIMENSIONS]).max() < SMALL else 2
-    shown = " ".join(f"{value:{digits + 3}.{digits}f}".rjust(6) for value in x[:DIMENSIONS])
+    shown = " ".join(f"{value:{digits + 4}.{digits}f}" for value in x[:DIMENSIONS])
     return f"[{shown} …]" if len(x) > DIMENSIONS else f"[{shown}]"
 
 
@@ -44,21 +51,22 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
 
 def _rows(vectors: Vectors) -> list[str]:
     width = max(map(len, vectors), default=0)
-    return [f"  {title.ljust(width)}  {_vector(x)}" for title, x in vectors.items()]
+    return [f"  {title.ljust(width)}  {_vector(x, decimals(vectors))}" for title, x in vectors.items()]
 
 
 def _embeddings(trace: Recording, token: int, labels: list[str]) -> list[str]:
     first = max(0, min(token - TOKENS // 2, len(labels) - TOKENS))
     shown = range(first, min(first + TOKENS, len(labels)))
     present = input_steps(trace)
-    rows = ([t, labels[t], trace.ids[t], *(_vector(x[t]) for x in present.values())] for t in shown)
+    digits = decimals(present)
+    rows = ([t, labels[t], trace.ids[t], *(_vector(x[t], digits) for x in present.values())] for t in shown)
     title = f"Tokens ({len(shown)} of {len(labels)})" if len(shown) < len(labels) else "Tokens"
     if len(present) <= 3:
         return [title, *_table(["#", "token", "id", *present], rows)]
     # So many columns would not fit a terminal, so only the chosen token's steps are shown.
     ids = _table(["#", "token", "id"], ([t, labels[t], trace.ids[t]] for t in shown))
-    steps = _table([f"token {token} {labels[token]}", ""], ([name, _vector(x[token])] for name, x in present.items()))
-    return [title, *ids, "", *steps]
+    steps = _rows({name: x[token] for name, x in present.items()})
+    return [title, *ids, "", f"Embedding of token {token} {labels[token]}", *steps]
 
 
 def _mixer(mixer: Mixer, heading: str, head: int, token: int, labels: list[str]) -> list[str]:

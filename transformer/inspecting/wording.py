@@ -4,6 +4,7 @@
 import math
 
 from transformer.config import Config
+from transformer.functional.block import FEED_FORWARD, part_of
 from transformer.inspecting.recording import Attending, Layer, Recording
 from transformer.inspecting.text import printable
 from transformer.part_records import is_built_in
@@ -28,10 +29,6 @@ GATED = {"gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU", "silu": "SwiGLU
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def is_custom(part: Part | None) -> bool:
-    return part is not None and not is_built_in(part)
 
 
 def custom_note(part: Part) -> str:
@@ -82,8 +79,8 @@ def score_notes(config: Config, heads: int, kv_heads: int) -> list[str]:
 
 def self_attention_notes(trace: Recording, index: int, size: int) -> list[str]:
     layer = trace.layers[index]
-    part, last = layer.config.attention_part, layer.attended[-1]
-    notes = _custom_attention_notes(layer) if is_custom(part) else _built_in_attention_notes(layer.config)
+    part, last = part_of("attn", layer.config), layer.attended[-1]
+    notes = _built_in_attention_notes(layer.config) if is_built_in(part) else _custom_attention_notes(layer)
     notes += _position_notes(layer, last, size)
     if last.config.window is not None:
         notes.append(f"Sliding window: a query sees only keys that are fewer than {last.config.window} positions away.")
@@ -94,7 +91,7 @@ def self_attention_notes(trace: Recording, index: int, size: int) -> list[str]:
 
 
 def _custom_attention_notes(layer: Layer) -> list[str]:
-    part = layer.config.attention_part
+    part = part_of("attn", layer.config)
     notes = [custom_note(part)]
     if len(layer.attended) > 1:
         notes.append(f"It attends {len(layer.attended)} times, and the last time is shown.")
@@ -128,15 +125,15 @@ def _position_notes(layer: Layer, last: Attending, size: int) -> list[str]:
         return ["Queries and keys are shown after RoPE."]
     if last.rotated:
         return [f"Queries and keys are shown after partial RoPE, which rotates {last.rotated} of {size} dimensions."]
-    may_have_its_own = is_custom(layer.config.attention_part) or last.config.score_mod is not None
+    may_have_its_own = not is_built_in(part_of("attn", layer.config)) or last.config.score_mod is not None
     if layer.config.positions == "none" and not last.config.relative_buckets and not may_have_its_own:
         return ["This layer has no positional encoding (NoPE)."]
     return []
 
 
 def feed_forward_formula(config: Config) -> list[str]:
-    part = config.feed_forward_part
-    if is_custom(part):
+    part = part_of("mlp", config)
+    if not is_built_in(part):
         return []
     activation = ACTIVATIONS[config.activation]
     network = f"down({activation}(gate(x)) × up(x))" if config.gated else f"down({activation}(up(x)))"
@@ -153,17 +150,16 @@ def feed_forward_formula(config: Config) -> list[str]:
 
 
 def has_experts(config: Config) -> bool:
-    part = config.feed_forward_part
-    return bool(config.num_experts) and not is_custom(part) and (part is None or part.name != "feed_forward")
+    return bool(config.num_experts) and part_of("mlp", config) != FEED_FORWARD
 
 
 def feed_forward_notes(config: Config) -> list[str]:
-    part = config.feed_forward_part
-    if is_custom(part):
+    part = part_of("mlp", config)
+    if not is_built_in(part):
         return [custom_note(part)]
     if not has_experts(config):
-        name = GATED.get(config.activation) if config.gated else None
-        return [f"It has {config.ff_size} hidden units{f', gated as {name}' if name else ''}."]
+        kind = GATED.get(config.activation, "gated") if config.gated else "two-layer"
+        return [f"This is a {kind} network with {config.ff_size} hidden units."]
 
     routed = part if isinstance(part, RoutedExperts) else RoutedExperts()
     weights = f"The weights are the {routed.scoring} of its logits"
@@ -178,5 +174,5 @@ def feed_forward_notes(config: Config) -> list[str]:
     if routed.shared:
         notes.append("Every token also goes through a shared expert.")
     if isinstance(part, ClampedExperts):
-        notes.append(f"gate(x) is clamped to at most {part.limit:g}, and up(x) to ±{part.limit:g}.")
+        notes.append(f"Each expert clamps gate(x) to at most {part.limit:g}, and up(x) to ±{part.limit:g}.")
     return notes

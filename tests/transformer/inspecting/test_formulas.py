@@ -175,7 +175,10 @@ def own_softmax(params, x, config, call):
 
 @pytest.mark.slow
 def test_no_formula_is_claimed_for_a_part_that_has_its_own():
-    silent = tj.Part("silent", lambda config: {}, lambda params, x, config, call: 2 * x, owns_residual=True)
+    def double(params, x, config, call):
+        return 2 * call.tap("delta_out", x)  # a built-in part's site, with another meaning
+
+    silent = tj.Part("silent", lambda config: {}, double, owns_residual=True)
     trace = byte_model(attention_part=(tj.Part("own", tj.ATTENTION.weights, own_softmax), silent)).trace(TEXT)
     total = trace.activations["attn_weights"][0][0, -1].sum()
     assert f"(total) {total:.3f}" in said(trace, 0) and total > 2 and "softmax" not in said(trace, 0)

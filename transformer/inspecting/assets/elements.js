@@ -39,10 +39,9 @@ const fixed = (value, digits, width) => value.toFixed(digits).padStart(width);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const bar = (share) => cell(share.toFixed(3), "bar", share);
 
-function vector(values, size, shown = values.length) {
+function vector(values, { size, digits }, shown = values.length) {
   if (size === 1) return cell(fixed(values[0], 3, 6));
-  const largest = Math.max(...values.subarray(0, shown).map(Math.abs));
-  const numbers = [...values].slice(0, shown).map((value) => (largest && largest < 0.02 ? fixed(value, 4, 7) : fixed(value, 2, 6)));
+  const numbers = [...values].slice(0, shown).map((value) => fixed(value, digits, digits + 4));
   return cell(numbers.join(" ") + (size > numbers.length ? " …" : ""), "vector");
 }
 

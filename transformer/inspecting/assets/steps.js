@@ -6,7 +6,7 @@ function explain(id, heading, { formula = [], notes }) {
 }
 
 function showVectors(id, vectors, rowOf) {
-  fill(id, [], vectors.map(({ title, size, array }) => [make("th", title), vector(rowOf(arrays[array]), size)]));
+  fill(id, [], vectors.map((each) => [make("th", each.title), vector(rowOf(arrays[each.array]), each)]));
 }
 
 // Self-attention, cross-attention or a recurrence. `pieces` are the tokens that it reads.
@@ -15,7 +15,7 @@ function showMixer(name, table, mixer, pieces, { layer, head: wanted, token }) {
   const of = (place) => (array) => array(place, Math.floor((head * array.shape[1]) / mixer.heads));
   const cells = (key) => [
     cell(isolated(pieces[key]), name === "self" && key === token ? "current" : ""),
-    ...mixer.columns.map(({ size, array }) => vector(of(key)(arrays[array]), size, 3)),
+    ...mixer.columns.map((column) => vector(of(key)(arrays[column.array]), column, 3)),
   ];
   explain(`${name}-about`, `${mixer.title} in layer ${layer}${mixer.heads ? `, head ${head}` : ""}`, mixer);
   showVectors(`${name}-inputs`, mixer.inputs, of(token));
@@ -67,7 +67,7 @@ function summarise(id, scores, head, token, pieces) {
   const heaviest = named.sort(([, a], [, b]) => b - a).slice(0, 3);
   byId(id).replaceChildren(
     `The mask hides ${weights.length - seen.length || "none"} of the ${weights.length} keys. Largest weights:`,
-    ...heaviest.flatMap(([name, weight], rank) => [rank ? ", " : " ", name, ` ${weight.toFixed(2)}`]),
+    ...heaviest.flatMap(([name, weight], rank) => [rank ? "\u2003" : " ", name, ` ${weight.toFixed(2)}`]),
   );
 }
 
