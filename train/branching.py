@@ -25,7 +25,7 @@ def open_run_or_parent(folder: RunFolder | None, recipe: Recipe) -> StoredRun:
 
     parent = RunFolder(any_path(origin["run"]))
     if not parent.exists:
-        raise UserError(f"{origin['run']} is not a run folder. To begin with a model's weights alone, use --init.")
+        raise UserError(f"{origin['run']} is not a run directory. To begin with a model's weights alone, use --init.")
     step = int(parent.find("latest" if origin["step"] is None else origin["step"]).name)
     record = {**open_run(parent, recipe).record, "branch": {"run": origin["run"], "step": step}}
     return StoredRun(parent, record, is_parent=True)

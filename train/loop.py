@@ -57,7 +57,7 @@ def fit(
     """Train a model, or resume the run in `recipe.out`. With no `out`, train in memory.
 
     Args:
-        recipe: A Recipe, the name of a built-in recipe, a TOML file or a run folder.
+        recipe: A Recipe, the name of a built-in recipe, a TOML file or a run directory.
         data: Replaces the recipe's data: paths, a list of dicts, a DataFrame or a datasets.Dataset.
         val_data: The same, for validation.
         loss: `loss(params, batch, config, key)` returns a mean, or that and a dict of means to log.
@@ -111,7 +111,7 @@ def run_recipe(
     """`fit`. `on_ready` is called before the first step."""
     folder = None if recipe.out is None else run_folder_to_write(any_path(recipe.out))
     if recipe.profile and folder is None:
-        raise UserError("A profile is written to the run folder. Set out.")
+        raise UserError("A profile is written to the run directory. Set out.")
     if own.reward is not None and recipe.objective == "auto":
         recipe = recipe.replace(objective="grpo")
     require_tracker(recipe.tracker)

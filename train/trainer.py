@@ -1,4 +1,4 @@
-"""Trainer: a recipe's state on its devices, ready to step. It knows nothing of run folders, logs or signals."""
+"""Trainer: a recipe's state on its devices, ready to step. It knows nothing of run directories, logs or signals."""
 
 import collections
 import itertools

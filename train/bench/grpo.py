@@ -17,7 +17,8 @@ STEPS = 10_000  # more than any race takes
 def records() -> list[dict[str, Any]]:
     pairs = [(10 + 37 * n % 90, 10 + 53 * n % 89) for n in range(800)]
     return [
-        {"prompt": [{"role": "user", "content": f"Which is larger, {a} or {b}?"}], "answer": max(a, b)} for a, b in pairs
+        {"prompt": [{"role": "user", "content": f"Which is larger, {a} or {b}?"}], "answer": max(a, b)}
+        for a, b in pairs
     ]
 
 

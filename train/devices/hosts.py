@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 def leads() -> bool:
-    """Whether this is the one process that writes logs and keeps the run folder."""
+    """Whether this is the one process that writes logs and keeps the run directory."""
     return jax.process_index() == 0
 
 
@@ -96,7 +96,7 @@ def require_shared(folder: Path) -> None:
         from_leader(lambda: _require_renames(folder))
     if jax.process_count() > 1 and (stranger := _first_stranger(folder)) is not None:
         raise UserError(
-            f"Process {stranger} does not see process 0's run folder. "
+            f"Process {stranger} does not see process 0's run directory. "
             "Put --out in a bucket, or on a mount that all hosts share."
         )
 

@@ -16,7 +16,7 @@ from transformer.part_records import describe, is_built_in, name_of, own_setting
 from transformer.storage.files import absolute
 from transformer.trees import unflatten
 
-PLACES = ("out", "branch", "branch_step")  # a run folder may be moved, and its recipe copied for another run
+PLACES = ("out", "branch", "branch_step")  # a run directory may be moved, and its recipe copied for another run
 
 
 def read_recipe(source: str | os.PathLike[str], flags: Mapping[str, Any] | None = None) -> Recipe:

@@ -7,6 +7,6 @@ from transformer.storage.run_folder import RunFolder
 
 
 def recipe_of_run(model: str) -> Recipe | None:
-    """None if `model` is not a run folder."""
+    """None if `model` is not a run directory."""
     folder = RunFolder(any_path(model))
     return read_recipe(folder.recipe) if folder.exists and folder.recipe.is_file() else None

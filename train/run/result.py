@@ -24,7 +24,7 @@ class Run:
         model: The trained Model, with any LoRA adapters merged in.
         metrics: The lines of metrics.jsonl, each a dict with `step`, `loss` and more.
         step: The number of steps done. It is below the recipe's if a signal or a callback stopped the run.
-        out: The run folder, or None for a run in memory.
+        out: The run directory, or None for a run in memory.
         interrupted: The signal that stopped the run early, or None.
         extra_weights: The trained values of `fit`'s `extra_weights`.
         optimizer_state: The Optax state, as `optax.tree.get(run.optimizer_state, "mu")` reads it.
@@ -72,7 +72,7 @@ def load_extra_weights(
         >>> probe = load_extra_weights("runs/probe", step="best")["probe"]  # doctest: +SKIP
     """
     if not any_path(source).is_dir():
-        raise UserError(f"{source} is neither a run folder nor a checkpoint.")
+        raise UserError(f"{source} is neither a run directory nor a checkpoint.")
     if not (extra := read_extra_weights(any_path(source), step, mesh)):
         raise UserError(f"{source} holds no extra weights. Only a run of fit(..., extra_weights=) and its exports do.")
     return extra

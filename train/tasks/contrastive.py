@@ -113,7 +113,7 @@ class Contrastive(ExampleTask):
     def target(self, example: Example, note: Note) -> bool:
         is_match = example.label is None or example.label >= self.least_score
         if not is_match:
-            note(f"{{}} pairs score under {self.least_score:g}, and are no matches. Only matches train", example.where)
+            note(f"{{}} pairs score under {self.least_score:g}. Only matches train", example.where)
         return is_match
 
     def split_keys(self, examples: Sequence[Example]) -> tuple[list[str], list[str], Sequence[Hashable]]:

@@ -45,7 +45,7 @@ class Grpo(OnPolicyTask):
             raise UserError(
                 "The grpo objective needs a reward. Pass --reward FILE.py, a file that defines "
                 "reward(prompts, completions, **fields), or in Python fit(recipe, reward=...). "
-                "A run folder never holds code, so pass it again to resume."
+                "A run directory never holds code, so pass it again to resume."
             )
         self.reward = Reward(reward)
 

@@ -65,7 +65,7 @@ class Tag(HeadTask):
             elif not tags:
                 note("{} records have no tags, and are skipped", record.where)
             elif len(words) != len(tags):
-                counts = f"{len(words)} words and {len(tags)} tags"
+                counts = f"{counted(len(words), '{} words')} and {counted(len(tags), '{} tags')}"
                 raise UserError(f"{record.where}: there are {counts}. Give each word one tag.")
             else:
                 yield Example(record, words, _with_beginnings(tags))

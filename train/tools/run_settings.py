@@ -17,7 +17,7 @@ from transformer.storage.files import any_path
 
 
 def reading_for(model: str, chosen: Recipe, typed: Collection[str]) -> Reading:
-    """The choices in `chosen` that are `typed`. The others are those of `model`, if it is a run folder."""
+    """The choices in `chosen` that are `typed`. The others are those of `model`, if it is a run directory."""
     reading, run = Reading.of(chosen), recipe_of_run(model)
     if run is None:
         return reading

@@ -53,7 +53,7 @@ def put_head(opened: Opened, head: str, labels: Sequence[str], key: PRNGKeyArray
         if not config.has_task_head:
             return params
         spec = {"head": model_spec(config)["head"]}
-        weights = flatten(init_from_spec(key, spec, config)) | kept
+        weights = flatten(jax.jit(lambda key: init_from_spec(key, spec, config))(key)) | kept
         places = flatten(targets(spec, dtype, mesh))
         return params | unflatten({path: _place(weights[path], target) for path, target in places.items()})
 

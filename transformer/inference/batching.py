@@ -18,6 +18,7 @@ from transformer.weights.int8 import has_int8
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 512, 16_384  # per batch; a CPU is fastest when activations fit its cache
 KEPT_PROGRAMS = 128  # each holds about 90 memory mappings, and Linux allows a process 65,530
+LONG_INPUT = 256  # sequences; from here a rare length gets a full batch too, so the next chunk compiles nothing
 Ids = Sequence[int] | np.ndarray
 
 
@@ -95,7 +96,9 @@ def map_batches(
     pending: list[tuple[list[int], Array]] = []
     for length, members in itertools.groupby(order, lambda i: bucket(lengths[i])):
         group = list(members)
-        wanted = min(max(1, budget // length), power_of_two(len(group)))
+        wanted = max(1, budget // length)
+        if len(lengths) < LONG_INPUT:
+            wanted = min(wanted, power_of_two(len(group)))
         rows = multiple * math.ceil(wanted / multiple)
         for start in range(0, len(group), rows):
             indices = group[start : start + rows]

@@ -125,9 +125,22 @@ def sample(
     top_p: float | Array | None = None,
     min_p: float | Array | None = None,
 ) -> Int[Array, "*batch"]:
-    """One token per row: scale by temperature (0 is greedy), keep the top k, then the top p, and draw.
+    """Draw one token for each row of logits.
 
-    `min_p` also drops the tokens whose chance is under that share of the likeliest one's.
+    Args:
+        key: A random key.
+        logits: [..., V] logits.
+        temperature: The logits are divided by it. 0 is greedy.
+        top_k: Keeps only this many of the likeliest tokens.
+        top_p: Nucleus sampling: then keeps the fewest tokens whose probabilities add up to this.
+        min_p: Drops the tokens whose probability is under this share of the likeliest one's.
+
+    Returns:
+        [...] token ids.
+
+    Example:
+        >>> tj.sample(jax.random.key(0), jax.numpy.array([[0.0, 3.0, 1.0]]), top_k=1).tolist()
+        [1]
     """
     sampling = checked_sampling(temperature, top_k, top_p, min_p)
     rows = jnp.asarray(logits, jnp.float32).reshape(-1, logits.shape[-1])

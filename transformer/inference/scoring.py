@@ -21,8 +21,15 @@ from transformer.parts import Params
 
 @dataclass(frozen=True)
 class Score:
-    logprob: float  # of the whole continuation, in nats
-    is_greedy: bool  # greedy decoding would have written it
+    """What `Model.score` gives for one continuation.
+
+    Attributes:
+        logprob: The log-probability of the whole continuation, in nats.
+        is_greedy: Whether greedy decoding would have written it.
+    """
+
+    logprob: float
+    is_greedy: bool
 
 
 @any_mesh

@@ -25,7 +25,23 @@ from transformer.weights.spec import model_spec
 @functools.partial(jax.jit, static_argnames="config")
 @any_mesh
 def logit_lens(params: Params, resid: Float[Array, "*batch D"], config: Config) -> Float[Array, "*batch V"]:
-    """The logits that the model would give if it stopped at these values of the "resid" site."""
+    """The logits that the model would give if it stopped at these values of the residual stream.
+
+    Args:
+        params: The model's weights.
+        resid: [..., D] values of the "resid" site, as `forward` captures them.
+        config: The model's Config.
+
+    Returns:
+        [..., V] logits, after the final norm and the head.
+
+    Example:
+        >>> config = tj.Config(vocab_size=16, num_layers=2)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> resid = tj.forward(params, [[1, 2, 3]], config, capture=["resid"]).activations["resid"]
+        >>> tj.logit_lens(params, resid, config).shape
+        (2, 1, 3, 16)
+    """
     check_entries(params, model_spec(config), "final_norm")
     return unembed(params, norm(params["final_norm"], resid, config) if config.final_norm else resid, config)
 
@@ -66,9 +82,26 @@ def patching_sweep(
     site: str | None = None,
     mask: Padding | None = None,
 ) -> Float[Array, "L N"]:
-    """`metric(last logits)` on `corrupted`, with one head or position of one layer taken from `clean`.
+    """Activation patching: run `corrupted` with one head or position of one layer taken from `clean`, for each in turn.
 
-    `site` defaults to "head_out" over heads and "resid" over positions. The sweep is one compiled program.
+    Args:
+        params: The model's weights.
+        clean: [B, T] token ids, whose activations are patched in.
+        corrupted: [B, T] token ids, on which the model runs.
+        config: The model's Config.
+        metric: A function from the [B, V] logits of the last position to one number.
+        over: Whether to patch "heads" or "positions".
+        site: The activation to patch. The default is "head_out" over heads, and "resid" over positions.
+        mask: [B, T], true for real tokens.
+
+    Returns:
+        The metric for each layer and each head or position. The whole sweep is one compiled program.
+
+    Example:
+        >>> config = tj.Config(vocab_size=16, num_layers=2, num_heads=4)
+        >>> params = tj.init_params(jax.random.key(0), config)
+        >>> tj.patching_sweep(params, [[1, 2]], [[3, 2]], config, lambda logits: logits[0, 5]).shape
+        (2, 4)
     """
     if over not in ("heads", "positions") or site == "embed":
         raise UserError("A sweep is over 'heads' or 'positions', at a site inside the blocks.")

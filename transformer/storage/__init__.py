@@ -1,1 +1,1 @@
-"""Our own formats: checkpoints, saved models and run folders."""
+"""Our own formats: checkpoints, saved models and run directories."""

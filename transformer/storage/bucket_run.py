@@ -1,4 +1,4 @@
-"""Writing a run folder in a bucket, where a checkpoint counts only while it has its manifest."""
+"""Writing a run directory in a bucket, where a checkpoint counts only while it has its manifest."""
 
 import contextlib
 import tempfile
@@ -20,7 +20,7 @@ class BucketRunFolder(RunFolder):
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         if not self.exists and (self.path.is_file() or files.contents(self.path)):
-            raise UserError(f"{self.path} is not empty, and is not a run folder. Choose another --out.")
+            raise UserError(f"{self.path} is not empty, and is not a run directory. Choose another --out.")
         with lease.hold(self.path, f"Another trainer is writing to {self.path}. Stop it, or choose another --out."):
             files.clear_unfinished(self.path)
             yield

@@ -63,7 +63,7 @@ def find(folder: Path, name: str) -> Path:
         return path
     if not RunFolder(path.parent).exists:
         raise UserError(
-            f"{folder} holds only LoRA adapters: the frozen weights under them are stored once, in the run folder "
+            f"{folder} holds only LoRA adapters: the frozen weights under them are stored once, in the run directory "
             "that it came from. Copy that whole folder, or write one model with `transformer export RUN`."
         )
     raise UserError(

@@ -68,7 +68,7 @@ class RunFolder:
     def _make(self) -> None:
         ours = {".lock", ".run.json.partial"}
         if self.path.exists() and (not self.path.is_dir() or files.contents(self.path) - ours):
-            raise UserError(f"{self.path} is not empty, and is not a run folder. Choose another --out.")
+            raise UserError(f"{self.path} is not empty, and is not a run directory. Choose another --out.")
         with files.claim(self.path), files.writing(self.path):  # `prepare` or `export` may be writing here
             self.path.mkdir(exist_ok=True)
             (self.path / ".lock").touch()

@@ -1,4 +1,4 @@
-"""Our own stored models: finding one in a run folder or a saved folder, and reading or writing its weights."""
+"""Our own stored models: finding one in a run directory or a saved folder, and reading or writing its weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def is_stored(path: Path) -> bool:
 def _find(path: Path, step: int | str) -> Path:
     run = RunFolder(path)
     if not run.exists and step != "latest":
-        raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run folders have steps.")
+        raise UserError(f"{path} is one saved model, so it has no step {step!r}. Only run directories have steps.")
     return run.find(step) if run.exists else path
 
 
@@ -80,7 +80,7 @@ def open_stored(path: Path, step: int | str, parts: Parts, ema: bool = False) ->
         manifest = checkpoint.verify(folder, skip="state")
         tokenizer = checkpoint.stored_tokenizer(folder, manifest)
     if "config" not in manifest:
-        raise UserError(f"{path} holds a run's frozen weights, and is no model by itself. Give the run folder.")
+        raise UserError(f"{path} holds a run's frozen weights, and is no model by itself. Give the run directory.")
     if ema and checkpoint.EMA not in manifest:
         raise no_ema(path)
     config = from_record(manifest["config"], parts)

@@ -58,7 +58,7 @@ print(len(jax.devices()), len(caught))
         ("--steps many", "whole number"),
         ("tinny", "Did you mean 'tiny'"),
         ("typo.toml", "Unknown recipe key 'model.layers'"),
-        ("--data text.txt --out .", "not a run folder"),
+        ("--data text.txt --out .", "not a run directory"),
         ("--model.causal false --objective next-token", "bidirectional"),
         ("--data text.txt --tokenizer ./bep", "--tokenizer takes"),
         ("--lora-rank 4", "--init"),

@@ -113,7 +113,7 @@ def test_a_run_resumes_to_a_local_runs_bits_and_every_command_reads_it(root, cho
         cli("export", run.path, "--out", root / format, "--format", format)
         assert same_bits(tj.load(root / format).params, local_run.model.params)
         assert "not empty" in cli("export", run.path, "--out", root / format, status=2).err
-    assert "not a run folder" in cli("train", "--data", corpus, "--out", root / "hf", *FLAGS, status=2).err
+    assert "not a run directory" in cli("train", "--data", corpus, "--out", root / "hf", *FLAGS, status=2).err
 
 
 def test_a_local_run_moves_to_a_bucket_and_a_damaged_step_is_set_aside(root, chosen, local_run, tmp_path):
