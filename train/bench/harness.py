@@ -21,6 +21,7 @@ from transformer.errors import UserError
 
 OURS = "transformer-jax"
 TURN = 0.5  # seconds of work in a turn
+LONG_CALL = 20  # seconds; such a call fills a turn, however much of it was warming up
 PACKAGES = (OURS, "jax", "flax", "optax", "torch", "transformers", "onnxruntime", "ctranslate2")
 Contender = tuple[str, dict[str, Any]]  # "module:function" in this package, and its arguments
 
@@ -146,8 +147,8 @@ def take_turns(workers: Mapping[str, Worker], rounds: int) -> dict[str, list[flo
     """Seconds per call, once per round. The order turns round, so that nobody always follows the same one."""
     counts = {}
     for name, worker in workers.items():
-        worker.seconds(1)
-        counts[name] = max(1, round(TURN / worker.seconds(1)))
+        is_long = worker.seconds(1) > LONG_CALL
+        counts[name] = 1 if is_long else max(1, round(TURN / worker.seconds(1)))
     times: dict[str, list[float]] = {name: [] for name in workers}
     with progress("Timing", rounds) as update:
         for number in range(rounds):

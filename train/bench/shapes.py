@@ -39,7 +39,8 @@ BATCHES = (1, 8)
 # Continuous batching's race: prompts of 8 to 32 tokens, whose replies run evenly from 8 to 256, in no order.
 MIXED_PROMPTS = [8 + 11 * number % 25 for number in range(64)]
 MIXED_REPLIES = [8 + round(248 * (37 * number % 64) / 63) for number in range(64)]
-MIXED_ROUNDS = 3  # at most, since a peer's turn takes a minute
+MIXED_ROUNDS = 3  # at most, since a peer's turn takes minutes
+MIXED_PEER_ROWS = 16
 SOURCE_TOKENS, SOURCE_START = 32, "translate English to German: "
 TEXTS, TEXT_WORDS = 32, 126
 _WORDS = "the river bank was high after rain and we sat on a stone to watch boats go down past our old town".split()  # noqa: SIM905

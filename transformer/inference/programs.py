@@ -35,7 +35,7 @@ from transformer.weights.spec import count_params
 
 SMALLEST_CACHE = 32
 USUAL_CACHE = 128  # slots: a short chat prompt and its reply
-UNNOTICED_SHARE = 1 / 16  # of the weights' bytes: a cache of this size adds little to a step
+UNNOTICED_SHARE = 1 / 32  # of the weights' bytes: a cache of this size adds little to a step
 UNNOTICED_BYTES = 2**20, 2**28  # the least and the most that count so
 BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 KEPT_PROGRAMS = 12  # of each kind. Each holds about 400 memory mappings, and Linux allows a process 65,530

@@ -21,14 +21,22 @@ from transformer.inference.sources import decoder_edits, read_sources, source_wi
 from transformer.weights.spec import count_params
 
 FEW_ROWS = 8  # so many different prompts are prefilled in the batch itself, which then keeps its shape
-FEWEST_ROWS = 4  # a batch shrinks no further, since reading the weights is then most of a step
-SMALL_MODEL = 2**22  # parameters; below this, compiling another shape takes longer than it could save
+# Each shape takes seconds to compile. So only a large batch changes its own, and it shrinks only so far.
+LARGE_BATCH, FEWEST_ROWS = 24, 8
+SMALL_MODEL = 2**22  # parameters; below this, another shape saves next to nothing
 
 News = list[tuple[Reply, list[int]]]  # replies, each with its next tokens
 
 
 def slots_to_finish(reply: Reply, limit: int) -> int:
     return min(len(reply.prompt) + reply.budget - 1, limit)  # the last token is never fed
+
+
+def _grown(size: int, tokens: int) -> int:
+    """A cache's size once it holds so many tokens. It doubles up to 256 slots, and then takes two steps to double."""
+    while size < tokens:
+        size += size if size < 256 else power_of_two(size + 1) // 4
+    return size
 
 
 class Scheduler:
@@ -50,7 +58,7 @@ class Scheduler:
         self.prefill_rows = count if self.is_fixed else programs.prefill_rows(count)
         # A CPU pays for each row and each slot. An accelerator pays less, and has no room for a second cache.
         is_worth_it = jax.default_backend() == "cpu" and count_params(self.config) >= SMALL_MODEL
-        self.resizes = is_worth_it and count > FEW_ROWS and not self.is_fixed
+        self.resizes = is_worth_it and count >= LARGE_BATCH and not self.is_fixed
 
     def run(self, stride: int) -> Iterator[News]:
         """Decode up to `stride` tokens at a time. The caller adds them to their replies, which may so end."""
@@ -122,9 +130,8 @@ class Scheduler:
 
     def _make_room(self, tokens: int) -> None:
         assert self.past is not None
-        if tokens > self.past.cache.capacity:
-            everyone, size = list(range(len(self.rows))), self._size(len(self.rows), tokens)
-            self.past = programs.resized(self.past, everyone, size, self.config, self.mesh)
+        if (size := _grown(self.past.cache.capacity, tokens)) > self.past.cache.capacity:
+            self.past = programs.resized(self.past, list(range(len(self.rows))), size, self.config, self.mesh)
 
     @property
     def _fewer_rows(self) -> int:
@@ -133,7 +140,7 @@ class Scheduler:
         return smaller if self.resizes and smaller >= FEWEST_ROWS else 0
 
     def _resize(self) -> None:
-        """Halve a half-empty batch, and double a full cache. No size is skipped, so a later call finds all compiled."""
+        """Halve a half-empty batch, and grow a full cache. No size is skipped, so a later call finds all compiled."""
         assert self.past is not None
         live = {place: row for place, row in enumerate(self.rows) if row}
         tokens, count = max(len(row.text) for row in live.values()), self._fewer_rows
@@ -141,7 +148,7 @@ class Scheduler:
             self._make_room(tokens)
             return
         spare = count - len(live)
-        size = max(self.past.cache.capacity, programs.cache_size(tokens))
+        size = _grown(self.past.cache.capacity, tokens)
         self.past = programs.resized(self.past, [*live, *[min(live)] * spare], size, self.config, self.mesh)
         self.rows = [*live.values(), *[None] * spare]
 

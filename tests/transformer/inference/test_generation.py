@@ -61,7 +61,7 @@ def test_a_short_reply_does_not_pay_for_the_whole_context(monkeypatch):
     monkeypatch.setattr(loop, "initial_past", lambda *given: sizes.append(given[2]) or real(*given))
     model = byte_model(max_len=2**16, num_layers=1, d_model=64, num_heads=1, positions="rotary")
     model.generate("hi", max_new_tokens=20)
-    assert sizes == [1024]  # under a MiB
+    assert sizes == [1024]  # under 1 MiB
 
 
 @pytest.mark.parametrize("batch", [1, 3])

@@ -64,6 +64,7 @@ def resizing(monkeypatch):
     """A tiny model is treated as a real one is, in a batch of 12 rows that are prefilled 2 at a time."""
     monkeypatch.setattr(completions, "BATCH", 12)
     monkeypatch.setattr(scheduler, "SMALL_MODEL", 0)
+    monkeypatch.setattr(scheduler, "LARGE_BATCH", 12)
     monkeypatch.setattr(programs, "roomy_size", lambda config, rows: 32)
     monkeypatch.setattr(programs, "prefill_rows", lambda rows: 2)
 
@@ -113,7 +114,7 @@ def test_a_batch_shrinks_and_its_cache_grows(resizing, steps):
     prompts, budgets = made_up(20)
     budgets[0] = 40
     replies = write(MODEL, prompts, budgets)
-    assert {rows for rows, _ in steps} == {12, 8, 4} and {slots for _, slots in steps} == {32, 64}
+    assert {rows for rows, _ in steps} == {12, 8} and {slots for _, slots in steps} == {32, 64}
     assert replies == alone(MODEL, prompts, budgets)
 
 
