@@ -22,7 +22,7 @@ from transformer.errors import UserError
 OURS = "transformer-jax"
 TURN = 0.5  # seconds of work in a turn
 LONG_CALL = 20  # seconds; such a call fills a turn, however much of it was warming up
-PACKAGES = (OURS, "jax", "flax", "optax", "torch", "transformers", "onnxruntime", "ctranslate2")
+PACKAGES = (OURS, "jax", "flax", "optax", "torch", "transformers", "trl", "onnxruntime", "ctranslate2")
 Contender = tuple[str, dict[str, Any]]  # "module:function" in this package, and its arguments
 
 

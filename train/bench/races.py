@@ -112,6 +112,15 @@ def classify(data: list[str], rules: Rules) -> Races:
         yield from _race(f"classify, {shapes.TUNED_BATCHES} steps", contenders, {"unit": "flops"}, 2e-2, rules)
 
 
+def grpo(rules: Rules) -> Races:
+    """Each contender samples its own replies, so there is no answer to agree on."""
+    with tempfile.TemporaryDirectory() as folder:
+        contenders: dict[str, Contender] = {OURS: ("grpo:ours", {})}
+        if rules.peers and installed("torch", "trl"):
+            contenders["TRL's GRPOTrainer"] = ("grpo:trl", {"folder": folder})
+        yield from _race("GRPO step", contenders, {"unit": "flops"}, 0, rules)
+
+
 def experts(shape: str, rules: Rules) -> Races:
     names = {OURS: False, "a dense layer of the active size": True}
     contenders = {name: ("ours:feed_forward_layer", {"shape": shape, "dense": dense}) for name, dense in names.items()}

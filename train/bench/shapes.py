@@ -28,7 +28,7 @@ EXPERT_SHAPES = {  # the batch's shape, and the layer
     "experts-large": ((16, 1024), _EXPERTS.replace(d_model=1024, d_ff=2048, dtype="bfloat16")),
     "experts-tiny": ((2, 64), _EXPERTS.replace(d_model=32, d_ff=64, dtype="bfloat16")),
 }
-OTHER_SHAPES = ("classify", *EXPERT_SHAPES)  # these have races of their own
+OTHER_SHAPES = ("classify", "grpo", *EXPERT_SHAPES)  # these have races of their own
 TRAINING, FORWARD, DECODING = "training step", "forward pass", "decoding"  # what `bench compile` compiles
 COMPILED_TOKENS = 16  # that its decoding writes
 DOCUMENT_SHARE = 0.6  # a packed document's mean length, as a share of a row: about 600 tokens, as in web text

@@ -36,7 +36,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     training.add_argument("--whole", metavar="RECIPE", help="time the whole command instead, once per round")
     decoding = group.add_parser("decode", help="greedy generation and beam search")
     decoding.add_argument("source", nargs="?", metavar="MODEL", help=f"default: {' and '.join(DECODERS)}")
-    decoding.add_argument("--batch-size", nargs="+", type=_count, default=[1, 8], metavar="N")
+    text = "default: 1 and 8, and then 64 replies of mixed lengths"
+    decoding.add_argument("--batch-size", nargs="+", type=_count, metavar="N", help=text)
     decoding.add_argument("--beams", nargs="+", type=_count, metavar="N", help="default: 1, and with an encoder also 4")
     encoding = group.add_parser("encode", help="sentence vectors")
     encoding.add_argument("source", nargs="?", default=ENCODER, metavar="MODEL")
@@ -81,6 +82,8 @@ def _measure(args: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
         for shape in args.shape or ["small"]:
             if shape == "classify":
                 yield from races.classify(args.data, rules)
+            elif shape == "grpo":
+                yield from races.grpo(rules)
             elif shape in EXPERT_SHAPES:
                 yield from races.experts(shape, rules)
             else:
