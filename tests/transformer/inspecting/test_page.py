@@ -337,7 +337,8 @@ def test_a_given_token_holds_and_the_page_follows_its_address(page, tmp_path):
         ("layer=2&head=3&token=4", "layer=2&head=3&token=4"),
         ("layer=1&token=99", "layer=1&head=1&token=4"),
     ):
-        page.evaluate("hash => new Promise((done) => { onhashchange = () => done(); location.hash = hash; })", typed)
+        page.evaluate("hash => { location.hash = hash; }", typed)
+        page.locator(f'#grid button[aria-pressed=true][title^="Layer {settled[6]},"]').wait_for()
         tokens.nth(0).hover()
         tokens.nth(1).hover()
         assert page.evaluate("location.hash") == f"#{settled}"
