@@ -208,5 +208,5 @@ def test_minilm_saved_again_is_still_cut_at_its_limit(tmp_path):
     sentence_transformers.SentenceTransformer(MINILM, device="cpu").save(str(tmp_path))
     assert "max_seq_length" not in read_json(tmp_path / ENCODER)
     texts = ["The cat sat on the mat. " * 37 + "Banks raised their rates again. " * 40]
-    with pytest.warns(UserWarning, match="cut to 256"):
+    with pytest.warns(UserWarning, match="cut to fit 256"):
         close(tj.load(tmp_path).embed(texts), their_vectors(tmp_path, texts))
