@@ -19,8 +19,12 @@ class StoredRun:
 
     @property
     def is_new(self) -> bool:
-        """Data that a new run refuses gets only a warning in a stored one, which must resume."""
         return not self.record
+
+    @property
+    def is_new_or_branch(self) -> bool:
+        """Data that these refuse gets only a warning in a run that resumes, which must be able to."""
+        return self.is_new or self.is_parent
 
     @property
     def identity(self) -> Mapping[str, Any]:

@@ -77,6 +77,10 @@ def replaced(owner: S, changes: Mapping[str, Any]) -> S:
     return mark_given(new, given(owner) | _chosen(type(owner), changes))
 
 
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
 def warn_idle(reasons: Mapping[str, str]) -> None:
     """Say that these settings have no effect, in one warning for each reason."""
     by_reason = defaultdict(list)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from train.cli import options
 from train.terminal import show, show_table
 from transformer.errors import UserError
-from transformer.settings import given, warn_idle
+from transformer.settings import flag, given, warn_idle
 
 if TYPE_CHECKING:
     from train.data.read import Source
@@ -43,7 +43,6 @@ def _last_words(args: argparse.Namespace, source: "Source") -> dict[str, Any]:
 
 
 def _scores(args: argparse.Namespace, source: "Source") -> dict[str, Any]:
-    from train.data.read import flag
     from train.evaluate import Request
     from train.migrate import open_run
     from train.recipe.objectives import OBJECTIVES, SAMPLING

@@ -12,7 +12,7 @@ from train.recipe.reading import CODE_KEYS, PartNames, built_in, find_recipe, pa
 from train.recipe.schema import FIELDS, Recipe
 from train.recipe.sections import MeshSizes
 from transformer.config import code_of
-from transformer.settings import warn_idle
+from transformer.settings import flag, warn_idle
 from transformer.trees import unflatten
 
 if TYPE_CHECKING:
@@ -72,9 +72,8 @@ def add_recipe(parser: Parser, trains: bool = True) -> None:
     group = parser.add_argument_group("other kinds of layer")
     actions = [add_parts(group)]
     for key, text in zip(CODE_KEYS, CODE_HELP, strict=True):
-        flag = "--" + key.replace("_", "-")
         actions.append(
-            group.add_argument(flag, dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help=text)
+            group.add_argument(flag(key), dest=f"set:{key}", default=argparse.SUPPRESS, metavar="NAME", help=text)
         )
     parser.show_only_in_full(actions)
 

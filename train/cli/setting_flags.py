@@ -10,7 +10,7 @@ from train.cli.help import Parser
 from train.recipe.reading import built_in_values
 from train.recipe.schema import FIELDS
 from train.recipe.sections import SHAPE
-from transformer.settings import choices, is_per_layer, kinds
+from transformer.settings import choices, flag, is_per_layer, kinds
 
 POST_TRAINING = "post-training (GRPO, distillation and DPO)"
 # The groups of a command that takes a recipe: the keys that --help shows, and then those that --help-all adds.
@@ -69,8 +69,10 @@ def add_all_settings(parser: Parser) -> dict[str, argparse._ArgumentGroup]:
 
 
 def _add_flag(group: argparse._ActionsContainer, key: str, text: str, required: bool = False) -> argparse.Action:
-    flag, style = "--" + key.replace("_", "-"), _style(key, FIELDS[key])
-    return group.add_argument(flag, dest=f"set:{key}", default=argparse.SUPPRESS, required=required, help=text, **style)
+    style = _style(key, FIELDS[key])
+    return group.add_argument(
+        flag(key), dest=f"set:{key}", default=argparse.SUPPRESS, required=required, help=text, **style
+    )
 
 
 def _style(key: str, field: dataclasses.Field[Any]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Container, Sequence
 from typing import Any
 
-from train.data.read import Table, flag
+from train.data.read import Table
 from train.data.record import DECIMAL, is_id, plain
 from transformer.errors import UserError
+from transformer.settings import flag
 
 Names = Sequence[Sequence[str]]  # groups of names that belong together, the best first
 LIKELY = ("content", "body", "document", "sentence")  # these stand in for "text", if there is only one of them

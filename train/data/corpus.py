@@ -20,14 +20,14 @@ import filelock
 from train.data import token_store, token_writer, workers
 from train.data.documents import Document, read_documents
 from train.data.files import size_of
-from train.data.read import Reading, Source, flag
+from train.data.read import Reading, Source
 from train.data.special import warn_unparsed
 from train.data.tally import recorded_warnings, tally, warn_again
 from train.data.token_store import Tokens
 from train.terminal import progress
 from transformer.caches import cache_folder, trim_cache
 from transformer.errors import UserError
-from transformer.settings import warn_idle
+from transformer.settings import flag, warn_idle
 from transformer.storage import files
 from transformer.text.chat import default_template
 from transformer.text.tokenizer import Tokenizer, has_template

@@ -10,11 +10,11 @@ from train.data.chats import prompt_text
 from train.data.columns import typed_fields, usual_fields
 from train.data.corpus import Corpus
 from train.data.documents import COMPLETIONS, INSTRUCTIONS, Document
-from train.data.read import Reading, Table, flag
+from train.data.read import Reading, Table
 from train.data.tally import tally
 from transformer.errors import UserError
 from transformer.plurals import counted
-from transformer.settings import warn_idle
+from transformer.settings import flag, warn_idle
 
 SIDES = ("source_field", "target_field")
 FORMS = (

@@ -19,7 +19,7 @@ from train.data.memory import MemoryTable
 from train.data.record import Record, list_names, plain, with_nested
 from train.recipe.schema import Recipe
 from transformer.errors import UserError
-from transformer.settings import warn_idle
+from transformer.settings import flag, warn_idle
 from transformer.storage.files import any_path, sha256
 from transformer.storage.transfer import at_once
 
@@ -27,10 +27,6 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv"
 FORMATS |= dict.fromkeys(files.ARROW_SUFFIXES, "arrow") | dict.fromkeys(files.WORKBOOK_SUFFIXES, "workbook")
 FIELD_SETTINGS = ("text_field", "label_field", "source_field", "target_field")
 SAMPLE = 100  # records that show which fields a file has
-
-
-def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def split_records(
         is_held = np.arange(len(hashes)) >= given
         if stored.separates_equals:
             own = text_hashes(wholes)
-            is_shared[:given] = find_shared(own[:given], own[given:], ", ".join(recipe.data), stored.is_new)
+            is_shared[:given] = find_shared(own[:given], own[given:], ", ".join(recipe.data), stored.is_new_or_branch)
     else:
         is_held = choose_held_out(hashes, numbers, recipe.val_fraction)
         if recipe.val_fraction and not is_held.any():

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from transformer.foreign_names import RECIPE, Table
+from transformer.settings import flag
 from transformer.unknown_names import advise
 
 FIT = "fit."
@@ -19,7 +20,7 @@ def _as_key(key: str) -> str:
 
 
 def _as_flag(key: str) -> str:
-    return _in_fit(key) if key.startswith(FIT) else repr("--" + key.replace("_", "-"))
+    return _in_fit(key) if key.startswith(FIT) else repr(flag(key))
 
 
 def _as_argument(key: str) -> str:

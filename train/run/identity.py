@@ -70,6 +70,8 @@ def require_same(path: Path, trainer: Trainer, probes: Mapping[str, Any]) -> Non
 def require_same_model(trainer: Trainer) -> None:
     """That of the parent, for a new branch."""
     kept = {key: line for key, line in _changes(trainer).items() if key == "init" or key.startswith(INHERITED)}
+    if trainer.recipe.init is not None:  # it has the tokenizer, which only some objectives record
+        kept.pop("tokenizer", None)
     if changes := [line for key, line in kept.items() if key not in BRANCH_MAY_TUNE]:
         heading = "A branch keeps the model, the kind of optimiser and the split of its parent. Undo the difference:"
         raise UserError("\n".join([heading, *changes]))

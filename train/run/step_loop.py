@@ -22,6 +22,7 @@ from transformer.errors import UserError
 from transformer.storage.validation_score import ValidationScore
 
 PROFILED_STEPS = 3
+UNSCORED = ValidationScore()
 
 
 @dataclass
@@ -86,15 +87,20 @@ class StepLoop:
         logs = last or _is_due(step, recipe.log_every)
         validates = last or _is_due(step, recipe.eval_every)
         saves = last or _is_due(step, recipe.checkpoint_every) or must_save
-        line, val_score = functools.cache(lambda: self._line(measured)), ValidationScore()
+        line, val_score = functools.cache(lambda: self._line(measured)), UNSCORED
         if validates:
             row, began = line(), time.perf_counter()
             with self._saving_on_error(is_agreed=trainer.own.validate is None):
                 scores, val_score = run_validation(trainer, last)
             report.validated(step, scores, time.perf_counter() - began)
             row |= scores
-        with self._saving_on_error(is_agreed=False):
-            adds, stops = run_callbacks(self.callbacks, trainer, step, line)
+        with self._saving_on_error(is_agreed=False, val_score=val_score):
+            try:
+                adds, stops = run_callbacks(self.callbacks, trainer, step, line)
+            except Exception:
+                if logs or validates:  # a resumed run will not make this step again
+                    report.log(line(), samples)
+                raise
         if not (logs or validates or saves or adds or stops):
             return False
 
@@ -116,7 +122,7 @@ class StepLoop:
         return self.report.meter.row(self.step, fetched)
 
     @contextlib.contextmanager
-    def _saving_on_error(self, is_agreed: bool = True) -> Iterator[None]:
+    def _saving_on_error(self, is_agreed: bool = True, val_score: ValidationScore = UNSCORED) -> Iterator[None]:
         """A fault in the user's code costs no step. Several processes can save only if all of them have met it."""
         try:
             yield
@@ -125,16 +131,16 @@ class StepLoop:
         except Exception as error:
             can_save = jax.process_count() == 1 or (is_agreed and isinstance(error, UserError))
             if self.writer is not None and can_save:
-                self._save_if_new()
+                self._save_if_new(val_score)
                 self.writer.wait()
                 if self.step and self.writer.saved_step == self.step:
                     self.report.say(f"Step {self.step} is saved. Mend the error below, and run the same command again.")
             raise
 
-    def _save_if_new(self) -> None:
+    def _save_if_new(self, val_score: ValidationScore = UNSCORED) -> None:
         is_unsaved = self.step > (0 if self.writer is None else self.writer.saved_step)
         if is_unsaved and not jax.tree.leaves(self.trainer.state)[0].is_deleted():
-            self._save(ValidationScore())
+            self._save(val_score)
 
     def _save(self, val_score: ValidationScore) -> None:
         """A ruined state is never saved, and never returned as a finished run."""

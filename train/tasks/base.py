@@ -128,11 +128,14 @@ def mixes_rows(config: Config) -> bool:
 
 
 def with_auxiliary(name: str, loss: Float[Array, ""], auxiliary: dict[str, Array]) -> Measured:
-    """Plus what the model's parts gave to `add_loss`. The task's own term is then logged under `name`."""
-    if not auxiliary:
-        return loss, {}
-    terms = check_metrics(auxiliary, "A part's add_loss", taken=[name])
-    return sum(terms.values(), loss), {name: loss, **terms}
+    """`plus_auxiliary`. If there are any such terms, the task's own is logged under `name`."""
+    return plus_auxiliary(loss, {name: loss} if auxiliary else {}, auxiliary)
+
+
+def plus_auxiliary(loss: Float[Array, ""], metrics: dict[str, Any], auxiliary: dict[str, Array]) -> Measured:
+    """Add what the model's parts gave to `add_loss`, and log each term."""
+    terms = check_metrics(auxiliary, "A part's add_loss", taken=metrics)
+    return sum(terms.values(), loss), metrics | terms
 
 
 def weighted_means(outputs: Iterable[tuple[Measured, Any]]) -> tuple[dict[str, float], int]:

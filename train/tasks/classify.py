@@ -119,7 +119,7 @@ class Classify(HeadTask):
         if asked not in ("auto", *known):
             raise UserError(f"These labels have no {asked}. For best_metric, choose from: {', '.join(known)}.")
         name = known[0] if asked == "auto" else asked
-        if not stored.is_new and not stored.identity.get("own validate"):
+        if not stored.is_new_or_branch and not stored.identity.get("own validate"):
             name = stored.record.get("best_by") or "loss"
             if asked not in ("auto", name):
                 raise UserError(f"This run ranks its checkpoints by {name}. Leave out best_metric, or change --out.")

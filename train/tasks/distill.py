@@ -15,10 +15,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from train import base_model
 from train.initial_model import InitialModel
 from train.stored_run import StoredRun
-from train.tasks.base import Measured
+from train.tasks.base import Measured, plus_auxiliary
 from train.tasks.chunked_logits import map_logits
 from train.tasks.examples import Encoded, Example
-from train.tasks.metrics import check_metrics
 from train.tasks.on_policy import OnPolicyTask, ScoreRollouts
 from transformer.config import Config, all_code, require_vocabulary_head
 from transformer.convert.sources import open_model
@@ -26,7 +25,7 @@ from transformer.errors import UserError
 from transformer.functional.cache import require_causal
 from transformer.model import Model
 from transformer.parts import Params
-from transformer.storage.placing import targets
+from transformer.storage.placing import cast, targets
 from transformer.storage.stored import Opened
 from transformer.text.tokenizer import Tokenizer, require_tokenizer
 from transformer.weights.spec import model_spec
@@ -74,7 +73,7 @@ class Distill(OnPolicyTask):
     def fit_to(
         self, training: Sequence[Encoded], val: Sequence[Encoded], initial: InitialModel, stored: StoredRun
     ) -> InitialModel:
-        longest = self.max_new_tokens + max(len(each.example.target) for each in (*training, *val))
+        longest = self.longest((*training, *val))
         if longest > (context := self._teacher[0].max_len):
             raise UserError(
                 f"A prompt and its reply may take {longest} tokens, and the teacher's context holds {context}. "
@@ -92,12 +91,11 @@ class Distill(OnPolicyTask):
 
     def frozen_values(self, config: Config, mesh: Mesh) -> Params:
         shardings = jax.tree.map(lambda x: x.sharding, self.frozen_weights(config, mesh))
-        return jax.device_put({"teacher": as_arrays(self._teacher[3](config.dtype, mesh))}, shardings)
+        weights = as_arrays(self._teacher[3](config.dtype, mesh))  # int8 weights widen to float32
+        return jax.device_put({"teacher": cast(weights, config.dtype)}, shardings)
 
     def loss(self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None) -> Measured:
-        loss, metrics, auxiliary = self._divergence(params, batch, config, key, in_groups=True)
-        terms = check_metrics(auxiliary, "A part's add_loss", taken=metrics)
-        return sum(terms.values(), loss), metrics | terms
+        return plus_auxiliary(*self._divergence(params, batch, config, key, in_groups=True))
 
     def val_loss(self, params: Params, batch: Any, config: Config) -> Measured:
         return self._divergence(params, batch, config, None, in_groups=False)[:2]

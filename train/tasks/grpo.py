@@ -17,10 +17,9 @@ from train.data.rollouts import Rollouts
 from train.data.tally import tally
 from train.evaluate import Request
 from train.recipe.schema import Recipe
-from train.tasks.base import Measured
+from train.tasks.base import Measured, plus_auxiliary
 from train.tasks.chunked_logits import map_logits
 from train.tasks.examples import Example
-from train.tasks.metrics import check_metrics
 from train.tasks.on_policy import OnPolicyTask, ScoreRollouts, length_metrics, sample_of
 from train.tasks.rewards import Reward, RewardFunction
 from transformer.config import Config
@@ -89,8 +88,7 @@ class Grpo(OnPolicyTask):
             kl = ratio * (jnp.exp(gap) - gap - 1)  # with the ratio, its gradient too is an unbiased estimate
             losses += self.recipe.kl_penalty * kl
             metrics["kl"] = self.token_mean(kl, batch)
-        terms = check_metrics(auxiliary, "A part's add_loss", taken=metrics)
-        return sum(terms.values(), self.token_mean(losses, batch)), metrics | terms
+        return plus_auxiliary(self.token_mean(losses, batch), metrics, auxiliary)
 
     def _logprobs(
         self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None

@@ -65,7 +65,9 @@ class LanguageTask(TokenTask):
         make_batch = self.batch_maker(tokenizer)
 
         reader = stored.for_reading(tokenizer)
-        train, val = ([corpus.tokens(reader, stored.is_new) for corpus in side] for side in (corpora, val_corpora))
+        train, val = (
+            [corpus.tokens(reader, stored.is_new_or_branch) for corpus in side] for side in (corpora, val_corpora)
+        )
         for tokens in train + val:
             tokens.check_ids(vocab_size)
         if initial.may_grow:  # the usual window suits text, which can be split anywhere, but would cut most chats
@@ -76,7 +78,7 @@ class LanguageTask(TokenTask):
 
         training, validation = self._split(train, val, initial, stored)
         described = ([tokens.describe() for tokens in side] for side in (train, val))
-        identity = token_identity(next(described), next(described), self.shares, tokenizer, stored.is_new)
+        identity = token_identity(next(described), next(described), self.shares, tokenizer, stored.is_new_or_branch)
         return WindowDataset(self.names, self.shares, training, validation, make_batch, vocab_size, identity), initial
 
     def _split(
@@ -86,7 +88,7 @@ class LanguageTask(TokenTask):
         fraction = 0.0 if val else self.recipe.val_fraction
         if stored.separates_equals:
             end_id = None if initial.tokenizer is None else initial.tokenizer.role_id("eos_token")
-            parts = keep_documents_apart(train, val, fraction, end_id, stored.is_new)
+            parts = keep_documents_apart(train, val, fraction, end_id, stored.is_new_or_branch)
         else:
             parts = [(tokens, usual_cut(tokens, fraction)) for tokens in train]
         is_common = not self.shares or 0 < len(val) < len(train)

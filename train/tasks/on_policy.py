@@ -105,19 +105,18 @@ class OnPolicyTask(RecordTask):
                 ids = self.tokenizer.wrapping[0] + self.tokenizer.encode(prompt)
         except UserError as error:
             raise UserError(f"{example.where}: {error}") from None
-        if not 0 < len(ids) <= self._room:
+        if not 0 < len(ids) <= self._context - self.max_new_tokens:
             note(f"Skipped {{}} records: {self._too_long}", example.where)
             return None
         return np.array(ids, np.int32)
 
     @property
-    def _room(self) -> int:
-        return (self.limit or self.config.max_len) - self.max_new_tokens
+    def _context(self) -> int:
+        return self.limit or self.config.max_len
 
     @property
     def _too_long(self) -> str:
-        limit = self.limit or self.config.max_len
-        return f"the prompt and max_new_tokens={self.max_new_tokens} do not fit in a context of {limit} tokens"
+        return f"the prompt and max_new_tokens={self.max_new_tokens} do not fit in a context of {self._context} tokens"
 
     def why_skipped(self) -> str:
         return f"{self._too_long}. Lower --max-new-tokens"
@@ -136,7 +135,11 @@ class OnPolicyTask(RecordTask):
     def fit_to(
         self, training: Sequence[Encoded], val: Sequence[Encoded], initial: InitialModel, stored: StoredRun
     ) -> InitialModel:
-        return initial.fitted(self.max_new_tokens + max(len(each.example.target) for each in (*training, *val)))
+        return initial.fitted(self.longest((*training, *val)))
+
+    def longest(self, prompts: Iterable[Encoded]) -> int:
+        """The most tokens that a prompt and its reply may have."""
+        return self.max_new_tokens + max(len(each.example.target) for each in prompts)
 
     def remark(self) -> str:
         return f"read {' or '.join(sorted(self.forms))}"

@@ -65,11 +65,11 @@ class Pairs(TokenTask):
         initial = initial.fitted(max(map(_longest, sets)))
 
         described = [pairs.describe() for pairs in sets]
-        identity = token_identity(described[:1], described[1:], (), tokenizer, stored.is_new)
+        identity = token_identity(described[:1], described[1:], (), tokenizer, stored.is_new_or_branch)
         if not recipe.val_data:
             sets = _split(sets[0], recipe.val_fraction, stored)
         elif stored.separates_equals and described[0] != described[1]:
-            is_shared = find_shared(_hashes(sets[0]), _hashes(sets[1]), corpora[0].name, stored.is_new)
+            is_shared = find_shared(_hashes(sets[0]), _hashes(sets[1]), corpora[0].name, stored.is_new_or_branch)
             sets[0] = sets[0].take(np.flatnonzero(~is_shared))
         widths = row_widths(sets, initial.length)
         identity["source window"] = str(widths[0])

@@ -22,10 +22,9 @@ from train.data.tally import Note
 from train.evaluate import Request
 from train.initial_model import InitialModel
 from train.stored_run import StoredRun
-from train.tasks.base import Measured, weighted_means
+from train.tasks.base import Measured, plus_auxiliary, weighted_means
 from train.tasks.chunked_logits import map_logits
 from train.tasks.examples import Encoded, Example, ExampleTask, Result, require_records
-from train.tasks.metrics import check_metrics
 from transformer.config import Config, require_vocabulary_head
 from transformer.errors import UserError
 from transformer.functional.cache import require_causal
@@ -168,8 +167,7 @@ class Preference(ExampleTask):
             return jnp.where(_is_record(batch), values, 0).sum() / jnp.maximum(self.count(batch), 1)
 
         loss, metrics = jax.tree.map(mean, _terms(rewards, jnp))
-        terms = check_metrics(auxiliary, "A part's add_loss", taken=metrics)
-        return sum(terms.values(), loss), metrics | terms
+        return plus_auxiliary(loss, metrics, auxiliary)
 
     def _rewards(
         self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None

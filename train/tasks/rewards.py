@@ -2,9 +2,11 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
 import numbers
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,6 +23,14 @@ from transformer.inference.completions import Completion
 RewardFunction = Callable[..., Any]  # reward(prompts, completions, **fields) gives one number for each completion
 OURS = ("prompts", "completions", "completion_ids")
 SIGNATURE = "reward(prompts, completions, **fields)"
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a reward's clients are tied to theirs. A notebook's own thread already runs another."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="reward", daemon=True).start()
+    return loop
 
 
 class Reward:
@@ -88,7 +98,9 @@ class Reward:
         taken = {name: value for name, value in given.items() if self.takes_any or name in self.named}
         # Copies, since a function may change what it is given, and the records are read again.
         result = self.function(**{name: list(map(copy.deepcopy, values)) for name, values in taken.items()})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        return result
 
     def _explain(self, error: Exception, examples: Sequence[Example], replies: Sequence[Completion]) -> str:
         """The function took the whole batch, so it is called on each completion alone to find the one at fault."""

@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from train.data.files import matches
-from train.data.read import CHOICES, FIELD_SETTINGS, Reading, flag
+from train.data.read import CHOICES, FIELD_SETTINGS, Reading
 from train.recipe.objectives import ON_POLICY
 from train.recipe.of_run import recipe_of_run
 from train.recipe.schema import Recipe
 from train.recipe.tasks import filled
 from train.tasks.base import Task, choose_task
 from transformer.config import Config
+from transformer.settings import flag
 from transformer.storage.files import any_path
 
 

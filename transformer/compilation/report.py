@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformer.inspecting.text import printable
+from transformer.plurals import counted
 
 STAGES = ("trace", "lower", "compile")
 EAGER = "(outside jit)"
@@ -73,10 +74,6 @@ def location(file: str, line: int) -> str:
         except (ValueError, OSError):
             short = os.path.join(*Path(file).parts[-2:])
     return f"{short}:{line}" if file else ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @dataclass(eq=False)
@@ -221,9 +218,11 @@ class CompileReport:
         seconds, again = self.seconds, sum(span.cause is not None and not span.is_eager for span in self.spans)
         hits = sum(span.is_cache_hit for span in self.spans)
         return (
-            f"{counted(self.compiles, 'compilation')} took {sum(seconds.values()):.2f} s of {self.wall_seconds:.2f} s: "
+            f"{counted(self.compiles, '{} compilations')} took "
+            f"{sum(seconds.values()):.2f} s of {self.wall_seconds:.2f} s: "
             f"{seconds['trace']:.2f} tracing, {seconds['lower']:.2f} lowering and {seconds['compile']:.2f} compiling. "
-            f"Jitted functions compiled again {counted(again, 'time')}, and the disk cache had {counted(hits, 'hit')}."
+            f"Jitted functions compiled again {counted(again, '{} times')}, "
+            f"and the disk cache had {counted(hits, '{} hits')}."
         )
 
     def __str__(self) -> str:
@@ -269,5 +268,5 @@ def _advice(function: FunctionReport, start: float) -> str:
     lines += function.hints
     if not lines:
         return ""
-    heading = f"{function.name} at {function.location}, {counted(function.compiles, 'compilation')}:"
+    heading = f"{function.name} at {function.location}, {counted(function.compiles, '{} compilations')}:"
     return "\n".join([heading, *(f"  {line}" for line in lines)])

@@ -57,11 +57,6 @@ def roomy_size(config: Config, rows: int) -> int:
     return min(size, largest)
 
 
-def batch_size(rows: int) -> int:
-    """The next of a few sizes, so that few programs serve them all."""
-    return next(size for size in BATCH_SIZES if size >= rows)
-
-
 def prefill_rows(rows: int) -> int:
     """How many prompts are read at once for a batch of so many rows."""
     return max(1, rows // 16)

@@ -19,7 +19,8 @@ from transformer.inspecting.steps import (
     norms_by_layer,
 )
 from transformer.inspecting.text import piece_label, printable
-from transformer.inspecting.wording import counted, cut_note
+from transformer.inspecting.wording import cut_note
+from transformer.plurals import counted
 
 DIMENSIONS = 6  # of each vector, on the page
 MAX_PAIRS = 2**23  # layers x heads x visible (query, key) pairs: about 70 MB
@@ -96,12 +97,12 @@ def _require_few_pairs(layers: list[LayerSteps]) -> None:
 
 def _summary(trace: Recording, layers: list[LayerSteps]) -> str:
     kind = "a decoder" if trace.config.causal else "an encoder"
-    summary = f"{counted(len(trace.ids), 'token')} through {kind} of {counted(len(layers), 'layer')}"
+    summary = f"{counted(len(trace.ids), '{} tokens')} through {kind} of {counted(len(layers), '{} layers')}"
     heads = {steps.mixer.heads for steps in layers}
     if without := sum(steps.mixer.scores is None for steps in layers):
         summary += f" ({without} without attention)"
     elif len(heads) == 1:
-        summary += f", {counted(heads.pop(), 'head')}"
+        summary += f", {counted(heads.pop(), '{} heads')}"
     return f"{summary} and width {trace.config.d_model}"
 
 

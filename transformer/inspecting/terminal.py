@@ -18,7 +18,8 @@ from transformer.inspecting.steps import (
     norms_by_layer,
 )
 from transformer.inspecting.text import piece_label, printable
-from transformer.inspecting.wording import counted, cut_note
+from transformer.inspecting.wording import cut_note
+from transformer.plurals import counted
 
 DIMENSIONS, KEYS, TOKENS = 3, 8, 16  # how many are shown
 WIDTH = 100  # of a paragraph
@@ -85,7 +86,7 @@ def _mixer(mixer: Mixer, heading: str, head: int, token: int, labels: list[str])
     elif mixer.columns:
         first = max(0, token + 1 - KEYS)
         table = _table(["#", "token", *mixer.columns], map(cells, range(first, token + 1)))
-        table += [f"  and {counted(first, 'earlier token')}"] if first else []
+        table += [f"  and {counted(first, '{} earlier tokens')}"] if first else []
     inputs, outputs = _rows(of(mixer.inputs, token)), _rows(of(mixer.outputs, token))
     return [heading, *_explained(mixer.formula, mixer.notes), *inputs, *table, *outputs]
 

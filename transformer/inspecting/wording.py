@@ -9,6 +9,7 @@ from transformer.inspecting.recording import Attending, Layer, Recording
 from transformer.inspecting.text import printable
 from transformer.part_records import is_built_in
 from transformer.parts import Part
+from transformer.plurals import counted
 from transformer.sublayers.clamped_experts import ClampedExperts
 from transformer.sublayers.gated_attention import GatedAttention
 from transformer.sublayers.gemma_attention import GemmaAttention
@@ -27,10 +28,6 @@ ACTIVATIONS = {"gelu": "GELU", "gelu_tanh": "GELU", "relu": "ReLU", "relu2": "Re
 GATED = {"gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU", "silu": "SwiGLU"}
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def custom_note(part: Part) -> str:
     return f"This is the custom part {printable(repr(part.name))}."
 
@@ -38,7 +35,7 @@ def custom_note(part: Part) -> str:
 def cut_note(trace: Recording) -> str | None:
     if not trace.is_cut:
         return None
-    length = counted(len(trace.ids) - 1, "token")
+    length = counted(len(trace.ids) - 1, "{} tokens")
     return f"The model's reply was cut at {length}. To trace a longer one, give it as the target (--target)."
 
 
@@ -73,7 +70,9 @@ def score_notes(config: Config, heads: int, kv_heads: int) -> list[str]:
     if config.score_mod is not None:
         notes.append("score_mod is the function that the Config gives.")
     if kv_heads < heads:
-        notes.append(f"Grouped-query attention (GQA): {heads} query heads share {counted(kv_heads, 'key/value head')}.")
+        notes.append(
+            f"Grouped-query attention (GQA): {heads} query heads share {counted(kv_heads, '{} key/value heads')}."
+        )
     return notes
 
 

@@ -97,7 +97,10 @@ def test_a_failing_callback_loses_no_step(corpus, tmp_path, step):
         fit(recipe(corpus, out=tmp_path), callbacks=[lambda state: {"x": 1 / (state.step - step)}])
     assert (tmp_path / f"checkpoints/{step}").exists()
     resumed, unbroken = fit(recipe(corpus, out=tmp_path)), fit(recipe(corpus))
-    assert same_bits(resumed.model.params, unbroken.model.params) and resumed.val_loss == unbroken.val_loss
+    assert same_bits(resumed.model.params, unbroken.model.params) and losses(resumed.metrics) == losses(
+        unbroken.metrics
+    )
+    assert same_bits(tj.load(tmp_path, step="best").params, unbroken.model.params)
 
 
 @pytest.mark.slow
@@ -130,6 +133,7 @@ def test_a_branch_is_the_run_that_had_its_schedule_all_along(corpus, tmp_path, c
     assert "Name a new folder" in cli(*branch, status=2).err
     assert "model.d_model" in cli(*branch, "--model.d-model", 32, "--out", child, status=2).err
     assert "Set --steps above" in cli("train", "--branch", parent, "--out", child, status=2).err
+    assert "validation data too" in cli(*branch, "--val-data", corpus, "--out", child, status=2).err
     assert "not this branch" in cli(*branch, "--out", tmp_path / "whole", status=2).err
     cli(*branch, "--out", child, "--ema-decay", 0.5)
     assert "Already finished" in cli(*branch, "--out", child, "--ema-decay", 0.5).err

@@ -55,6 +55,12 @@ def test_another_vocabulary_or_a_short_context_is_refused(tuning, tmp_path):
         Trainer(tuning.replace(teacher=None, objective="distill"))
 
 
+def test_an_int8_teacher_comes_in_the_runs_dtype(tuning, tmp_path):
+    tj.load(tuning.teacher, quantize="int8").save(tmp_path / "rounded")
+    trainer = Trainer(tuning.replace(teacher=tmp_path / "rounded", dtype="bfloat16"))
+    assert {str(x.dtype) for x in jax.tree.leaves(trainer.with_given_weights(None))} == {"bfloat16"}
+
+
 def stop_at_five(state):
     if state.step == 5:
         state.stop()

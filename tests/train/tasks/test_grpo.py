@@ -1,5 +1,6 @@
 """GRPO: its prompts, its reward, its loss and whole runs. NumPy and TRL are the references."""
 
+import asyncio
 import json
 import math
 
@@ -73,7 +74,10 @@ def test_a_reward_gets_only_what_it_names(tuning):
     async def later(completion_ids, answer):
         return [len(ids) + wanted for ids, wanted in zip(completion_ids, answer, strict=True)]
 
-    assert rewarded(tuning, later) == [1, 3]
+    async def in_a_notebook():
+        return rewarded(tuning, later)
+
+    assert asyncio.run(in_a_notebook()) == [1, 3]
     assert rewarded(tuning, lambda completions: [text == "x" for text in completions]) == [1, 0]
 
 

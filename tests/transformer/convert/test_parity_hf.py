@@ -231,7 +231,7 @@ def test_sentence_vectors_follow_the_folder():
         texts, padding=True, truncation=True, max_length=256, return_tensors="pt"
     )
     summed = (theirs(MINILM, "")(**batch)[0] * batch.attention_mask[..., None]).sum(1).numpy()
-    with pytest.warns(UserWarning, match="cut to 256"):
+    with pytest.warns(UserWarning, match="cut to fit 256"):
         close(ours(MINILM).embed(texts), summed / np.linalg.norm(summed, axis=1, keepdims=True))
 
 
