@@ -155,7 +155,10 @@ def decode_mixed(name: str, parts: list[str], form: str, rules: Rules) -> Races:
         given = {"name": name, "folder": folder}
         contenders = _ours("ours:decode_mixed", given | {"parts": parts}, form)
         if rules.peers and form == "float32" and installed("torch", "transformers"):
-            contenders["transformers"] = ("peer_inference:decode_mixed_transformers", given | {"rows": shapes.MIXED_PEER_ROWS})
+            contenders["transformers"] = (
+                "peer_inference:decode_mixed_transformers",
+                given | {"rows": shapes.MIXED_PEER_ROWS},
+            )
         work, tolerance = f"decode {count} replies of {lengths}{_suffix(form)}", 0 if form == "float32" else math.inf
         rules = dataclasses.replace(rules, rounds=min(rules.rounds, shapes.MIXED_ROUNDS))
         for rows in _race(work, contenders, {"unit": "flops", "dtype": form}, tolerance, rules):

@@ -1,9 +1,10 @@
 import json
 
 import pytest
+from helpers import byte_model
 
 import transformer as tj
-from train.bench import races
+from train.bench import races, shapes
 from train.bench.harness import OURS
 
 LAYER = ("ours:feed_forward_layer", {"shape": "experts-tiny", "dense": True})
@@ -36,3 +37,11 @@ def test_a_peer_that_is_not_ready_in_time_is_left_out(capsys):
     ((row,),) = races._race("work", {OURS: LAYER, "slow": LAYER}, {"unit": "flops"}, 0, races.Rules(1, peer_seconds=0))
     said = capsys.readouterr().err
     assert row["name"] == OURS and said.index(f"{OURS} alone") < said.index("slow was not ready")
+
+
+@pytest.mark.parity
+def test_transformers_writes_the_same_replies_of_mixed_lengths(tmp_path, monkeypatch):
+    byte_model(max_len=288, num_layers=1, activation="gelu_tanh").save(tmp_path / "model", format="hf")
+    monkeypatch.setattr(shapes, "BATCHES", ())
+    ((ours, peer),) = races.decode(str(tmp_path / "model"), [], None, None, "float32", races.Rules(1, peers=True))
+    assert (ours["work"], peer["name"]) == ("decode 64 replies of 8 to 256", "transformers")  # a race checks the tokens

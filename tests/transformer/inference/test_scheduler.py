@@ -2,6 +2,10 @@
 
 import collections
 import functools
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -10,6 +14,7 @@ import reference
 from helpers import byte_model, random_params
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from servers import free_port
 
 import transformer as tj
 from transformer.inference import completions, programs, scheduler
@@ -165,3 +170,32 @@ def test_a_long_prompt_does_not_make_many_short_ones_pay(monkeypatch):
     decoder = model.decoder(max_new_tokens=4)
     replies = plan_replies([[1] * 1500, *[[2]] * 70], decoder.options, model.config, slide=False)
     assert [(len(queue), rows) for queue, rows in decoder._queues(replies)] == [(70, 32), (1, 1)]
+
+
+ONE_OF_TWO = """
+import json, sys, jax
+jax.config.update("jax_num_cpu_devices", 1)
+address, number, folder, prompts = sys.argv[1:]
+jax.distributed.initialize(
+    address, 2, int(number), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+import transformer as tj
+replies = tj.load(folder, mesh=tj.make_mesh(fsdp=2)).generate(json.loads(prompts), max_new_tokens=5)
+print(json.dumps([reply.tokens for reply in replies]))
+"""
+
+
+@slow
+def test_two_processes_write_what_one_does(tmp_path):
+    MODEL.save(tmp_path / "model")
+    prompts, address = made_up(40)[0], f"127.0.0.1:{free_port()}"
+    expected = [reply.tokens for reply in MODEL.generate(prompts, max_new_tokens=5)]
+
+    def run(number):
+        command = [sys.executable, "-c", ONE_OF_TWO, address, str(number), tmp_path / "model", json.dumps(prompts)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(run, range(2)):
+            assert done.returncode == 0, done.stderr
+            assert json.loads(done.stdout.splitlines()[-1]) == expected
