@@ -43,5 +43,6 @@ def test_a_peer_that_is_not_ready_in_time_is_left_out(capsys):
 def test_transformers_writes_the_same_replies_of_mixed_lengths(tmp_path, monkeypatch):
     byte_model(max_len=288, num_layers=1, activation="gelu_tanh").save(tmp_path / "model", format="hf")
     monkeypatch.setattr(shapes, "BATCHES", ())
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # on a busy machine, spinning threads make this take minutes
     ((ours, peer),) = races.decode(str(tmp_path / "model"), [], None, None, "float32", races.Rules(1, peers=True))
     assert (ours["work"], peer["name"]) == ("decode 64 replies of 8 to 256", "transformers")  # a race checks the tokens
