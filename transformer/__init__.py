@@ -10,6 +10,15 @@ from transformer.own_train_script import refuse_self_import as _refuse_self_impo
 
 _refuse_self_import()
 
-__getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 # A star import should load neither Flax nor the trainer, and should not take the name `train`.
 __all__ = [name for name in _names if name not in ("linen", "nnx", "train", "fit", "Recipe")]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _names:
+        from transformer.foreign_names import PACKAGE
+        from transformer.unknown_names import advise
+
+        raise AttributeError(f"transformer has no {name!r}. {advise(name, _names, PACKAGE, otherwise='')}")
+    return _load(name)

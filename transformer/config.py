@@ -123,7 +123,7 @@ class Config(Settings):
     head: Literal["linear", "biased", "mlm", "none", "classifier", "multilabel", "regression", "tagger", "span"] = (
         setting(
             "linear",
-            "the output head; linear and biased predict tokens, mlm is BERT's, and those after none are for tasks",
+            "the output head; linear and biased predict tokens, mlm is BERT's, and the others are for tasks, such as classifier",
         )
     )
     labels: tuple[str, ...] = setting((), "the names of a task head's outputs, in order")

@@ -15,8 +15,14 @@ class UserError(ValueError):
     """
 
 
-def suggest(word: str, known: Iterable[str], spell: Callable[[str], str] = repr, otherwise: str | None = None) -> str:
+def suggest(
+    word: str,
+    known: Iterable[str],
+    spell: Callable[[str], str] = repr,
+    otherwise: str | None = None,
+    cutoff: float = 0.6,
+) -> str:
     """A sentence that offers the closest known word. If none is close, it lists them all, or is `otherwise`."""
     options = list(known)
-    close = difflib.get_close_matches(word, options, n=1)
+    close = difflib.get_close_matches(word, options, n=1, cutoff=cutoff)
     return f"Did you mean {spell(close[0])}?" if close else otherwise or f"Choose from: {', '.join(options)}."

@@ -18,8 +18,12 @@ Table = tuple[Row, ...]
 TRAINING = (
     Row("model_name_or_path model_name pretrained_model_name_or_path init_from", "init"),
     Row("model_revision", "revision"),
-    Row("output_dir out_dir", "out"),
-    Row("dataset dataset_name train_dataset train_file data_files", "data", "It takes files, and no Hub dataset name."),
+    Row("output_dir out_dir run_name", "out"),
+    Row(
+        "dataset dataset_name train_dataset train_file data_files",
+        "data",
+        "It takes files, or in Python a table, but no Hub dataset name.",
+    ),
     Row("eval_dataset validation_file", "val_data"),
     Row("validation_split_percentage test_size", "val_fraction", "It is a fraction, such as 0.05."),
     Row("dataset_text_field text_column_name text_column", "text_field"),
@@ -55,7 +59,7 @@ TRAINING = (
     Row("logging_steps log_interval", "log_every"),
     Row("eval_steps eval_interval eval_strategy evaluation_strategy", "eval_every", "It is a number of steps."),
     Row("eval_iters", "eval_batches"),
-    Row("save_steps save_strategy", "checkpoint_every", "It is a number of steps."),
+    Row("save_steps save_strategy always_save_checkpoint", "checkpoint_every", "It is a number of steps."),
     Row("save_total_limit", "keep_checkpoints"),
     Row("metric_for_best_model", "best_metric"),
     Row("load_best_model_at_end", None, "The best checkpoint is always kept. Load it with --step best."),
@@ -68,13 +72,18 @@ TRAINING = (
     Row("report_to wandb_log", "tracker", "Set it to wandb. TensorBoard logs are always written."),
     Row("use_peft peft_config lora_r r", "lora_rank", "A rank above 0 turns LoRA on."),
     Row("lora_target_modules target_modules", None, "LoRA adapts every linear layer of the blocks."),
+    Row("lora_dropout", None, "LoRA has no dropout of its own."),
     Row("load_in_8bit load_in_4bit quantization_config", "quantize", "The only format is int8."),
     Row("beta", None, "DPO's beta is `preference_beta`, and GRPO's is `kl_penalty`."),
     Row("reward_funcs", None, "Give --reward a Python file that defines the function, or pass it to `fit.reward`."),
+    Row("ref_model", None, "The reference model is always the one in `init`."),
+    Row("loss_type", None, "DPO uses the sigmoid loss, and GRPO the dapo loss."),
+    Row("num_iterations epsilon epsilon_high", None, "GRPO makes one update for each batch, so it never clips."),
     Row("num_generations", "generations"),
     Row("max_completion_length", "max_new_tokens"),
     Row("lmbda", None, "Distillation always trains on the student's own samples."),
     Row("teacher_model_name_or_path teacher_model", "teacher"),
+    Row("eval_only do_eval", None, "Every run validates. To score a model without training, use transformer eval."),
     Row("packing", None, "Texts and chats are always packed into full rows."),
     Row(
         "assistant_only_loss completion_only_loss", None, "The loss always counts only the answers of chats and pairs."
@@ -88,7 +97,7 @@ TRAINING = (
     Row("compute_metrics", "fit.validate"),
     Row("optimizers", "fit.optimizer", "It takes an Optax optimizer."),
     Row("data_collator get_batch", "fit.batches", "It is a function from the step to a batch."),
-    Row("requires_grad freeze", "fit.frozen"),
+    Row("requires_grad freeze", "optimizer.multipliers", "A factor of 0 freezes a weight."),
     Row("callback", "fit.callbacks"),
 )
 
@@ -196,6 +205,17 @@ LOAD = (
     Row("token", None, "Run hf auth login, or set HF_TOKEN."),
     Row("cache_dir", None, "Set HF_HOME to choose where models are downloaded."),
     Row("local_files_only", None, "Set HF_HUB_OFFLINE=1."),
+)
+
+# Names in the package itself, in lower case.
+PACKAGE = (
+    Row(
+        "automodel automodelforcausallm from_pretrained pipeline", "load", "It gives a `Model`, which has a tokenizer."
+    ),
+    Row("autotokenizer", "Tokenizer", "A model's own is model.tokenizer."),
+    Row("autoconfig gptconfig", "Config"),
+    Row("trainer sfttrainer dpotrainer grpotrainer", "fit"),
+    Row("trainingarguments sftconfig dpoconfig grpoconfig loraconfig", "Recipe"),
 )
 
 # For a setting that is a choice: their words for a value, and ours.

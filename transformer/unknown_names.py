@@ -12,6 +12,7 @@ from transformer.foreign_names import Table
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Advice = Callable[[str, Collection[str]], str]  # from the unknown name and the known ones
+TYPO = 0.8  # a name that is less alike may well be a setting that we lack, and the closest of ours would mislead
 
 
 class UnknownNameError(UserError, TypeError):
@@ -40,8 +41,8 @@ def advise(
     for key in known:
         by_last_part.setdefault(key.rpartition(".")[2], key)
     if "." in name and last not in by_last_part:
-        return suggest(name, known, spell, otherwise)
-    return suggest(last, by_last_part, lambda close: spell(by_last_part[close]), otherwise)
+        return suggest(name, known, spell, otherwise, TYPO)
+    return suggest(last, by_last_part, lambda close: spell(by_last_part[close]), otherwise, TYPO)
 
 
 def advice_from(table: Table) -> Advice:

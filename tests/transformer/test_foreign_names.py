@@ -22,6 +22,7 @@ SECTIONS = {
     "Generating from arrays": names.GENERATE_ARRAYS,
     "The forward pass": names.FORWARD,
     "Loading a model": names.LOAD,
+    "Classes": names.PACKAGE,
 }
 
 
@@ -153,3 +154,10 @@ def test_swiglu_is_explained_and_the_advice_builds_it():
 def test_the_attention_mask_of_transformers_is_pointed_to_mask():
     ones = np.ones((2, 3), np.int32)
     assert "is mask here" in refusal(tj.forward, {}, ones, SMALL, attention_mask=ones)
+
+
+def test_a_class_is_answered_and_an_unknown_setting_gets_no_far_fetched_guess():
+    with pytest.raises(AttributeError, match="Did you mean 'fit'"):
+        tj.GRPOTrainer  # noqa: B018
+    with pytest.raises(tj.UserError, match="help-all"):
+        Recipe(neftune_alpha=5)

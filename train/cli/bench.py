@@ -50,9 +50,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         suite.add_argument("--peer-seconds", type=_count, metavar="N", help=text)
     for suite in (compiling, training):
         suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
-    for suite in (compiling, training, decoding, encoding):
-        suite.add_argument("--rounds", type=_count, metavar="N", help="default: 9; 3 with --whole; 1 for compile")
-        suite.add_argument("--peers", action="store_true", help="add the installed peers")
+    for suite, rounds in ((compiling, "1"), (training, "9, or 3 with --whole"), (decoding, "9"), (encoding, "9")):
+        suite.add_argument(
+            "--rounds", type=_count, metavar="N", help=f"how often to time each contender (default: {rounds})"
+        )
+        suite.add_argument("--peers", action="store_true", help="also time the other libraries that are installed")
         suite.add_argument("--plot", type=Path, metavar="FILE", help="also draw a picture")
         options.add_parts(suite)
         options.add_json(suite)

@@ -73,9 +73,7 @@ def add_template_variables(parser: argparse.ArgumentParser) -> None:
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    text = (
-        "0 is greedy decoding (default: 1 for a model trained here; an imported one follows its generation_config.json)"
-    )
+    text = "0 is greedy decoding (default: 1 for a decoder trained here; other models follow their own settings)"
     add("--temperature", type=float, metavar="X", help=text)
     add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens only")
     add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens whose probabilities sum to X")

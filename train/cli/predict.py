@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from train.tools.run_settings import task_for
     from transformer.storage.files import local_path, new_file
 
-    source, out = options.open_source(args), None if args.out is None else local_path(args.out)
+    source, out = options.open_source(args, fixed=["label_field"]), None if args.out is None else local_path(args.out)
     if out is not None:
         record_files.check_suffix(out)
     with contextlib.nullcontext() if out is None else new_file(out) as file:

@@ -10,7 +10,11 @@ from transformer.errors import UserError
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_data(parser)
-    options.add_settings(parser, ("tokenizer", "model.vocab_size"))
+    options.add_settings(parser, ("tokenizer",))
+    text = "the size of a new BPE vocabulary (default: 4096)"
+    parser.add_argument(
+        "--model.vocab-size", dest="set:model.vocab_size", default=argparse.SUPPRESS, metavar="N", help=text
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new directory for the token shards")
     parser.add_argument("--masked", action="store_true", help="add a mask token to a new tokenizer, for an encoder")
 

@@ -227,7 +227,8 @@ def _paths(name: str, value: Any) -> tuple[str, ...]:
 
 def _changed(owner: Any, changes: Any, prefix: str) -> Any:
     if not isinstance(changes, Mapping):
-        raise UserError(f"{prefix[:-1]} must be a table of settings, got {changes!r}.")
+        example = f"{prefix[:-1]}={{{dataclasses.fields(owner)[0].name!r}: ...}}"
+        raise UserError(f"{prefix[:-1]} must be a table of settings, as in {example}, got {changes!r}.")
     _require_known(owner, changes, prefix)
     return replaced(owner, changes)
 
