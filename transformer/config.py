@@ -123,7 +123,7 @@ class Config(Settings):
     head: Literal["linear", "biased", "mlm", "none", "classifier", "multilabel", "regression", "tagger", "span"] = (
         setting(
             "linear",
-            "the output head; linear and biased predict tokens, mlm is BERT's, and the others are for tasks, such as classifier",
+            "the output head; linear and biased predict tokens, mlm is BERT's, and classifier and so on are for tasks",
         )
     )
     labels: tuple[str, ...] = setting((), "the names of a task head's outputs, in order")
