@@ -16,6 +16,9 @@ from transformer.errors import UserError
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*SEPARATORS, ".jsonl", ".json")
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
+LINE_BREAKS = {
+    code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)
+}  # JSON allows these, but `splitlines` cuts there
 Fields = dict[str, Any]
 
 
@@ -34,7 +37,7 @@ def _finite(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(_finite(value), ensure_ascii=False, default=str)
+    return json.dumps(_finite(value), ensure_ascii=False, default=str).translate(LINE_BREAKS)
 
 
 def columns_of(records: Iterable[Fields]) -> tuple[list[str], int]:
