@@ -167,7 +167,9 @@ def _static_keys(
     known = [*(each.name for each in parameters), *(key for key in given if isinstance(key, str))]
     for name in names:
         if name not in known:
-            raise UserError(f"static_argnames has {name!r}, which is no argument. {suggest(name, known)}")
+            raise UserError(
+                f"static_argnames has {name!r}, which is no argument. {suggest(name, dict.fromkeys(known))}"
+            )
     for number in numbers:
         if not -count <= number < max(count, len(positional)):
             raise UserError(f"static_argnums has {number}, and the function is given {count} positional arguments.")
@@ -224,7 +226,14 @@ def benchmark(
         return jax.jit(lambda *arrays: bound(arrays)())
 
     with _empty_disk_cache():
-        traced, trace = timed(fresh().trace, *inputs)
+        try:
+            traced, trace = timed(fresh().trace, *inputs)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                "benchmark traces every array and number. Give it the static ones in static_argnums or "
+                "static_argnames, also if the function is jitted already."
+            )
+            raise
         lowered, lower = timed(traced.lower)
         compiled, compile_ = timed(lowered.compile)
         _, cached = timed(fresh().lower(*inputs).compile)

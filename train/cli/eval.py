@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from train.cli import options
-from train.terminal import show, show_table
+from train.terminal import say, show, show_table
 from transformer.errors import UserError
 from transformer.settings import flag, given, warn_idle
 
@@ -65,6 +65,8 @@ def _scores(args: argparse.Namespace, source: "Source") -> dict[str, Any]:
     if chosen.label_field is not None and "label_field" not in OBJECTIVES[objective].settings:
         warn_idle({"--label-field": f"{args.model} is scored by the {objective} objective, which reads no labels"})
     stored = open_run(RunFolder(any_path(args.model)), chosen)
+    if asked == "auto" and stored.identity.get("objective") == "grpo":
+        say("note: This is the language model's loss on the text. For the run's reward, add --reward FILE.py.")
     request = Request(args.window, args.stride, chosen.mesh, stored)
     request.check(model.config)
     return task.evaluate(model, task.reads(chosen.data, source.reading), request)

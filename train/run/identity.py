@@ -69,7 +69,9 @@ def require_same(path: Path, trainer: Trainer, probes: Mapping[str, Any]) -> Non
 
 def require_same_model(trainer: Trainer) -> None:
     """That of the parent, for a new branch."""
-    kept = {key: line for key, line in _changes(trainer).items() if key == "init" or key.startswith(INHERITED)}
+    # No run stores code, so a branch that is not given its parent's would silently train on something else.
+    code = [key for key in ("own loss", "own batches") if trainer.stored.identity.get(key)]
+    kept = {key: line for key, line in _changes(trainer).items() if key in ("init", *code) or key.startswith(INHERITED)}
     if trainer.recipe.init is not None:  # it has the tokenizer, which only some objectives record
         kept.pop("tokenizer", None)
     if changes := [line for key, line in kept.items() if key not in BRANCH_MAY_TUNE]:
@@ -91,6 +93,11 @@ def _changes(trainer: Trainer) -> dict[str, str]:
         for key in old | new
         if old.get(key) != new.get(key) and key not in harmless
     }
+    for key in changes:
+        if key.startswith("own ") and old.get(key) is True:
+            changes[key] += f". Pass it again, as fit(..., {key.removeprefix('own ')}=...)"
+        elif key == "teacher":
+            changes[key] += f". {recipe.teacher} is not the teacher that the run's recipe.toml names"
     if not base_model.is_same(before, recipe.init):
         changes["init"] = f"  init: was {before['init']}, now {recipe.init}"
     return changes

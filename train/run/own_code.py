@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from train.tasks.metrics import finite
 from train.trainer import Trainer
+from transformer.errors import UserError
 from transformer.storage.frozen import fingerprint
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # relative; another mesh or machine rounds differently
@@ -25,6 +26,8 @@ def probe_own_code(trainer: Trainer, before: Mapping[str, Any]) -> dict[str, Any
     """JSON values. `before` holds those of the run that resumes, whose probe is repeated."""
     given = trainer.own.given
     probes: dict[str, Any] = {}
+    if "frozen" in before and "loss" in given and "frozen" not in given and not trainer.stored.is_parent:
+        raise UserError("This run was given frozen weights, which no checkpoint holds. Pass frozen= again.")
     if given & {"loss", "batches"}:
         rows = before.get("loss", {}).get("rows") or trainer.batch_size // trainer.task.micro_batches()
         first, again = _losses(trainer, min(rows, trainer.batch_size))

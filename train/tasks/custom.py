@@ -49,6 +49,8 @@ class Custom:
         for name in ("loss", "batches", "validate"):
             if name in self.given and not callable(getattr(self, name)):
                 raise UserError(f"{name} must be a function, got a {type(getattr(self, name)).__name__}.")
+        if self.frozen is not None:
+            _check_frozen(self.frozen)
         for name in ("extra_weights", "frozen"):
             if name in self.given and self.loss in (None, language_model_loss):
                 raise UserError(f"Nothing would read {name}. Pass a loss that uses these weights.")
@@ -67,7 +69,7 @@ class CustomTask(Task):
         self.takes_max_segments = built_in.takes_max_segments and self.own_loss is None
         self.first = None if own.batches is None else checked_batch(own.batches(0), "Step 0", config)
         self.extra = {} if own.extra_weights is None else _checked_weights(own.extra_weights)
-        self.frozen = {} if own.frozen is None else _checked_frozen(own.frozen)
+        self.frozen = jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), dict(own.frozen or {}))
         if isinstance(built_in, OnPolicyTask) and own.given & {"batches", "val_batches"}:
             objective = built_in.recipe.objective
             raise UserError(
@@ -172,7 +174,7 @@ def _checked_weights(weights: Any) -> dict[str, Weight | np.ndarray]:
     return checked
 
 
-def _checked_frozen(frozen: Any) -> Params:
+def _check_frozen(frozen: Any) -> None:
     leaves = jax.tree.leaves(frozen)
     if not isinstance(frozen, Mapping) or not leaves or not all(hasattr(x, "dtype") for x in leaves):
         raise UserError(
@@ -180,7 +182,6 @@ def _checked_frozen(frozen: Any) -> Params:
             "To keep some of the model's own weights from training, give them 0 in optimizer.multipliers."
         )
     _check_names(frozen)
-    return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), dict(frozen))
 
 
 def _split(weight: Any, mesh: Mesh) -> NamedSharding:

@@ -63,11 +63,11 @@ class Distill(OnPolicyTask):
             )
         ours, theirs = tokenizer.backend.get_vocab(), teachers.backend.get_vocab()
         if ours != theirs:
-            token = min(token for token in ours.keys() | theirs.keys() if ours.get(token) != theirs.get(token))
+            shared = len(ours.items() & theirs.items())
             raise UserError(
                 f"The teacher {recipe.teacher} has another vocabulary than the student {recipe.init}: they have "
-                f"{len(theirs):,} and {len(ours):,} tokens, and {token!r} has the ids {theirs.get(token)} and "
-                f"{ours.get(token)}. Distillation compares them token by token, so choose a teacher of the same family."
+                f"{len(theirs):,} and {len(ours):,} tokens, of which {shared:,} have the same id in both. "
+                "Distillation compares them token by token, so choose a teacher of the same family."
             )
 
     def fit_to(

@@ -4,6 +4,7 @@ Each step samples a group of replies for each prompt, and moves towards those wh
 """
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from transformer.model import Model
 from transformer.parts import Params
 
 EPSILON = 1e-4  # keeps an advantage finite in a group whose rewards are all equal
+FLAT_STEPS = 5  # in a row with no signal, after which the user is told
 
 
 class Grpo(OnPolicyTask):
@@ -38,6 +40,7 @@ class Grpo(OnPolicyTask):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.needs_reference = recipe.kl_penalty > 0
+        self._flat_steps = 0
 
     def take_reward(self, reward: RewardFunction | None) -> None:
         if reward is None:
@@ -71,12 +74,22 @@ class Grpo(OnPolicyTask):
             "reward_std": rewards.std(ddof=1),
             "no_signal": (np.ptp(groups, axis=1) == 0).mean(),
         }
+        self._note_signal(groups)
         widest = int(np.ptp(groups, axis=1).argmax())
         order = widest * self.generations + np.argsort(-groups[widest], kind="stable")
         samples = [sample_of(examples[i], replies[i]) | {"reward": float(rewards[i])} for i in order[[0, -1]]]
         return dataclasses.replace(
             rollouts, advantages=advantages_of(groups).ravel(), metrics={**metrics, **rollouts.metrics}, samples=samples
         )
+
+    def _note_signal(self, groups: Float[np.ndarray, "groups G"]) -> None:
+        self._flat_steps = 0 if np.ptp(groups, axis=1).any() else self._flat_steps + 1
+        if self._flat_steps == FLAT_STEPS:
+            warnings.warn(
+                f"For {FLAT_STEPS} steps, all the replies to a prompt have had the same reward, so the reward has "
+                "taught nothing. Either the task is solved, or no reply succeeds: read the run's sample replies.",
+                stacklevel=1,
+            )
 
     def loss(self, params: Params, batch: Any, config: Config, key: PRNGKeyArray | None) -> Measured:
         """Each batch makes one update, so PPO's ratio is 1 and is never clipped. Only its gradient is left."""
@@ -110,7 +123,7 @@ class Grpo(OnPolicyTask):
         """The training loss says nothing of how good a policy is, so here the "loss" is the negative reward."""
         replies = self.sample(policy, examples, seed=0)
         reward = float(self.reward(examples, replies).mean())
-        return {"loss": -reward, "reward": reward, **length_metrics(replies)}
+        return {"loss": 0.0 - reward, "reward": reward, **length_metrics(replies)}
 
     def evaluate(self, model: Model, source: Source, request: Request) -> dict[str, Any]:
         self.bind(model, request.window)

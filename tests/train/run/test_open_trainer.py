@@ -104,6 +104,7 @@ def test_a_failing_callback_loses_no_step(corpus, tmp_path, step):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no effect")
 def test_frozen_weights_are_arguments_that_never_train(corpus, tmp_path):
     target = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32)
 
@@ -118,6 +119,10 @@ def test_frozen_weights_are_arguments_that_never_train(corpus, tmp_path):
         fit(settings, loss=loss, frozen={"goal": {"rows": target + 1}})
     run = fit(settings, loss=loss, frozen={"goal": {"rows": target}})
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"] and "goal" not in run.model.params
+    with pytest.raises(tj.UserError, match="Pass frozen= again"):
+        fit(settings, loss=loss)
+    with pytest.raises(tj.UserError, match=r"own loss.*Pass it again"):
+        fit(settings.replace(branch=tmp_path, out=None, steps=9))
     with pytest.raises(tj.UserError, match="another name"):
         fit(recipe(corpus), loss=loss, frozen=run.model.params)
 

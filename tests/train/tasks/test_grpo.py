@@ -210,6 +210,13 @@ def test_prompts_advantages_loss_and_gradient_are_trls(tmp_path, beta, temperatu
 
 
 @pytest.mark.slow
+def test_a_reward_that_never_differs_gets_a_warning(tuning):
+    with pytest.warns(UserWarning, match="taught nothing"):
+        assert fit(tuning, reward=lambda prompts: [0] * len(prompts)).metrics[-1]["no_signal"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*taught nothing")
 def test_it_learns_and_a_failing_reward_loses_nothing(tuning, tmp_path):
     tuning = tuning.replace(steps=20, kl_penalty=0.01)
     unbroken = fit(tuning, reward=ascii_share)
@@ -268,4 +275,5 @@ def test_the_commands_train_resume_and_score(tuning, tmp_path, cli):
     assert [row["step"] for row in metrics(out)] == [1, 2, 3]
     scores = json.loads(cli("eval", out, "--data", *tuning.data, "--reward", file, "--json").out)
     assert scores["records"] == 20 and 1 <= scores["reward"] <= 4
-    assert "perplexity" in cli("eval", out, "--data", *tuning.data, "--text-field", "prompt").out
+    as_text = cli("eval", out, "--data", *tuning.data, "--text-field", "prompt")
+    assert "perplexity" in as_text.out and "add --reward" in as_text.err
