@@ -144,6 +144,7 @@ class Trainer:
 
     def _make_layout(self, may_fill: bool) -> Layout:
         parts, config = self.task.micro_batches(), self.initial.config
+        config = config.replace(vocab_size=config.vocab_size or 2)  # a part may need one before the data has given it
         return make_layout(
             self.recipe.mesh, self.batch_size, parts, config, jax.devices(), may_fill, self.cpu.one_device
         )
