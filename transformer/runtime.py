@@ -32,6 +32,7 @@ CPU_LIBRARIES: dict[str, dict[str, Any]] = {
     "oneDNN": NO_YNNPACK | {"xla_cpu_experimental_onednn_custom_call": True, "xla_cpu_use_onednn": True},
 }
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # jax 0.10 would drop them before it fuses
+NEWEST_CHECKED = (0, 12, 2)  # the newest version of JAX that is known to take all these options
 TINY_MODEL = 2**18  # parameters; below this, compiling takes a good share of a CPU run
 GLIBC_OPTIONS = {-8: 1, -4: 0, -1: -1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 PEER_TIMEOUT = 30  # seconds of silence after which another process counts as dead
@@ -153,6 +154,8 @@ def batch_options(device_platform: str, library: str = "Eigen") -> dict[str, Any
     if device_platform != "cpu":
         return {}
     options = KEEP_BARRIERS | CPU_LIBRARIES[library]
+    if jax.__version_info__ <= NEWEST_CHECKED:  # only a compilation can tell whether a later version has them
+        return options
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -175,7 +178,10 @@ def step_options(device_platform: str, devices: int, cpu_library: str | None = N
 
 def quick_options(device_platform: str, parameters: int, level: int) -> dict[str, Any]:
     """Less work for LLVM on a tiny model: level 1 runs as fast, and level 0 suits what runs only briefly."""
-    return {"xla_backend_optimization_level": level} if device_platform == "cpu" and parameters < TINY_MODEL else {}
+    if device_platform != "cpu" or parameters >= TINY_MODEL:
+        return {}
+    skips_mlir = level == 0 and jax.__version_info__ < (0, 11)  # that halves what is left, in the versions that can
+    return {"xla_backend_optimization_level": level} | ({"xla_cpu_use_fusion_emitters": False} if skips_mlir else {})
 
 
 def _alone_on_its_node() -> bool:
