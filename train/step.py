@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from train.devices.accumulate import accumulate, accumulate_apart, scatter_by_row
+from train.devices.layout import LARGE_ON_CPU
 from train.optimizer import make_optimizer
 from train.recipe.schema import Recipe
 from train.tasks.base import Measured, Task
@@ -79,10 +80,8 @@ class StepFunctions:
         )
         self.abstract_frozen = (self.abstract_initial or {}) | self.abstract_given or None
         self.chip = chip_of_mesh(mesh)
-        platform = mesh.devices.flat[0].platform
-        options = step_options(platform, mesh.size, cpu_library) | quick_options(platform, count_params(config), 1)
+        options, once = _compiler_options(mesh, count_params(config), cpu_library)
         jit = functools.partial(jax.jit, compiler_options=options)
-        once = options | quick_options(platform, count_params(config), 0)
         init = jax.jit(self._init, out_shardings=shardings, donate_argnums=1, compiler_options=once)
         self.init = functools.partial(init, self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
@@ -208,6 +207,16 @@ class StepFunctions:
             return own, extra
         join = lora.attach if self.is_int8 else merge
         return join(initial, own, self.lora_scale), extra
+
+
+def _compiler_options(mesh: Mesh, parameters: int, cpu_library: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For the step and validation, and for what runs once."""
+    platform = mesh.devices.flat[0].platform
+    usual = step_options(platform, mesh.size, cpu_library)
+    if platform != "cpu":
+        return usual, usual
+    quick = usual | {"xla_backend_optimization_level": 1}  # LLVM does less, and the results have the same bits
+    return quick if parameters < LARGE_ON_CPU else usual, quick | quick_options(platform, parameters, 0)
 
 
 def _restacked(tree: Params) -> Params:
