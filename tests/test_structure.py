@@ -36,7 +36,7 @@ ORDER = [
     "transformer.convert",
     "transformer.model",
     "transformer",
-    "train.terminal train.data.files train.data.record train.data.arrow train.data.memory",
+    "train.garbage train.terminal train.data.files train.data.record train.data.arrow train.data.memory",
     "train.recipe",
     "train.stored_run train.base_model train.context_extension train.initial_model train.migrate train.branching",
     "train.devices train.optimizer train.process",

@@ -1,5 +1,6 @@
 """Setting up the process for a recipe. All of it must come before JAX starts, and none of it can be undone."""
 
+from train.garbage import collect_rarely
 from train.recipe.schema import Recipe
 from transformer import runtime
 from transformer.errors import UserError
@@ -14,7 +15,8 @@ def split_cpu(recipe: Recipe) -> None:
 
 
 def set_up(recipe: Recipe) -> None:
-    """For a process that is ours alone: also its allocator, and the compilation cache."""
+    """For a process that is ours alone: also its allocator, its garbage collector and the compilation cache."""
+    collect_rarely()
     model = recipe.model
     tokens = recipe.batch_size // recipe.micro_batches * model.max_len
     layers = model.num_layers + model.encoder_layers

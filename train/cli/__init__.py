@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from train.garbage import collect_rarely
 from train.terminal import WarningPrinter, say
 from transformer.errors import UserError, suggest
 
@@ -87,6 +88,7 @@ def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
 
 def program() -> int:
     """The command in a process of its own, which need not collect its garbage on the way out."""
+    collect_rarely()
     status = main()
     gc.freeze()
     return status
