@@ -13,7 +13,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from train.devices.accumulate import accumulate, accumulate_apart, scatter_by_row
-from train.devices.layout import LARGE_ON_CPU
 from train.optimizer import make_optimizer
 from train.recipe.schema import Recipe
 from train.tasks.base import Measured, Task
@@ -213,10 +212,9 @@ def _compiler_options(mesh: Mesh, parameters: int, cpu_library: str | None) -> t
     """For the step and validation, and for what runs once."""
     platform = mesh.devices.flat[0].platform
     usual = step_options(platform, mesh.size, cpu_library)
-    if platform != "cpu":
-        return usual, usual
-    quick = usual | {"xla_backend_optimization_level": 1}  # LLVM does less, and the results have the same bits
-    return quick if parameters < LARGE_ON_CPU else usual, quick | quick_options(platform, parameters, 0)
+    # At level 1, LLVM needs under half the time for the same random weights. A step's sums would round differently.
+    less_work = {"xla_backend_optimization_level": 1} if platform == "cpu" else {}
+    return usual | quick_options(platform, parameters, 1), usual | less_work | quick_options(platform, parameters, 0)
 
 
 def _restacked(tree: Params) -> Params:

@@ -5,7 +5,7 @@ import pytest
 from helpers import FLAGS, recipe, same_bits
 
 import transformer as tj
-from train import Recipe, fit, step
+from train import Recipe, fit
 from train.trainer import Trainer
 from transformer import runtime
 
@@ -48,17 +48,7 @@ def test_value_embeddings_take_their_vocabulary_from_the_data(corpus):
 
 
 @pytest.mark.parity  # the other tests turn optimisation off
-@pytest.mark.parametrize("name", ["tiny", "shakespeare-baseline"])
-def test_less_work_for_llvm_gives_the_same_bits(corpus, monkeypatch, name):
-    def state():
-        trainer = Trainer(Recipe.load(name, data=corpus, steps=3))
-        trainer.state, _ = trainer.new_state()
-        for number in range(3):
-            trainer.step(trainer.batch(number))
-        return trainer.state
-
-    quick = state()
-    monkeypatch.setattr(
-        step, "_compiler_options", lambda mesh, _, library: (runtime.step_options("cpu", mesh.size, library),) * 2
-    )
-    assert same_bits(quick, state())
+def test_less_work_for_llvm_draws_the_same_weights(corpus):
+    trainer = Trainer(Recipe.load("shakespeare-baseline", data=corpus, steps=3))
+    usual = tj.init_params(jax.random.key(trainer.recipe.seed), trainer.config)
+    assert same_bits(trainer.new_state()[0]["weights"], usual)
