@@ -79,10 +79,8 @@ class StepFunctions:
         )
         self.abstract_frozen = (self.abstract_initial or {}) | self.abstract_given or None
         self.chip = chip_of_mesh(mesh)
-        platform = mesh.devices.flat[0].platform
-        options = step_options(platform, mesh.size, cpu_library) | quick_options(platform, count_params(config), 1)
+        options, once = _compiler_options(mesh, count_params(config), cpu_library)
         jit = functools.partial(jax.jit, compiler_options=options)
-        once = options | quick_options(platform, count_params(config), 0)
         init = jax.jit(self._init, out_shardings=shardings, donate_argnums=1, compiler_options=once)
         self.init = functools.partial(init, self.seed)
         self.step = jit(self.train_step, donate_argnums=0, out_shardings=(shardings, self.replicated))
@@ -208,6 +206,15 @@ class StepFunctions:
             return own, extra
         join = lora.attach if self.is_int8 else merge
         return join(initial, own, self.lora_scale), extra
+
+
+def _compiler_options(mesh: Mesh, parameters: int, cpu_library: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For the step and validation, and for what runs once."""
+    platform = mesh.devices.flat[0].platform
+    usual = step_options(platform, mesh.size, cpu_library)
+    # At level 1, LLVM needs under half the time for the same random weights. A step's sums would round differently.
+    less_work = {"xla_backend_optimization_level": 1} if platform == "cpu" else {}
+    return usual | quick_options(platform, parameters, 1), usual | less_work | quick_options(platform, parameters, 0)
 
 
 def _restacked(tree: Params) -> Params:

@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Collection, Sequence
 
 from train.cli.help import Parser, short_usage, with_examples
+from train.garbage import collect_rarely
 from train.recipe.unknown_keys import advise_flag
 from train.terminal import WarningPrinter, say
 from transformer.errors import UserError
@@ -92,6 +93,7 @@ def _report_unraisable(report: "sys.UnraisableHookArgs") -> None:
 
 def program() -> int:
     """The command in a process of its own, which need not collect its garbage on the way out."""
+    collect_rarely()
     status = main()
     gc.freeze()
     return status
