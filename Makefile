@@ -12,13 +12,13 @@ demo: $(VENV)/.core
 	$(BIN)/transformer train tiny
 
 test: $(VENV)/.test
-	$(PYTEST) -n 2 --dist loadfile
+	$(PYTEST) -n 2 --dist loadfile $(TESTS)
 
 slow: $(VENV)/.test
 	$(PYTEST) -n 2 -m slow $(TESTS)
 
 parity: $(VENV)/.test $(VENV)/.parity
-	$(PYTEST) -n 2 -m "parity or browser"
+	$(PYTEST) -n 2 -m "parity or browser" $(TESTS)
 
 # Cloud clients and trackers call outside hosts unasked, so these tests get a network with only loopback.
 services: $(VENV)/.test $(VENV)/.services

@@ -12,7 +12,7 @@ from transformer.foreign_names import Table
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Advice = Callable[[str, Collection[str]], str]  # from the unknown name and the known ones
-TYPO = 0.8  # a name that is less alike may well be a setting that we lack, and the closest of ours would mislead
+TYPO = 0.75  # a name that is less alike may well be a setting that we lack, and the closest of ours would mislead
 
 
 class UnknownNameError(UserError, TypeError):

@@ -233,7 +233,7 @@ def test_a_large_corpus_is_not_searched(tuning, monkeypatch):
         assert trained(Trainer(tuning("chats", range(40), [3])), 30) == set(range(40))
 
 
-@pytest.mark.filterwarnings("ignore:.*cut")
+@pytest.mark.filterwarnings("ignore:.*(cut|truncated)")
 @pytest.mark.parametrize("kind", ["chats", "completions", "pairs", "contrastive", "preference"])
 def test_a_stored_run_keeps_its_steps_its_length_and_its_records(tuning, kind, tmp_path):
     """The record is that of a run which began when these were the defaults."""

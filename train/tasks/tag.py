@@ -32,6 +32,7 @@ from transformer.inference.entities import (
     has_entities,
     logits_by_word,
 )
+from transformer.plurals import counted
 from transformer.text.tasks import Window
 
 

@@ -99,7 +99,7 @@ def test_what_is_cut_or_skipped_is_counted(tmp_path):
     found = read(
         tmp_path, *(dict(zip(("q", "chosen", "rejected"), each, strict=True)) for each in texts), text_field="q"
     )
-    with pytest.warns(UserWarning, match="records") as notices:
+    with pytest.warns(UserWarning, match="record") as notices:
         encoded, _ = encode(found, byte_model(), 5)
     cut, crowded, same = (str(notice.message) for notice in notices)
     assert (same[:1], same[-7:], crowded[:1], crowded[-7:]) == ("1", "line 4.", "1", "line 3.")

@@ -80,7 +80,7 @@ BAD = [
     ("classify", [*labelled(3), {"text": "a", "label": "#REF!"}], None, r"line 4: the label is a spreadsheet error"),
     ("classify", labelled(9), [{"text": "a", "label": "blue"}], r"b\.jsonl, record 1: the label 'blue' is not"),
     ("classify", labelled(9)[:3], None, r"only one class.*a\.jsonl, line 1"),
-    ("tag", [*tagged(2), {"tokens": ["a", "b"], "tags": ["O"]}], None, r"line 3: there are 2 words and 1 tags"),
+    ("tag", [*tagged(2), {"tokens": ["a", "b"], "tags": ["O"]}], None, r"line 3: there are 2 words and 1 tag"),
     ("tag", tagged(2), [{"tokens": ["a"], "tags": ["B-X"]}], r"b\.jsonl, record 1: the tag 'B-X' is not"),
     ("span", [*questions(1), questions(1)[0] | {"context": "a"}], None, r"line 2: the answer 'green grass' is not in"),
     ("contrastive", [each | {"label": 0} for each in pairs(3)], None, "No pair is a match"),

@@ -123,7 +123,7 @@ def test_the_older_keys_of_qwen3_next_are_read():
         (dict(output_gate_type="sigmoid"), "output_gate_type"),
         (dict(norm_topk_prob=False), "norm_topk_prob"),
         (dict(layer_types=["sliding_attention"] * 40), "layer_types"),
-        (dict(head_dim=12), "partial_rotary_factor.*turns 3"),
+        (dict(head_dim=12), "partial_rotary_factor.*rotates 3"),
         (dict(linear_num_key_heads=5), "multiple of key_heads=5"),
     ],
 )

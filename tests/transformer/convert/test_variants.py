@@ -22,7 +22,7 @@ OLMO = LLAMA.replace(attention_part=OlmoAttention(), norm_position="output", win
         ("phi3", dict(rope_scaling=dict(type="yarn", factor=2.0)), "short_factor"),
         ("phi3", dict(rope_scaling=LONG_ROPE | dict(attention_factor=1.5)), "attention_factor"),
         ("phi3", dict(rope_scaling=LONG_ROPE | dict(short_factor=[1.0])), "48 short_factors"),
-        ("phi3", dict(partial_rotary_factor=0.01), "turns 0"),
+        ("phi3", dict(partial_rotary_factor=0.01), "rotates 0"),
         ("olmo3", dict(rope_theta=1e4), "rope_theta"),
         ("olmo3", dict(rope_scaling=dict(rope_type="yarn", factor=8.0, attention_factor=1.0)), "attention_factor"),
         ("gemma4_text", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),

@@ -98,7 +98,7 @@ def test_both_formats_round_alike_and_an_int8_model_saves_and_loads(saved, tmp_p
     model.save(tmp_path / "int8")
     assert same_bits(tj.load(tmp_path / "int8").params, model.params)
     assert json.loads((tmp_path / "int8/transformer.json").read_text())["format_version"] == 4
-    with pytest.warns(UserWarning, match="widened"):
+    with pytest.warns(UserWarning, match="dequantised"):
         model.save(tmp_path / "wide", format="hf")
     assert same_bits(tj.load(tmp_path / "wide").params, as_arrays(model.params))
     with pytest.raises(tj.UserError, match="quantize must be"):
