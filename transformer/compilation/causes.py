@@ -45,6 +45,7 @@ class Change(NamedTuple):
     kind: str  # a key of REMEDIES
     sentence: str
     path: str = ""
+    size: int = 1  # how many things about the argument changed
 
 
 def _from_to(old: object, new: object) -> str:
@@ -62,6 +63,8 @@ def _change(path: str, old: Value | None, new: Value | None) -> Change:
         return Change("tree structure", f"The arguments passed by keyword changed {values}.", path)
     if isinstance(old, Array) and isinstance(new, Array):
         kind = "shape" if old.shape != new.shape else "dtype" if old.dtype != new.dtype else "weak type"
+        if kind == "shape" and old.dtype != new.dtype:
+            return Change(kind, f"The shape and dtype of `{path}` changed {values}.", path, size=2)
         return Change(kind, f"The {kind} of `{path}` changed {values}.", path)
     if isinstance(old, Static) and isinstance(new, Static) and old.text == new.text:
         if path == "self" and not new.text.endswith(" object>"):
@@ -124,7 +127,7 @@ def _nearest(call: Call, earlier: Sequence[Call]) -> list[Change]:
     by_arguments = [(_argument_changes(each.arguments, call.arguments), each) for each in reversed(earlier)]
     alike = [each for changes, each in by_arguments if not changes]
     if not alike:
-        return min((changes for changes, _ in by_arguments), key=len)
+        return min((changes for changes, _ in by_arguments), key=lambda found: sum(x.size for x in found))
     by_inputs = [(_input_changes(each.inputs, call.inputs), each) for each in alike]
     alike = [each for changes, each in by_inputs if not changes]
     if not alike:

@@ -44,7 +44,8 @@ def test_other_files_take_only_those_of_a_runs_choices_that_suit_them(tmp_path):
 @pytest.mark.slow
 def test_eval_scores_the_field_that_the_run_trained_on(cli, tmp_path):
     (data := tmp_path / "a.csv").write_text("text,review\n" + "x,it was good\n" * 20)
-    fit(recipe([str(data)], text_field="review", tokenizer="byte", steps=1, out=str(run := tmp_path / "run")))
+    with pytest.warns(UserWarning, match="no validation"):
+        fit(recipe([str(data)], text_field="review", tokenizer="byte", steps=1, out=str(run := tmp_path / "run")))
     model = tj.load(run)
     log_probs = reference.log_probs(model.params, [*b"it was good", 256], model.config)
     (held := tmp_path / "b.csv").write_text("text,review\n" + "x,it was good\n")

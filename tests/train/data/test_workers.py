@@ -69,7 +69,7 @@ def prepared(data, out, kind, reading, in_processes):
     with recorded_warnings() as notices:
         source.write(out, Tokenizer(tokenizer.definition, {"chat_template": TEMPLATE}))
     return contents(out), {
-        re.sub(r"\d+|\. The first.*", "", notice) for notice in notices
+        re.sub(r"\d+|(?<=record)s|\. The first.*", "", notice) for notice in notices
     }  # each process counts its own
 
 
