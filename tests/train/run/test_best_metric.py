@@ -31,7 +31,7 @@ def test_the_metric_decides_through_a_resume_pruning_and_compare(corpus, tmp_pat
         loss = self.loss(params, batch, config, None)[0]
         return loss, {"height": loss}
 
-    monkeypatch.setattr(NextToken, "score", score)
+    monkeypatch.setattr(NextToken, "val_loss", score)
     monkeypatch.setattr(NextToken, "best_by", "height")
     settings = recipe(corpus, out=tmp_path / "a", steps=4, eval_every=2, checkpoint_every=0, keep_checkpoints=1)
     early = fit(settings.replace(out=tmp_path / "b", steps=2))

@@ -90,5 +90,5 @@ def test_a_version_1_fine_tune_resumes_without_its_init_and_without_a_notice(cli
     Path("model").rename("moved")
     printed = cli("train", "lora-run", "--steps", 4).err
     assert "Resuming from step 3" in printed and "note:" not in printed
-    printed = cli("train", "lora-run", "--init", "moved", "--model.num-layers", 4).err
-    assert "goes on with 1, as it began" in printed and "does not read the weights of moved" in printed
+    assert "does not read the weights of moved" in cli("train", "lora-run", "--init", "moved").err
+    assert "remove the setting" in cli("train", "lora-run", "--init", "moved", "--model.num-layers", 4, status=2).err
