@@ -140,6 +140,7 @@ def test_records_of_the_validation_data_do_not_train(tuning, kind):
     assert validated(trainer) == {*range(10, 48, 2), 99}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RECORDS)
 @pytest.mark.parametrize("more", [0, 1])
 def test_if_every_record_validates_only_a_stored_run_goes_on(tuning, kind, more, tmp_path):

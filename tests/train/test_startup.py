@@ -22,6 +22,7 @@ def unprobed():
         runtime.batch_options.cache_clear()
 
 
+@pytest.mark.slow
 def test_a_run_compiles_three_programs_once_each(corpus, tmp_path, unprobed):
     with tj.compile_report() as report:
         fit(recipe(corpus, out=tmp_path / "run", steps=4, eval_every=2, checkpoint_every=2))

@@ -42,6 +42,7 @@ def stop_at(step):
     return lambda row: row["step"] == step and os.kill(os.getpid(), signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_the_command_trains_saves_and_generates(cli, corpus, tmp_path):
     out = tmp_path / "run"
     printed = cli(
@@ -103,6 +104,7 @@ def test_an_interrupted_run_resumes_bit_for_bit_and_compiles_its_step_once(tmp_p
     assert all(len(repr(x)) < 200 for x in (part, part.model, tj.forward(part.model.params, [[0]], part.model.config)))
 
 
+@pytest.mark.slow
 def test_an_interrupt_raised_in_a_callback_returns_the_run_so_far(corpus):
     def interrupt(row):
         raise KeyboardInterrupt
@@ -201,6 +203,7 @@ def test_any_batch_size_spreads_over_any_number_of_cores(cores, batch, used, mon
     assert layout.mesh.size == used and layout.rows[layout.rows >= 0].tolist() == list(range(batch))
 
 
+@pytest.mark.slow
 def test_own_loss_optimizer_and_batches_without_a_corpus():
     def batches(step):
         x = np.random.default_rng(step).normal(size=(3, 5, 16)).astype(np.float32)
@@ -244,6 +247,7 @@ def test_a_run_that_diverges_stops_and_saves_no_broken_state(corpus, tmp_path):
     assert not list((tmp_path / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_fine_tuning_on_completions(rank, tmp_path):
     base, data = byte_model(num_layers=1), tmp_path / "pairs.jsonl"

@@ -33,6 +33,7 @@ def compiled_on(mesh, params, batch, config):
     return step.lower(*placed).compile(), placed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "sizes", "length", "changes"),
     [

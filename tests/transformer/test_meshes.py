@@ -23,6 +23,7 @@ def placed(mesh, rules=RULES):
     return jax.device_put((PARAMS, TOKENS), (tj.param_shardings(CONFIG, mesh, rules), tj.batch_sharding(mesh, rules)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "rules", "is_set", "way"),
     [

@@ -53,6 +53,7 @@ def kept(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_replies_are_those_of_generate_and_only_new_tokens_are_read(kept):
     model, questions = lettered(max_len=64), ["Hello there", "Why", "x" * 19]
     conversation = Conversation(model.decoder(**SAMPLING), None, pytest.fail)

@@ -74,6 +74,7 @@ def seen_by_each_command(cli, models, path, out):
     return predicted, list(map(json.loads, generated)), np.load(out / "v.npy"), prepared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_all_commands_see_the_same_records(cli, models, tmp_path, form):
     rng, model = random.Random(form), byte_model(num_layers=1)

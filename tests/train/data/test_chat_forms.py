@@ -112,6 +112,7 @@ def test_a_preferences_input_and_tools_reach_the_template(tmp_path):
     assert chosen == f"T{json.dumps(TOOLS)}user:Q\n\nmore<close>assistant:A"
 
 
+@pytest.mark.slow
 def test_generate_keeps_each_records_fields_and_gives_it_its_own_tools(cli, tmp_path):
     MODEL.save(tmp_path / "model")
     records = [{"id": 7, "messages": [ASK, ANSWER], "tools": TOOLS}, {"id": 8, "messages": [ASK], "tools": None}]

@@ -48,6 +48,7 @@ def test_filler_rows_count_for_nothing(corpus):
     close(curve(fit(settings)), curve(on_one_device(settings)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_under_fsdp_8_a_device_holds_at_most_a_seventh(optimizer):
     settings = recipe(optimizer={"name": optimizer})

@@ -19,6 +19,7 @@ def edit_record(run, change):
     (run / "run.json").write_text(json.dumps(record))
 
 
+@pytest.mark.slow
 def test_a_setting_that_is_newer_than_a_run_had_its_default_there(cli, corpus, tmp_path):
     old, new = (fit(recipe(corpus, out=tmp_path / str(seed), seed=seed, steps=2)).out for seed in (0, 1))
 

@@ -43,6 +43,7 @@ def expected(tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_run_that_recorded_a_name_alone_loads_and_resumes(expected, cli):
     other = partial(alibi, strength=3)
     assert tj.load("named", parts=[other]).config.score_mod is other

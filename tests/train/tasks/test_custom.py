@@ -124,6 +124,7 @@ def test_extra_weights_train_beside_lora(tmp_path, optimizer):
         train.load_extra_weights(tmp_path / "base")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_metrics_are_means_over_counted_targets(way):
     targets = np.where(np.arange(8) < np.array([0, 0, 0, 0, 1, 3, 8, 8])[:, None], random_tokens((8, 8)), -1)

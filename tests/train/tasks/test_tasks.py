@@ -199,6 +199,7 @@ def test_the_best_metric_may_be_chosen_among_those_that_the_labels_have(recipe_f
         opened(recipe_for("classify", labelled(30), best_metric="pearson"))
 
 
+@pytest.mark.slow
 def test_eval_shows_each_class_and_the_confusion_matrix(recipe_for, tmp_path, cli):
     records = relabelled(lambda n: "abc"[(n >= 90) + (n >= 98)], 100)
     model, _ = predictions(opened(recipe_for("classify", records))[2])

@@ -125,6 +125,7 @@ def test_blockwise_drops_the_same_weights_and_serves_score_mod(monkeypatch):
     close(in_blocks.logits, plain.logits)
 
 
+@pytest.mark.slow
 def test_blockwise_memory_is_linear_in_length():
     config = SMALL.replace(positions="rotary", num_layers=1)  # auto chooses blockwise at these lengths
 

@@ -14,6 +14,7 @@ def reloaded(function, *shapes):
     return export.deserialize(export.export(jax.jit(function))(*shapes).serialize()).call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_one_export_serves_any_batch_and_length(config):
     params, shape = random_params(config), export.symbolic_shape("b, t")
@@ -25,6 +26,7 @@ def test_one_export_serves_any_batch_and_length(config):
         close(call(params, tokens, mask).logits[-1, 1:], reference.logits(params, tokens[-1, 1:], config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_a_cached_step_is_exported(config):
     params, tokens = random_params(config), random_tokens((2, 5))

@@ -123,6 +123,7 @@ def test_a_patching_sweep_compiles_once_and_equals_single_edits():
     close(sweep[2, 5], metric(tj.forward(PARAMS, TOKENS, CONFIG).logits[:, -1]))
 
 
+@pytest.mark.slow
 def test_edits_apply_during_generation():
     model = byte_model()
     edits = [Edit.add("resid", 9 * normal(16), layers=0, positions=[1, 5])]

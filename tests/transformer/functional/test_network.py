@@ -90,6 +90,7 @@ def test_cache_select_truncate_and_overflow():
         tj.init_cache(SMALL.replace(causal=False), 1, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [dict(scan=True), dict(remat="full"), dict(remat="dots", scan=True), dict(remat="attention")], ids=str
 )
@@ -169,6 +170,7 @@ def test_one_rows_products_leave_the_highest_precision_only_on_a_cpu(platform, i
     assert {"HIGHEST" in line for line in lines if "dot_general" in line} == {is_highest}
 
 
+@pytest.mark.slow
 def test_a_bfloat16_gradient_stays_close_and_has_no_float32_product():
     params, batch = random_params(SMALL), {"tokens": random_tokens((2, 9)), "targets": random_tokens((2, 9), seed=1)}
     narrow, wide = (

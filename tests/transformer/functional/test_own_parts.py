@@ -32,6 +32,7 @@ def on_a_mesh(params, config):
     return tj.forward(jax.device_put(params, tj.param_shardings(config, mesh)), TOKENS, config)
 
 
+@pytest.mark.slow
 @each_way
 def test_windows_that_repeat_over_five_layers(way):
     config = MODERN.replace(num_layers=5, window=(3, None), **way)
@@ -80,6 +81,7 @@ def test_a_plan_has_the_shortest_period():
 CHANGES = [dict(window=3), dict(rope_theta=50.0), dict(positions="none"), dict(score_mod=lambda s, *_: s * 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: next(iter(change)))
 def test_a_part_changes_the_settings_of_the_built_in_attention(change):
     def changed(params, x, config, call):
@@ -115,6 +117,7 @@ def two_attentions(config):
     return {"near": tj.ATTENTION.weights(config), "far": tj.ATTENTION.weights(config.replace(num_kv_heads=1))}
 
 
+@pytest.mark.slow
 @each_way
 def test_a_part_attends_twice(way, monkeypatch):
     config = MODERN.replace(attention_part=tj.Part("twice", two_attentions, near_minus_far), **way)

@@ -112,6 +112,7 @@ def test_changed_weights_are_used_and_nan_is_reported():
         model.generate("a", max_new_tokens=2)
 
 
+@pytest.mark.slow
 def test_on_a_mesh():
     sharded = jax.device_put(MODEL.params, tj.param_shardings(MODEL.config, tj.make_mesh(2, 2, 2)))
     model = tj.Model(sharded, MODEL.config, MODEL.tokenizer)

@@ -42,6 +42,7 @@ def layouts(request, monkeypatch):
         monkeypatch.setattr(layout, "is_on_cpu", lambda mesh: False)
 
 
+@pytest.mark.slow
 def test_generating_and_reading_params_leave_one_copy(layouts):
     before, model = live_bytes(), byte_model()
     size, expected = live_bytes() - before, jax.tree.map(np.array, model.params)

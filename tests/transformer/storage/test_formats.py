@@ -145,6 +145,7 @@ print("torch" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_mistyped_name_no_network_and_a_downloaded_model(folder, tmp_path):
     repo = tmp_path / "hub" / "models--someone--downloaded"
     shutil.copytree(folder, repo / "snapshots" / ("a" * 40))

@@ -71,6 +71,7 @@ def test_the_product_and_its_derivative(passes, tolerance, rows):
     assert np.isnan(matmul(x, weight)).all(1).tolist() == [True] + [False] * (rows - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [SMALL.replace(scan=True), MODERN.replace(num_experts=3, tie_embeddings=False), SMALL.replace(encoder_layers=1)],
@@ -105,6 +106,7 @@ def test_both_formats_round_alike_and_an_int8_model_saves_and_loads(saved, tmp_p
         tj.load(saved / "hf", quantize="int4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [None, pytest.param(dict(fsdp=2, tensor=2), marks=pytest.mark.slow)])
 def test_generating_scoring_embedding_and_tracing(saved, mesh):
     model = tj.load(saved / "hf", quantize="int8", mesh=mesh and tj.make_mesh(**mesh))
