@@ -30,7 +30,7 @@ def open_run(folder: RunFolder | None, recipe: Recipe) -> StoredRun:
     record = {"data_rules": 1} | folder.read()
     if record["data_rules"] < 3:  # its split stays, and its weights fit only the tokenizer that it made
         record |= {"separates_equals": False, "keeps_tokenizer": True}
-    if record["init"] is not None and "init_fingerprint" not in record:
+    if record["init"] is not None and ("init_fingerprint" not in record or record.get("init_unchecked")):
         record |= _base_model(record, recipe.init)
     return StoredRun(folder, record)
 
@@ -46,7 +46,8 @@ def _base_model(record: Mapping[str, Any], init: str | None) -> dict[str, Any]:
                 f"and does not read the weights of {init}.",
                 stacklevel=2,
             )
-    return {"init_path": path, "init_fingerprint": fingerprint(path)}
+    found = fingerprint(path)
+    return {"init_path": path, "init_fingerprint": found, "init_unchecked": found is None}
 
 
 def with_defaults(stored: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:

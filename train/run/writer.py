@@ -121,7 +121,7 @@ class RunWriter:
             "data_rules": DATA_RULES,
             **{
                 key: before[key]
-                for key in ("separates_equals", "keeps_tokenizer", "branch")
+                for key in ("separates_equals", "keeps_tokenizer", "init_unchecked", "branch")
                 if before and key in before
             },
             "steps": recipe.steps,
