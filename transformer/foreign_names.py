@@ -218,6 +218,21 @@ PACKAGE = (
     Row("trainingarguments sftconfig dpoconfig grpoconfig loraconfig", "Recipe"),
 )
 
+# Methods and attributes of Model, Tokenizer and Output.
+ATTRIBUTES = (
+    Row("save_pretrained", None, 'Use model.save(path, format="hf"), which saves the tokenizer too.'),
+    Row("parameters named_parameters state_dict", None, "The weights are the dict model.params."),
+    Row("to cuda eval", None, "A model is already on JAX's device, and runs without dropout."),
+    Row("forward", None, "Use transformer.forward(model.params, tokens, model.config)."),
+    Row("apply_chat_template", None, "Use tokenizer.encode_chat(messages)."),
+    Row("batch_decode", None, "Use tokenizer.decode(ids) on each row."),
+    Row("eos_token_id", None, "The ids that end a text are in tokenizer.end_ids."),
+    Row("last_hidden_state", None, "The final hidden states are output.hidden."),
+    Row("hidden_states attentions", None, 'Pass capture=["resid", "attn_weights"], and read output.activations.'),
+    Row("past_key_values", None, "The KV cache is output.cache."),
+    Row("loss", None, "For a loss, use language_model_loss or cross_entropy."),
+)
+
 # For a setting that is a choice: their words for a value, and ours.
 VALUES = {
     "activation": (

@@ -48,7 +48,7 @@ from transformer.storage.placing import AS_STORED, dtype_of
 from transformer.text.joins import encode_joins
 from transformer.text.tasks import notice_cut
 from transformer.text.tokenizer import Tokenizer, checked_ids, require_tokenizer
-from transformer.unknown_names import UnknownNameError, advice_from, advise, explains_keywords
+from transformer.unknown_names import UnknownNameError, advice_from, advise, explains_attributes, explains_keywords
 from transformer.weights.checks import check_model
 from transformer.weights.int8 import has_int8
 from transformer.weights.spec import count_params, model_spec
@@ -56,6 +56,7 @@ from transformer.weights.spec import count_params, model_spec
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, ids, or a conversation's messages
 
 
+@explains_attributes
 @dataclass(eq=False, repr=False)
 class Model:
     """A model that takes and returns text: its weights, its `Config` and its tokenizer. `load` and `fit` give one.

@@ -4,13 +4,14 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from transformer.errors import UserError, suggest
-from transformer.foreign_names import Table
+from transformer.foreign_names import ATTRIBUTES, Table
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Class = TypeVar("Class", bound=type)
 Advice = Callable[[str, Collection[str]], str]  # from the unknown name and the known ones
 TYPO = 0.75  # a name that is less alike may well be a setting that we lack, and the closest of ours would mislead
 
@@ -65,3 +66,16 @@ def explains_keywords(advice: Advice) -> Callable[[Callable[Arguments, Result]],
         return checked
 
     return decorate
+
+
+def explains_attributes(cls: Class) -> Class:
+    """A decorator. Asked for a method or an attribute of transformers, the class then says what to use here."""
+    remarks = {name: row.remark for row in ATTRIBUTES for name in row.theirs.split()}
+
+    def missing(self: Any, name: str) -> Any:
+        if name in remarks:
+            raise AttributeError(f"{cls.__name__} has no {name!r}. {remarks[name]}")
+        return object.__getattribute__(self, name)  # for Python's own error, or the one that a property raised
+
+    cls.__getattr__ = missing  # type: ignore[attr-defined]
+    return cls

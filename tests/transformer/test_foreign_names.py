@@ -23,6 +23,7 @@ SECTIONS = {
     "The forward pass": names.FORWARD,
     "Loading a model": names.LOAD,
     "Classes": names.PACKAGE,
+    "Methods and attributes": names.ATTRIBUTES,
 }
 
 
@@ -161,3 +162,15 @@ def test_a_class_is_answered_and_an_unknown_setting_gets_no_far_fetched_guess():
         tj.GRPOTrainer  # noqa: B018
     with pytest.raises(tj.UserError, match="help-all"):
         Recipe(neftune_alpha=5)
+
+
+def test_their_methods_are_answered_and_are_no_aliases():
+    model = byte_model()
+    output = tj.Output(None, np.zeros((1, 1, 2), np.float32), None, {})
+    for owner in (model, model.tokenizer, output):
+        for row in names.ATTRIBUTES:
+            for name in row.theirs.split():
+                with pytest.raises(AttributeError, match=re.escape(row.remark)):
+                    getattr(owner, name)
+        with pytest.raises(AttributeError, match="has no attribute 'zzz'"):
+            owner.zzz  # noqa: B018

@@ -37,11 +37,12 @@ from transformer.functional.network import run_blocks, run_embedding, run_head, 
 from transformer.functional.one_layer import Result, result_of, start, with_context
 from transformer.functional.passes import Collected, LayerPass, Pass, begin, finish
 from transformer.parts import Params
-from transformer.unknown_names import advice_from, explains_keywords
+from transformer.unknown_names import advice_from, explains_attributes, explains_keywords
 from transformer.weights.checks import check_entries, check_model, check_params
 from transformer.weights.spec import model_spec, stack_spec
 
 
+@explains_attributes
 @exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)

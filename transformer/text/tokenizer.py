@@ -17,6 +17,7 @@ from transformer.arguments import as_texts, one_of, whole_number
 from transformer.errors import UserError
 from transformer.text.batches import TokenBatch, encode_rows, pad_rows
 from transformer.text.chat import render_chat
+from transformer.unknown_names import explains_attributes
 
 END, MASK = "<|endoftext|>", "<|mask|>"
 REPLACEMENT = "\ufffd"  # stands for bytes that are no character
@@ -56,6 +57,7 @@ class CharacterSet:
                 self._ascii += character.encode()
 
 
+@explains_attributes
 class Tokenizer:
     """Turns text into token ids and back. A `Model` has one, as `model.tokenizer`.
 
