@@ -266,5 +266,5 @@ def test_the_first_lines_give_the_steps_and_the_time(tuning, capsys, monkeypatch
     monkeypatch.setattr(report, "FORECAST_SECONDS", 0)
     fit(tuning("classify", range(64), val_fraction=0))
     printed = capsys.readouterr().err
-    assert "Steps: 60, each of 32 rows of up to 512 tokens; 30.00 epochs" in printed
+    assert "Steps: 60, each of 32 rows, with a limit of 512 tokens a row; 30.00 epochs" in printed
     assert len(re.findall(r"Time: about \d+:\d\d:\d\d for the other \d+ steps", printed)) == 1

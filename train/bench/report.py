@@ -20,7 +20,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "median_ms": ("median ms", "{:,.1f}".format),
     "spread": ("spread", "{:.0%}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
-    "share_of_limit": ("of limit", "{:.0%}".format),
+    "share_of_limit": ("of peak", "{:.0%}".format),
     "share_of_bare_step": ("of bare step", "{:.0%}".format),
     "share_without_validation": ("less validation", "{:.0%}".format),
     "mfu": ("MFU", "{:.1%}".format),

@@ -1,4 +1,4 @@
-"""Time compiling, training, decoding or encoding, alone or beside the installed peers."""
+"""Time compiling, training, decoding or encoding, alone or against other libraries (peers) such as PyTorch."""
 
 import argparse
 import json
@@ -9,10 +9,18 @@ from typing import Any
 
 from train.bench.shapes import DECODERS, ENCODER, EXPERT_SHAPES, OTHER_SHAPES, SHAPES
 from train.cli import options
+from train.cli.help import with_examples
 from train.terminal import say, show
 from train.tools.plots import check_plot
 from transformer.errors import UserError
 from transformer.settings import warn_idle
+
+SUITES = {
+    "compile": "Time how long a model takes to compile, and what jit gains. For a script of your own, see `profile`.",
+    "train": "Time a training step, or a whole training run.",
+    "decode": "Time greedy generation and beam search.",
+    "encode": "Time sentence embeddings, from text to vectors.",
+}
 
 
 def _count(text: str) -> int:
@@ -23,39 +31,46 @@ def _count(text: str) -> int:
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_subparsers(dest="suite", metavar="SUITE", required=True)
-    compiling = group.add_parser(
-        "compile", help="each stage of compiling, and what it gains; for a script, see `profile`"
+    compiling, training, decoding, encoding = (
+        group.add_parser(name, help=summary, description=with_examples(summary, f"bench {name}"))
+        for name, summary in SUITES.items()
     )
-    compiling.add_argument("source", nargs="?", default="shakespeare-baseline", metavar="RECIPE|MODEL")
-    text = "time these numbers of layers as a loop and as a scan; default: 4 12; with no number, none"
+    text = "the recipe or the model to compile (default: %(default)s)"
+    compiling.add_argument("source", nargs="?", default="shakespeare-baseline", metavar="RECIPE|MODEL", help=text)
+    text = "also compile models of these depths, as a loop and as a scan; the flag alone skips this (default: 4 12)"
     compiling.add_argument("--depths", nargs="*", type=_count, default=[4, 12], metavar="N", help=text)
-    compiling.add_argument("--lengths", nargs="*", type=_count, default=[], metavar="N", help="also time these lengths")
-    training = group.add_parser("train", help="the training step")
-    training.add_argument("--shape", nargs="+", choices=[*SHAPES, *OTHER_SHAPES], help="default: small")
-    training.add_argument("--profile", action="store_true", help="also list our step's top kernels")
-    training.add_argument("--whole", metavar="RECIPE", help="time the whole command instead, once per round")
-    decoding = group.add_parser("decode", help="greedy generation and beam search")
-    decoding.add_argument("source", nargs="?", metavar="MODEL", help=f"default: {' and '.join(DECODERS)}")
-    text = "default: 1 and 8, and then 64 replies of mixed lengths"
+    text = "also compile for these sequence lengths"
+    compiling.add_argument("--lengths", nargs="*", type=_count, default=[], metavar="N", help=text)
+    text = "the workloads to time, which docs/performance.md describes. Any of: %(choices)s (default: small)"
+    training.add_argument("--shape", nargs="+", choices=[*SHAPES, *OTHER_SHAPES], metavar="NAME", help=text)
+    training.add_argument("--profile", action="store_true", help="also list the slowest kernels of our step")
+    text = "time a whole `transformer train RECIPE` process in place of one step"
+    training.add_argument("--whole", metavar="RECIPE", help=text)
+    text = f"the model that generates (default: {' and '.join(DECODERS)})"
+    decoding.add_argument("source", nargs="?", metavar="MODEL", help=text)
+    text = "the batch sizes to time (default: 1 and 8, and then 64 replies of mixed lengths)"
     decoding.add_argument("--batch-size", nargs="+", type=_count, metavar="N", help=text)
-    decoding.add_argument("--beams", nargs="+", type=_count, metavar="N", help="default: 1, and with an encoder also 4")
-    encoding = group.add_parser("encode", help="sentence vectors")
-    encoding.add_argument("source", nargs="?", default=ENCODER, metavar="MODEL")
+    text = "the numbers of beams to time (default: 1, and for an encoder-decoder model also 4)"
+    decoding.add_argument("--beams", nargs="+", type=_count, metavar="N", help=text)
+    text = "the embedding model (default: %(default)s)"
+    encoding.add_argument("source", nargs="?", default=ENCODER, metavar="MODEL", help=text)
     for suite in (decoding, encoding):
         narrower = suite.add_mutually_exclusive_group()
-        narrower.add_argument("--quantize", choices=["int8"], help="beside our float32, and the peers' int8")
-        narrower.add_argument("--dtype", choices=["float32", "bfloat16"], help="bfloat16 runs beside our float32")
+        text = "time the model in int8, and compare it with our float32 and with the peers' int8"
+        narrower.add_argument("--quantize", choices=["int8"], help=text)
+        text = "time the model in this dtype; bfloat16 is compared with our float32 (default: float32)"
+        narrower.add_argument("--dtype", choices=["float32", "bfloat16"], help=text)
     for suite in (training, decoding, encoding):
-        text = "leave out a peer that takes longer than this to start"
+        text = "leave out a peer that takes more than this many seconds to start"
         suite.add_argument("--peer-seconds", type=_count, metavar="N", help=text)
     for suite in (compiling, training):
-        suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's corpus")
+        suite.add_argument("--data", nargs="+", default=[], metavar="PATH", help="the recipe's training data")
     for suite, rounds in ((compiling, "1"), (training, "9, or 3 with --whole"), (decoding, "9"), (encoding, "9")):
         suite.add_argument(
-            "--rounds", type=_count, metavar="N", help=f"how often to time each contender (default: {rounds})"
+            "--rounds", type=_count, metavar="N", help=f"how often to time each library (default: {rounds})"
         )
         suite.add_argument("--peers", action="store_true", help="also time the other libraries that are installed")
-        suite.add_argument("--plot", type=Path, metavar="FILE", help="also draw a picture")
+        suite.add_argument("--plot", type=Path, metavar="FILE", help="also save a chart, such as speed.png")
         options.add_parts(suite)
         options.add_json(suite)
 

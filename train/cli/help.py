@@ -44,6 +44,10 @@ EXAMPLES = {
         transformer bench compile
         transformer bench decode --help
     """,
+    "bench compile": "transformer bench compile openai-community/gpt2 --lengths 64 256 --plot compile.png",
+    "bench train": "transformer bench train --shape small medium --peers",
+    "bench decode": "transformer bench decode openai-community/gpt2 --batch-size 1 8 --peers",
+    "bench encode": "transformer bench encode --quantize int8 --peers",
     "profile": "transformer profile --html compile.html script.py --steps 10",
 }
 

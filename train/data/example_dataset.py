@@ -63,7 +63,7 @@ class ExampleDataset(Dataset):
         longest = buckets.longest_of(self._epoch(0, batch_size, 0), self.lengths)
         self.widths = buckets.choose_widths(longest, batch_size, int(longest.max()))
         sizes = f"{counted(len(split.train), '{} examples')} to train, {len(split.val):,} to validate"
-        widths = f"padded to {', '.join(map(str, self.widths))} tokens"
+        widths = f"batches are padded to {' or '.join(map(str, self.widths))} tokens"
         self.summary = "; ".join(part for part in (name, sizes, remark, widths) if part)
 
     def _rows_of(self, records: Int[np.ndarray, " R"]) -> Int[np.ndarray, " E"]:

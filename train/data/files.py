@@ -180,7 +180,11 @@ def _members(path: Path, encoding: str | None) -> list[Path]:
     """The text files of a folder or a glob, or else its token files."""
     members = _without_dataset_files(matches(path))
     if not members:
-        raise UserError(f"{path} holds no files." if path.is_dir() else f"{path} does not exist, and matches no file.")
+        if path.is_dir():
+            raise UserError(f"{path} holds no files.")
+        may_be_text = " " in path.name and not suffix(path)
+        advice = " In Python, give texts as records, as in [{'text': ...}]." if may_be_text else ""
+        raise UserError(f"{path} does not exist, and matches no file.{advice}")
     usable = [file for file in members if _is_text(file, encoding)]
     if not usable:
         usable = [file for file in members if suffix(file) in TOKEN_SUFFIXES]

@@ -171,7 +171,10 @@ class Recipe(Settings):
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], **changes: Any) -> "Recipe":
-        """A built-in recipe by name, or a TOML file, with `changes` as in `replace`."""
+        """A built-in recipe by name, a TOML file or a run directory's recipe, with `changes` as in `replace`.
+
+        A run's recipe has no `out`, so it can start another run. To resume the run, add `out=source`.
+        """
         recipe, names = read_typed(cls, source, {})
         recipe = recipe.replace(**changes)
         for field, name in names.items():

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Collection, Mapping
 
 from train.recipe.file import to_flat
-from train.recipe.objectives import OBJECTIVES
+from train.recipe.objectives import FINE_TUNING, OBJECTIVES
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.sections import NEW_WEIGHTS, Optimizer
-from train.recipe.tasks import objective_of
+from train.recipe.tasks import TASK_WARMUP, objective_of
 from transformer.config import Config, has_rope, idle_fields
 from transformer.plan import encoder_of, plan_of
 from transformer.settings import settings_of, warn_idle
@@ -114,7 +114,8 @@ def _ends_by_data(recipe: Recipe) -> bool:
 
 def _report_warmup(recipe: Recipe) -> None:
     warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
-    if "optimizer.warmup_steps" in given_keys(recipe) and warmup > half:
+    is_usual = recipe.objective in FINE_TUNING and warmup == TASK_WARMUP  # a run's own recipe gives it too
+    if "optimizer.warmup_steps" in given_keys(recipe) and warmup > half and not is_usual:
         warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=3)
 
 

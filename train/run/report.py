@@ -77,7 +77,7 @@ class Report:
     def _describe_steps(self) -> str:
         trainer, parts = self.trainer, self.trainer.recipe.micro_batches
         length = max(trainer.length, trainer.initial.source_length or 0)
-        text = f"{self.steps:,}, each of {trainer.batch_size:,} rows of up to {length:,} tokens"
+        text = f"{self.steps:,}, each of {trainer.batch_size:,} rows, with a limit of {length:,} tokens a row"
         if parts > 1:
             text += f", in {parts} micro-batches"
         if trainer.own.batches is None and not trainer.recipe.mix:

@@ -109,7 +109,7 @@ def generate(
         tokens = jnp.broadcast_to(np.array([start_of(config)]), (source.shape[0], 1))
     tokens, real = _checked_prompts(tokens, mask, config)
     if source is not None and source.shape[0] != tokens.shape[0]:
-        raise UserError(f"There are {tokens.shape[0]} rows of tokens, and {source.shape[0]} of source.")
+        raise UserError(f"tokens and source need the same batch size, got {tokens.shape[0]} and {source.shape[0]}.")
     count = _checked_count(max_new_tokens, real, config)
     sampling = checked_sampling(temperature, top_k, top_p, min_p)
     ends, pad = _whole_numbers("end_ids", () if end_ids is None else end_ids), _whole_numbers("pad_id", pad_id)

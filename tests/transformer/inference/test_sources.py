@@ -103,7 +103,7 @@ def pure(config=CONFIG, tokens=((1,),), **inputs):
         (lambda: byte_model(encoder_layers=1).generate("a"), "no start_token"),
         (lambda: byte_model(cross_attention=True).generate("a"), "has no encoder"),
         (pure, "Pass source="),
-        (lambda: pure(source=[[1], [2]]), "1 rows of tokens, and 2 of source"),
+        (lambda: pure(source=[[1], [2]]), "same batch size, got 1 and 2"),
         (lambda: pure(source=[[1]], source_mask=[[0]]), "Row 0 of source_mask"),
         (lambda: pure(CONFIG.replace(positions="rotary"), source=[[1] * 65]), "reads at most 64"),
         (lambda: pure(CONFIG.replace(encoder_layers=0), source=[[1]]), "no encoder"),
