@@ -33,7 +33,8 @@ def test_a_sweep_stops_resumes_and_outlasts_a_failed_run(corpus, tmp_path):
     words = command("sweep", "--data", corpus, *FLAGS, "--steps", 300, "--out", tmp_path, "--json", "--cpu-devices", 1)
     words += ["--vary", "optimizer.learning-rate", "1e-2", "--vary", "seed", "0", "1"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "Run 2 of 2" in line)
+        for text in ("Run 2 of 2", "Model:"):  # the second is the trainer's, so the sweep is waiting for it
+            next(line for line in process.stderr if text in line)
         process.send_signal(signal.SIGTERM)
         assert process.wait(120) == 143
     done = subprocess.run(words, capture_output=True, text=True)
