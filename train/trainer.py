@@ -104,12 +104,16 @@ class Trainer:
     def mesh(self) -> Mesh:
         return self.layout.mesh
 
+    @property
+    def longest_row(self) -> int:
+        return min(self.length, self.data.longest_row or self.length)
+
     def _make_functions(self) -> StepFunctions:
         return StepFunctions(self.recipe, self.config, self.mesh, self.task, self.own.optimizer, self.cpu.library)
 
     def _cpu_settings(self) -> CpuSettings:
         stored = self.stored.record.get("execution")
-        return choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.length), stored)
+        return choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.longest_row), stored)
 
     def _reader(self, is_packed: bool) -> Callable[[int], Any]:
         """The user's own `batches` stay on the caller's thread, and a CPU has no core to spare for a local disk."""

@@ -266,5 +266,7 @@ def test_the_first_lines_give_the_steps_and_the_time(tuning, capsys, monkeypatch
     monkeypatch.setattr(report, "FORECAST_SECONDS", 0)
     fit(tuning("classify", range(64), val_fraction=0))
     printed = capsys.readouterr().err
-    assert "Steps: 60, each of 32 rows, with a limit of 512 tokens a row; 30.00 epochs" in printed
+    assert re.search(
+        r"padded to (\d+) tokens\nSteps: 60, each of 32 sequences of up to \1 tokens; 30.00 epochs", printed
+    )
     assert len(re.findall(r"Time: about \d+:\d\d:\d\d for the other \d+ steps", printed)) == 1

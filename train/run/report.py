@@ -18,6 +18,7 @@ from train.run.tracker import Tracker
 from train.run.writer import RunWriter
 from train.trainer import Trainer
 from transformer.config import to_record
+from transformer.plurals import counted
 from transformer.storage.run_folder import SAMPLES, RunFolder
 from transformer.weights.spec import count_params, count_spec
 
@@ -53,7 +54,7 @@ class Report:
         if trainer.recipe.lora_rank:
             kind = "adapter and head" if "head" in trained else "adapter"
             weights += " in int8" if trainer.recipe.quantize == "int8" else ""
-            weights += f", and {count_spec(trained):,} {kind} weights train"
+            weights += f"; only {count_spec(trained):,} {kind} weights are trained"
         if extra:
             weights += f", and {count_spec(extra):,} extra weights"
         layers = "1 layer" if config.num_layers == 1 else f"{config.num_layers} layers"
@@ -66,7 +67,7 @@ class Report:
             self.say(f"  {line}")
         self.say(f"Steps: {self._describe_steps()}")
         sizes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
-        library = f"; matmuls by {trainer.cpu.library}" if trainer.cpu.library else ""
+        library = f"; XLA's matmul library: {trainer.cpu.library}" if trainer.cpu.library else ""
         self.say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind} ({sizes}){library}")
         self.say("Attention: {} ({})".format(*trainer.backend))
         if trainer.stored.is_parent:
@@ -76,8 +77,8 @@ class Report:
 
     def _describe_steps(self) -> str:
         trainer, parts = self.trainer, self.trainer.recipe.micro_batches
-        length = max(trainer.length, trainer.initial.source_length or 0)
-        text = f"{self.steps:,}, each of {trainer.batch_size:,} rows, with a limit of {length:,} tokens a row"
+        length = max(trainer.longest_row, trainer.initial.source_length or 0)
+        text = f"{self.steps:,}, each of {counted(trainer.batch_size, '{} sequences')} of up to {length:,} tokens"
         if parts > 1:
             text += f", in {parts} micro-batches"
         if trainer.own.batches is None and not trainer.recipe.mix:
