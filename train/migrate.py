@@ -87,8 +87,8 @@ def _has_its_files(stored: StoredRun, recipe: Recipe) -> bool:
     if newer := [path for path in paths if path.stat().st_mtime > record.stat().st_mtime + COPYING_SECONDS]:
         raise UserError(
             f"{stored.folder.path} holds a different run: its data is not what it was, and {newer[0]} is newer than "
-            "the run. Restore the data, or choose another --out. If the file was only copied, the release that began "
-            f"the run read it otherwise: touch {record} to go on with today's reading."
+            "the run. Restore the data, or choose another --out. If the file was only copied, then the release that "
+            f"began the run misread it. To resume with the file read correctly, run: touch {record}"
         )
     return bool(paths)
 

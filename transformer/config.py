@@ -51,11 +51,11 @@ class Config(Settings):
 
     vocab_size: int | None = setting(
         None,
-        "the vocabulary size; none: the tokenizer's when training, and otherwise no embedding table or head",
+        "the vocabulary size; none: the tokenizer's. With no tokenizer, the model has no embedding table or head",
         1,
         2**26,
     )
-    max_len: int = setting(128, "the context length, in tokens", 1, 2**24)
+    max_len: int = setting(128, "the context length in tokens; in a fine-tune, the training length", 1, 2**24)
     d_model: int = setting(128, "the hidden size, which is the width of the residual stream", 1, 2**18)
     num_layers: int = setting(4, "the number of layers, not counting an encoder's", 1, 4096)
     encoder_layers: int = setting(0, "the number of encoder layers; above 0 makes an encoder-decoder model", 0, 4096)
@@ -131,7 +131,7 @@ class Config(Settings):
         None, "which tokens a classifier reads; none: a decoder's last, or an encoder's first"
     )
     head_layer: Literal["none", "tanh", "relu", "norm"] = setting(
-        "none", "add a dense layer to a task head, followed by this; norm is the activation and then a norm"
+        "none", "what follows an extra dense layer in a task head: tanh, relu, or the model's activation and a norm"
     )
     target_mean: float = setting(
         0.0, "the mean of a regression's targets, which is added to the output; training sets it", -1e30, 1e30

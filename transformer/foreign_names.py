@@ -268,7 +268,7 @@ VALUES = {
         Row("rl rlvr", "grpo"),
         Row("ner token_classification", "tag"),
         Row("qa question_answering", "span"),
-        Row("regression", "classify", "Labels that are amounts make it a regression."),
+        Row("regression", "classify", "Continuous labels make it a regression."),
     ),
     "schedule": (
         Row("linear", None, "For linear decay, set schedule to wsd, decay_fraction to 1 and final_fraction to 0."),

@@ -7,7 +7,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import jax
 import numpy as np
@@ -359,6 +359,9 @@ class Model:
         if extra := self.params.keys() - params.keys():
             raise UserError(f"params holds {sorted(extra)}, which the Config does not describe and load would lose.")
         write(any_path(path), params, self.config, self.tokenizer, self.details, extra_weights)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("A Model is not callable. Use transformer.forward(model.params, tokens, model.config).")
 
     def __repr__(self) -> str:
         config = self.config

@@ -174,3 +174,7 @@ def test_their_methods_are_answered_and_are_no_aliases():
                     getattr(owner, name)
         with pytest.raises(AttributeError, match="has no attribute 'zzz'"):
             owner.zzz  # noqa: B018
+    with pytest.raises(TypeError, match="transformer.forward"):
+        model([[1, 2]])
+    with pytest.raises(TypeError, match="tokenizer.batch"):
+        model.tokenizer("a")

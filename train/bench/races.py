@@ -257,6 +257,6 @@ def _command(recipe: str, data: list[str], parts: list[str], seed: int) -> tuple
     speed = re.search(r"in ([\d.]+) s \(([\d.]+) s validating\): ([\d,]+) tokens/s", done.stderr)
     if done.returncode or speed is None:
         raise UserError(f"The run failed:\n{done.stderr[-1500:]}")
-    loss = re.search(r"whole split: ([\d.]+)", done.stdout)
+    loss = re.search(r"whole set: ([\d.]+)", done.stdout)
     validating = float(speed[2]) / (float(speed[1]) + 0.01)  # both are rounded
     return seconds, float(speed[3].replace(",", "")), validating, float(loss[1]) if loss else None

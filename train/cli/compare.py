@@ -45,7 +45,8 @@ def report(runs: Sequence[str], plot: Path | None, as_json: bool) -> None:
             [*settings, seeds, *results, f"{group['parameters']:,}", f"{group['tokens_per_second']:,.0f}", names]
         )
     keys = short_keys(varied).values()
-    show_table([*keys, "seeds", *scores.values(), "parameters", "tokens/s", "runs"], rows, shared and f"In {shared}:")
+    titles = [*keys, "seeds", *scores.values(), "parameters", "median tokens/s", "runs"]
+    show_table(titles, rows, shared and f"Runs in the directory {shared}:")
 
 
 def _shared_folder(runs: Sequence[str]) -> str:

@@ -24,7 +24,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stride", type=int, metavar="N", help=text)
     parser.add_argument("--last-word", action="store_true", help="score only each record's last word, as LAMBADA does")
     options.add_json(parser)
-    group = parser.add_argument_group("scoring sampled replies with a reward")
+    text = "For a run directory, the defaults are the run's own settings."
+    group = parser.add_argument_group("scoring sampled replies with a reward", text)
     options.add_reward(group)
     options.add_settings(group, ("max_new_tokens", "temperature"))
 

@@ -27,12 +27,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export_model(args: argparse.Namespace) -> Params:
-    from transformer.storage.files import any_path
+    from transformer.storage.files import any_path, read_json
     from transformer.storage.stored import read_extra_weights
 
     model = options.load_model(args)
     extra = read_extra_weights(any_path(args.model), args.step, None, args.ema)
     model.save(args.out, format=args.format, extra_weights=extra)
+    if args.format == "hf":
+        say(f"transformers opens it as {read_json(any_path(args.out) / 'config.json')['architectures'][0]}.")
     return extra
 
 

@@ -1,6 +1,7 @@
 """Show the memory and compute that a recipe needs, on this machine or on GPUs or TPUs that you do not have."""
 
 import argparse
+import itertools
 import json
 from typing import Any
 
@@ -90,14 +91,11 @@ def run(args: argparse.Namespace) -> None:
 def _show_training(plan: dict[str, Any]) -> None:
     from train.devices.cost import MEMORY_ADVICE
 
-    split = {
-        path: [
-            " x ".join(map(str, weight["shape"])),
-            ", ".join(str(axis or "-") for axis in weight["sharding"]) or "replicated",
-        ]
-        for path, weight in plan["weights"].items()
-    }
-    show_table(["weight", "shape", "sharding"], [[path, *cells] for path, cells in split.items()])
+    rows = []
+    for path, weight in plan["weights"].items():
+        axes = [str(axis or "-") for _, axis in itertools.zip_longest(weight["shape"], weight["sharding"])]
+        rows.append([path, " x ".join(map(str, weight["shape"])), " x ".join(axes)])
+    show_table(["weight", "shape", "sharding"], rows, "The mesh axis that splits each dimension, or - for none:")
     counts = plan["parameters_by_part"] | {"total": plan["parameters"]}
     show_table(["part", "parameters"], [[part, f"{count:,}"] for part, count in counts.items()])
     show_table(["on each device", "estimate"], [[part, size(count)] for part, count in plan["estimated_bytes"].items()])

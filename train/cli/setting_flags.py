@@ -63,7 +63,7 @@ def add_all_settings(parser: Parser) -> dict[str, argparse._ArgumentGroup]:
         text = _meaning(key) + _in_brackets([usual, *others])
         action = _add_flag(group, key, text if key in COMMON else argparse.SUPPRESS)
         parser.full_help[action] = _meaning(key) + _in_brackets(
-            [usual, *others, *[f"in your own recipe: {bare}"] * (bare != usual)]
+            [usual, *others, *[f"in a recipe file: {bare}"] * (bare != usual)]
         )
     return groups
 

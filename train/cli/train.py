@@ -104,7 +104,7 @@ def _conclude(recipe: Recipe, result: "Run", parts: list[str], sample: bool) -> 
         return
     if result.val_loss is not None:
         scores = [f"; {name} {value:.4f}" for name, value in result.val_metrics.items() if value is not None]
-        show(f"Validation loss over the whole split: {result.val_loss:.4f}{''.join(scores)}")
+        show(f"Validation loss over the whole set: {result.val_loss:.4f}{''.join(scores)}")
     if model.tokenizer is None:
         say(f"Saved in {out}. Next, in Python: transformer.load({str(recipe.out)!r})")
         return

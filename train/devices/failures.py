@@ -102,7 +102,7 @@ class _Watch:
         # This timer exits with status 1, even if a thread that hangs holds the interpreter's lock.
         faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
         self.is_ending.set()
-        advice = f"All processes end in {HANDLE_SECONDS:.0f} seconds. Mend the cause, and start them all again."
+        advice = f"All processes end in {HANDLE_SECONDS:.0f} seconds. Fix the cause, and start them all again."
         say(f"error: {cause}\n{advice}")
         time.sleep(max(0, seconds - 1))
         sys.stdout.flush()

@@ -82,7 +82,7 @@ def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> 
     elif not recipe.val_data and recipe.val_fraction == 0:
         idle |= dict.fromkeys(_validation_keys(own), "val_fraction is 0, so nothing validates")
     elif recipe.eval_every == 0:
-        idle["eval_batches"] = "eval_every is 0, and the last validation reads the whole split"
+        idle["eval_batches"] = "eval_every is 0, and the last validation reads the whole set"
     return idle
 
 

@@ -44,7 +44,7 @@ class Run:
 
     @property
     def val_loss(self) -> float | None:
-        """The latest validation loss: at the end of a run, over the whole split."""
+        """The latest validation loss: at the end of a run, over the whole validation set."""
         return next((row["val_loss"] for row in reversed(self.metrics) if "val_loss" in row), None)
 
     @property

@@ -134,7 +134,7 @@ class StepLoop:
                 self._save_if_new(val_score)
                 self.writer.wait()
                 if self.step and self.writer.saved_step == self.step:
-                    self.report.say(f"Step {self.step} is saved. Mend the error below, and run the same command again.")
+                    self.report.say(f"Step {self.step} is saved. Fix the error below, and run the same command again.")
             raise
 
     def _save_if_new(self, val_score: ValidationScore = UNSCORED) -> None:

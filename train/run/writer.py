@@ -217,5 +217,5 @@ class RunWriter:
             raise OSError(
                 code or errno.EIO,
                 f"A checkpoint could not be saved in {self.folder.path}: {cause}. "
-                f"The earlier ones are whole. {'Make room' if code else 'Mend that'}, then run the same command again.",
+                f"The earlier ones are whole. {'Make room' if code else 'Fix that'}, then run the same command again.",
             ) from error

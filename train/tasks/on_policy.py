@@ -126,7 +126,7 @@ class OnPolicyTask(RecordTask):
         return prompts, prompts, [0] * len(examples)
 
     def content(self, example: Example) -> Any:
-        """Not the other fields, so that a run which one of them has stopped can go on once it is mended."""
+        """Not the other fields, so that a run which one of them has stopped can go on once it is fixed."""
         return example.target
 
     def encode(self, examples: Sequence[Example], limit: int | None, note: Note) -> list[Encoded]:

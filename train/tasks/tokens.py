@@ -29,7 +29,7 @@ class TokenTask(Task):
     def check(self, config: Config) -> None:
         if config.head == "none":
             raise UserError(
-                "This model has no head, so it cannot predict tokens. Use a model with one, or for sentence vectors "
+                "This model has no head, so it cannot predict tokens. Use a model with one, or for sentence embeddings "
                 "pass --objective contrastive."
             )
 

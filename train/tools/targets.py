@@ -101,7 +101,7 @@ def _gpus(name: str, count: int) -> Target:
     if not 1 <= count <= MOST_GPUS or (count > GPUS_PER_HOST and count % GPUS_PER_HOST):
         raise UserError(f"Give {name} a count of 1 to {GPUS_PER_HOST}, or a multiple of that up to {MOST_GPUS}.")
     if not any(_version(f"jax-cuda{major}-plugin") for major in (12, 13)):
-        raise UserError("This target needs the GPU compiler. In the project's folder, run: pip install '.[cuda]'")
+        raise UserError("This target needs the GPU compiler. In the project's directory, run: pip install '.[cuda]'")
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # the check asks for a card
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # loads the plugin

@@ -157,7 +157,7 @@ def explain(call: Call, earlier: Sequence[Call], operation: str | None = None) -
     named = [each for kind in kinds for each in [x for x in first.values() if x.kind == kind][:MOST_CHANGES]]
     sentences = [change.sentence for change in named]
     if len(changes) > len(named):
-        sentences.append(f"There are {len(changes):,} changes in all.")
+        sentences.append(f"In all, {len(changes):,} things differ from the earlier call.")
     if operation is not None:
         return Finding(kinds[0], f"{operation}: {' '.join(sentences)}", EAGER_REMEDY)
     return Finding(kinds[0], " ".join(sentences), " ".join(REMEDIES[kind] for kind in kinds))

@@ -27,11 +27,11 @@ def route(logits: Float[Array, "B T E"], config: Config, call: Call) -> tuple[Ar
 
     It returns the weights and the indices of each token's experts, both [B,T,k], for `run_experts`.
     """
-    chances = jax.nn.softmax(logits)
-    gates, chosen = top_k(chances, config.experts_per_token)
+    probs = jax.nn.softmax(logits)
+    gates, chosen = top_k(probs, config.experts_per_token)
     if config.normalize_gates:
         gates /= gates.sum(-1, keepdims=True)
-    add_balance_loss(chances, chosen, config, call)
+    add_balance_loss(probs, chosen, config, call)
     return gates, chosen
 
 
@@ -43,13 +43,13 @@ def router_logits(
     return call.tap("router", logits if bias is None else logits + bias[None, None])
 
 
-def add_balance_loss(chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], config: Config, call: Call) -> None:
+def add_balance_loss(probs: Float[Array, "B T E"], chosen: Int[Array, "B T k"], config: Config, call: Call) -> None:
     """Add this layer's share of the load-balancing loss to `call`, weighted by the Config's `balance_weight`.
 
-    `chances` are [B,T,E] probabilities that sum to 1 for each token, and `chosen` the [B,T,k] indices of its experts.
+    `probs` are [B,T,E] probabilities that sum to 1 for each token, and `chosen` the [B,T,k] indices of its experts.
     """
     layers = max(config.num_layers - call.shared.dense_layers, 1)  # so the total is a mean over those with experts
-    call.add_loss("balance", config.balance_weight / layers * imbalance(chances, chosen, call.real))
+    call.add_loss("balance", config.balance_weight / layers * imbalance(probs, chosen, call.real))
 
 
 def run_experts(
@@ -100,11 +100,11 @@ def _without_padding(chosen: Int[Array, "B T k"], real: Bool[Array, "B T"] | Non
 
 
 def imbalance(
-    chances: Float[Array, "B T E"], chosen: Int[Array, "B T k"], real: Bool[Array, "B T"] | None
+    probs: Float[Array, "B T E"], chosen: Int[Array, "B T k"], real: Bool[Array, "B T"] | None
 ) -> Float[Array, ""]:
     """Compute the load-balancing loss of Fedus et al. (2022), which is k for an even load.
 
-    It is E * sum(an expert's share of the tokens * its mean probability). `chances` are the [B,T,E] probabilities,
+    It is E * sum(an expert's share of the tokens * its mean probability). `probs` are the [B,T,E] probabilities,
     `chosen` the [B,T,k] indices of each token's experts, and `real` a [B,T] padding mask or None.
 
     Example:
@@ -112,10 +112,10 @@ def imbalance(
         >>> float(tj.ops.imbalance(np.full((1, 2, 2), 0.5), np.array([[[0], [1]]]), None))
         1.0
     """
-    count = chances.shape[-1]
-    tokens = chances.size / count if real is None else jnp.maximum(real.sum(), 1)
+    count = probs.shape[-1]
+    tokens = probs.size / count if real is None else jnp.maximum(real.sum(), 1)
     load = jax.nn.one_hot(_without_padding(chosen, real), count).sum((0, 1, 2)) / tokens
-    mean_chance = clear_padding(chances, real).sum((0, 1)) / tokens
+    mean_chance = clear_padding(probs, real).sum((0, 1)) / tokens
     return count * (load * mean_chance).sum()
 
 

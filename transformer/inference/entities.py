@@ -74,11 +74,11 @@ def find_entities(
     text: str, spans: Int[np.ndarray, "W 2"], logits: Float[np.ndarray, "W C"], labels: Sequence[str]
 ) -> list[Entity]:
     """`spans` holds each word's characters."""
-    chances = softmax(logits).max(-1)
+    probs = softmax(logits).max(-1)
     entities = []
     for kind, first, after in group_tags([labels[index] for index in logits.argmax(-1)], has_entities(labels)):
         start, end = without_spaces(text, int(spans[first, 0]), int(spans[after - 1, 1]))
-        entities.append(Entity(kind, text[start:end], start, end, float(chances[first:after].mean())))
+        entities.append(Entity(kind, text[start:end], start, end, float(probs[first:after].mean())))
     return entities
 
 

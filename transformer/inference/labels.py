@@ -37,8 +37,8 @@ def read_label(logits: Float[np.ndarray, "C"], config: Config, is_log_odds: bool
 
     best = int(logits.argmax())
     if config.head == "multilabel":
-        chances = sigmoid(logits).tolist()
+        probs = sigmoid(logits).tolist()
         chosen = tuple(name for name, logit in zip(names, logits, strict=True) if logit > 0)
     else:
-        chances, chosen = softmax(logits).tolist(), (names[best],)
-    return Label(names[best], chances[best], chances[best], chosen, dict(zip(names, chances, strict=True)), logits)
+        probs, chosen = softmax(logits).tolist(), (names[best],)
+    return Label(names[best], probs[best], probs[best], chosen, dict(zip(names, probs, strict=True)), logits)

@@ -35,10 +35,10 @@ def best_answer(
             continue
         first, last, total = _best_span(scores[inside], max_answer_tokens)
         if total > best:
-            chances = softmax(scores[np.union1d(inside, [0])].T)[:, -len(inside) :]  # token 0 stands for no answer
+            probs = softmax(scores[np.union1d(inside, [0])].T)[:, -len(inside) :]  # token 0 stands for no answer
             offsets = window.offsets[inside]
             start, end = without_spaces(context, int(offsets[first, 0]), int(offsets[last, 1]))
-            answer, best = Answer(context[start:end], start, end, float(chances[0, first] * chances[1, last])), total
+            answer, best = Answer(context[start:end], start, end, float(probs[0, first] * probs[1, last])), total
     return answer
 
 

@@ -103,8 +103,8 @@ def _numbers(params: Params, inputs: Inputs, config: Config) -> dict[str, Any]:
     numbers["sites"], numbers["layers"] = zip(*layers, strict=True)
 
     def likeliest(resid: Float[Array, "T D"]) -> tuple[Array, ...]:
-        chances = jax.nn.softmax(logit_lens(params, resid.astype(config.dtype), config))
-        return tuple(jax.lax.top_k(chances, min(TOP, chances.shape[-1])))
+        probs = jax.nn.softmax(logit_lens(params, resid.astype(config.dtype), config))
+        return tuple(jax.lax.top_k(probs, min(TOP, probs.shape[-1])))
 
     if config.has_head:
         numbers["top"] = jax.lax.map(likeliest, jnp.stack([sites["resid"] for sites in numbers["sites"]]))
@@ -172,10 +172,10 @@ def _predictions(numbers: dict[str, Any], piece: Callable[[int], str]) -> list[l
     if "top" not in numbers:
         return []
 
-    def named(chances: np.ndarray, ids: np.ndarray) -> list[tuple[str, float]]:
-        return list(zip(map(piece, ids.tolist()), chances.tolist(), strict=True))
+    def named(probs: np.ndarray, ids: np.ndarray) -> list[tuple[str, float]]:
+        return list(zip(map(piece, ids.tolist()), probs.tolist(), strict=True))
 
-    return [list(map(named, chances, ids)) for chances, ids in zip(*numbers["top"], strict=True)]
+    return [list(map(named, probs, ids)) for probs, ids in zip(*numbers["top"], strict=True)]
 
 
 def _recorded(text: str, ids: list[int], numbers: dict[str, Any], config: Config, piece: Callable[[int], str]) -> Trace:

@@ -71,13 +71,13 @@ class RoutedExperts(PartWithSettings):
         """Each token's gates, and its experts."""
         logits = ops.router_logits(params["router"], x, call)
         if self.scoring == "softmax":
-            scores = chances = preferences = jax.nn.softmax(logits)
+            scores = probs = preferences = jax.nn.softmax(logits)
         else:
             scores = jax.nn.sigmoid(logits)
-            chances = _shares(scores)  # or else the balance loss would fall by lowering all the scores
+            probs = _shares(scores)  # or else the balance loss would fall by lowering all the scores
             preferences = scores + params["router_bias"][None, None]
         _, chosen = ops.top_k(self._in_best_groups(preferences), config.experts_per_token)
-        ops.add_balance_loss(chances, chosen, config, call)
+        ops.add_balance_loss(probs, chosen, config, call)
 
         gates = (jax.nn.one_hot(chosen, config.num_experts) * scores[:, :, None]).sum(-1)
         return self.scale * (_shares(gates) if config.normalize_gates else gates), chosen

@@ -9,7 +9,7 @@ import secrets
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import tokenizers
 
@@ -134,6 +134,9 @@ class Tokenizer:
         closing = itertools.compress(encoding.ids[first:], added[first:])
         return encoding.ids[:first], list(closing)
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("A Tokenizer is not callable. Use tokenizer.encode(text), or tokenizer.batch(texts) to pad.")
+
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """Return the token ids of a text.
 
@@ -248,7 +251,9 @@ class Tokenizer:
             problem = f"The tokenizer does not know {listed} in {source}"
             if unknown is None and not self.settings.get(DROPS_UNKNOWN):
                 raise UserError(
-                    f"{problem}. Remove them, or train a new model, without --init, with --tokenizer byte or bpe."
+                    f"{problem}, because its vocabulary has only the characters of the text that it was built from. "
+                    "Remove what it lacks from your text. To read any text, a model must be trained from scratch with "
+                    "--tokenizer byte or bpe."
                 )
             fate = "is left out" if unknown is None else f"becomes {self.backend.id_to_token(unknown)}"
             warnings.warn(f"{problem}; each {fate}.", stacklevel=3)

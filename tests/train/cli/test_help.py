@@ -55,7 +55,7 @@ def test_the_defaults_are_those_that_the_command_uses(shown):
         if usual[key] not in (None, ()):
             assert f"(default: {usual[key]}" in entries[key.replace("_", "-")]
     assert f"with --init: {with_init['optimizer.learning_rate']})" in entries["optimizer.learning-rate"]
-    assert f"in your own recipe: {Recipe().steps})" in " ".join(shown("train", "--help-all").split())
+    assert f"in a recipe file: {Recipe().steps})" in " ".join(shown("train", "--help-all").split())
 
 
 def test_a_comparison_names_built_in_parts_as_flags_do():
