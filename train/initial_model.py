@@ -112,7 +112,7 @@ def open_initial_model(
         initial = InitialModel(config, length, tokenizer, details, read, may_grow=may_grow)
     if initial.length % recipe.mesh.sequence:
         raise UserError(f"mesh.sequence={recipe.mesh.sequence} must divide the window of {initial.length} tokens.")
-    unused_settings.report(recipe, initial.config, chip.platform, own)
+    unused_settings.report(recipe, initial.config, chip.platform, own, stored.is_new_or_branch)
     return initial
 
 

@@ -105,15 +105,16 @@ class Trainer:
         return self.layout.mesh
 
     @property
-    def longest_row(self) -> int:
-        return min(self.length, self.data.longest_row or self.length)
+    def row_shape(self) -> tuple[int, ...]:
+        """The tokens of a row in the widest batch: [T], or [texts, T] if an example has several texts."""
+        return (self.length,) if self.own.batches is not None else self.data.example["tokens"].shape[1:]
 
     def _make_functions(self) -> StepFunctions:
         return StepFunctions(self.recipe, self.config, self.mesh, self.task, self.own.optimizer, self.cpu.library)
 
     def _cpu_settings(self) -> CpuSettings:
         stored = self.stored.record.get("execution")
-        return choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.longest_row), stored)
+        return choose_cpu_settings(self.recipe, self.initial.config, (self.batch_size, self.row_shape[-1]), stored)
 
     def _reader(self, is_packed: bool) -> Callable[[int], Any]:
         """The user's own `batches` stay on the caller's thread, and a CPU has no core to spare for a local disk."""
@@ -134,7 +135,7 @@ class Trainer:
         if is_open and self.own.batches is None and self.own.loss is None:  # the user's loss may need the whole batch
             parts = self.stored.record.get("execution", {}).get("micro_batches")
             if parts is None or recipe.batch_size % parts:
-                texts_per_row = math.prod(self.data.example["tokens"].shape[1:-1])
+                texts_per_row = math.prod(self.row_shape[:-1])
                 parts = choose_micro_batches(recipe, self.initial, self.backend[0], texts_per_row)
             recipe = filled(recipe, {"micro_batches": parts})
         self.recipe = self.task.recipe = self._built_in.recipe = recipe
@@ -144,7 +145,8 @@ class Trainer:
         if self.own.batches is None or self.recipe.epochs is not None:
             whole, epoch = (rows / self.batch_size for rows in (self.data.rows_to_read_all, self.data.train_rows))
             self.recipe = with_steps(self.recipe, epoch, whole, self.stored.record.get("steps"))
-        unused_settings.report_steps(self.recipe)
+        if self.stored.is_new_or_branch:
+            unused_settings.report_steps(self.recipe)
 
     def _make_layout(self, may_fill: bool) -> Layout:
         parts, config = self.task.micro_batches(), self.initial.config

@@ -13,6 +13,8 @@ class Row(NamedTuple):
 
 
 Table = tuple[Row, ...]
+USE_FORWARD = "Use transformer.forward(model.params, tokens, model.config)."
+USE_A_LOSS = "For a loss, use language_model_loss or cross_entropy. Neither shifts the targets."
 
 # Recipe keys. "fit.loss" is the argument `loss` of `fit`.
 TRAINING = (
@@ -186,7 +188,7 @@ FORWARD = (
     Row("output_hidden_states", "capture", 'The site "resid" is the output of each block.'),
     Row("output_attentions", "capture", 'The site "attn_weights" holds the attention weights.'),
     Row("logits_to_keep", "logits", 'Set it to "last" for the logits of the last token only.'),
-    Row("labels targets", None, "For a loss, use language_model_loss or cross_entropy. Neither shifts the targets."),
+    Row("labels targets", None, USE_A_LOSS),
     Row("decoder_input_ids", "tokens", "The encoder's input goes in `source`."),
     Row("encoder_hidden_states", "source"),
     Row("encoder_attention_mask", "source_mask"),
@@ -223,14 +225,14 @@ ATTRIBUTES = (
     Row("save_pretrained", None, 'Use model.save(path, format="hf"), which saves the tokenizer too.'),
     Row("parameters named_parameters state_dict", None, "The weights are the dict model.params."),
     Row("to cuda eval", None, "A model is already on JAX's device, and runs without dropout."),
-    Row("forward", None, "Use transformer.forward(model.params, tokens, model.config)."),
+    Row("forward", None, USE_FORWARD),
     Row("apply_chat_template", None, "Use tokenizer.encode_chat(messages)."),
     Row("batch_decode", None, "Use tokenizer.decode(ids) on each row."),
     Row("eos_token_id", None, "The ids that end a text are in tokenizer.end_ids."),
     Row("last_hidden_state", None, "The final hidden states are output.hidden."),
     Row("hidden_states attentions", None, 'Pass capture=["resid", "attn_weights"], and read output.activations.'),
     Row("past_key_values", None, "The KV cache is output.cache."),
-    Row("loss", None, "For a loss, use language_model_loss or cross_entropy."),
+    Row("loss", None, USE_A_LOSS),
 )
 
 # For a setting that is a choice: their words for a value, and ours.

@@ -22,7 +22,7 @@ from transformer.convert.sources import open_model
 from transformer.devices import chip_of_device
 from transformer.docstrings import plain_signature
 from transformer.errors import UserError
-from transformer.foreign_names import GENERATE, LOAD
+from transformer.foreign_names import GENERATE, LOAD, USE_FORWARD
 from transformer.functional.hooks import Edit, check_edits
 from transformer.inference.completions import Completion, Decoder
 from transformer.inference.decoding import require_decoder
@@ -361,7 +361,7 @@ class Model:
         write(any_path(path), params, self.config, self.tokenizer, self.details, extra_weights)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise TypeError("A Model is not callable. Use transformer.forward(model.params, tokens, model.config).")
+        raise TypeError(f"A Model is not callable. {USE_FORWARD}")
 
     def __repr__(self) -> str:
         config = self.config

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import optax
 import pytest
 from chats import chat, chat_model, write_records
 from helpers import byte_model
@@ -13,10 +14,12 @@ from train.data import equal_documents
 from train.data.datasets import WindowDataset
 from train.data.windows import Windows
 from train.devices import cost
+from train.devices.cpu_tuning import CpuSettings
 from train.recipe.file import to_toml
 from train.recipe.objectives import FINE_TUNING
 from train.run import report
 from train.run.writer import RunWriter
+from train.tasks.custom import Custom
 from train.trainer import Trainer
 from transformer import UserError
 from transformer.storage.run_folder import RunFolder
@@ -259,6 +262,22 @@ def test_a_run_resumes_by_its_command_and_by_its_recipe(tuning, kind, tmp_path):
         resumed = Trainer(again, folder=folder)
         assert to_toml(resumed.recipe) == to_toml(first.recipe)
         store(resumed, tmp_path / "run")
+
+
+@pytest.mark.parametrize("duration", [{"steps": 4}, {"epochs": 1}], ids=["steps", "epochs"])
+def test_only_a_warm_up_that_was_asked_for_is_said_to_be_cut(tuning, duration, tmp_path):
+    with pytest.warns(UserWarning, match="warmup_steps=20 is cut"):
+        Trainer(tuning("classify", range(20), optimizer={"warmup_steps": 20}, **duration))
+    folder = store(Trainer(tuning("classify", range(20), **duration)), tmp_path / "run")
+    Trainer(Recipe.load(folder.path, out=folder.path), folder=folder)  # a warning is an error
+
+
+@pytest.mark.parametrize("own", [{}, {"optimizer": optax.sgd(0.1)}], ids=["built-in", "own optimizer"])
+def test_autotuning_times_the_width_of_the_batches(tuning, own, monkeypatch):
+    shapes = []
+    monkeypatch.setattr("train.trainer.choose_cpu_settings", lambda *given: shapes.append(given[2]) or CpuSettings())
+    trainer = Trainer(tuning("classify", range(64)), Custom(**own))
+    assert shapes == [trainer.batch(0)["tokens"].shape[-2:]] and shapes[0][1] < trainer.length
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--token",
         type=int,
         metavar="N",
-        help="the position of the token to follow (default: the last one that is not a special token)",
+        help="the position of the token to follow (default: the last that is not special, or a reply's last word)",
     )
     parser.add_argument(
         "--compare", metavar="TEXT", help="a second text: show the cosine similarity of the words that both have"

@@ -28,7 +28,6 @@ class Dataset(abc.ABC):
     summary: str | None  # a line for the terminal
     train_rows: int  # how many rows of batches make one pass over the data
     val_rows: int  # how many validation rows a `limit` chooses among
-    longest_row: int | None = None  # in tokens, if batches may be narrower than the run's length
 
     @abc.abstractmethod
     def rows(self, seed: int, batch_size: int, step: int, rows: Int[np.ndarray, " N"]) -> Any:

@@ -62,9 +62,8 @@ class ExampleDataset(Dataset):
         self._epoch = functools.lru_cache(2)(self._plan_epoch)
         longest = buckets.longest_of(self._epoch(0, batch_size, 0), self.lengths)
         self.widths = buckets.choose_widths(longest, batch_size, int(longest.max()))
-        self.longest_row = self.widths[-1]
         sizes = f"{counted(len(split.train), '{} examples')} to train, {len(split.val):,} to validate"
-        widths = f"batches are padded to {' or '.join(map(str, self.widths))} tokens"
+        widths = f"examples are padded to {' or '.join(map(str, self.widths))} tokens"
         self.summary = "; ".join(part for part in (name, sizes, remark, widths) if part)
 
     def _rows_of(self, records: Int[np.ndarray, " R"]) -> Int[np.ndarray, " E"]:

@@ -23,6 +23,7 @@ MAX_RECORD = 2**26  # characters
 BLOCK = 2**16  # characters of a text file read at a time
 HEAD = 2**13  # bytes that show whether a file is text
 MARK = "\ufeff"  # a byte-order mark, which stays in the middle of files joined with `cat`
+TEXTS_IN_MEMORY = "In Python, give texts as records, as in [{'text': ...}]."
 
 
 class BinaryFileError(UserError):
@@ -183,7 +184,7 @@ def _members(path: Path, encoding: str | None) -> list[Path]:
         if path.is_dir():
             raise UserError(f"{path} holds no files.")
         may_be_text = " " in path.name and not suffix(path)
-        advice = " In Python, give texts as records, as in [{'text': ...}]." if may_be_text else ""
+        advice = f" {TEXTS_IN_MEMORY}" if may_be_text else ""
         raise UserError(f"{path} does not exist, and matches no file.{advice}")
     usable = [file for file in members if _is_text(file, encoding)]
     if not usable:

@@ -97,7 +97,7 @@ def _cached(layer: Config, shape: tuple[int, int], meshes: dict[bool, Mesh]) -> 
     with contextlib.suppress(OSError, UserError, TypeError):  # a missing or damaged cache costs only time
         if (known := CpuSettings(**files.read_json(path))).library in CPU_LIBRARIES:
             return known
-    say("Autotuning for this processor, which is done once for each model shape.")
+    say("Autotuning for this processor, once for this model and batch shape.")
     best = _fastest(layer, shape, meshes)
     with contextlib.suppress(OSError, UserError):
         path.parent.mkdir(parents=True, exist_ok=True)

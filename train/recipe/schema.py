@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from train.data.files import TEXTS_IN_MEMORY
 from train.data.memory import MemoryTable
 from train.recipe.mix import cannot_mix, check_counts, checked_weights
 from train.recipe.objectives import FINE_TUNING, OBJECTIVES
@@ -223,8 +224,7 @@ def _paths(name: str, value: Any) -> tuple[str, ...]:
         return (MemoryTable.of(value, name),)
     for path in map(str, paths):
         if not 0 < len(path) <= LONGEST_PATH or "\n" in path or any(len(part) > 255 for part in path.split("/")):
-            advice = "Give texts in memory as records, as in [{'text': ...}]."
-            raise UserError(f"{name} must be a path or a list of paths, and holds {path[:40]!r}. {advice}")
+            raise UserError(f"{name} must be a path or a list of paths, and holds {path[:40]!r}. {TEXTS_IN_MEMORY}")
     return tuple(map(os.fspath, paths))
 
 

@@ -16,7 +16,6 @@ NARROW = 384
 LORA_FACTOR, HIGHEST_RATE = 10, 1e-3
 MOST_EPOCHS, MOST_STEPS = 30, 400  # further passes end here, unless they are asked for
 VALIDATIONS = 5
-TASK_WARMUP = 20
 REPLY_TOKENS = 256
 
 
@@ -58,7 +57,7 @@ def with_task_defaults(recipe: Recipe, config: Config) -> Recipe:
         "model.max_len": min(usual.length, config.max_len),
         "optimizer.learning_rate": float(f"{rate:.1e}"),
         "optimizer.weight_decay": 0.01,
-        "optimizer.warmup_steps": TASK_WARMUP,
+        "optimizer.warmup_steps": 20,
     }
     if usual.generations is not None:
         recipe = _with_sampling(recipe, config, usual.generations)

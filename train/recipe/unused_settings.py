@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Collection, Mapping
 
 from train.recipe.file import to_flat
-from train.recipe.objectives import FINE_TUNING, OBJECTIVES
+from train.recipe.objectives import OBJECTIVES
 from train.recipe.schema import Recipe, given_keys
 from train.recipe.sections import NEW_WEIGHTS, Optimizer
-from train.recipe.tasks import TASK_WARMUP, objective_of
+from train.recipe.tasks import objective_of
 from transformer.config import Config, has_rope, idle_fields
 from transformer.plan import encoder_of, plan_of
 from transformer.settings import settings_of, warn_idle
@@ -86,7 +86,7 @@ def idle_settings(recipe: Recipe, config: Config, own: Collection[str] = ()) -> 
     return idle
 
 
-def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] = ()) -> None:
+def report(recipe: Recipe, config: Config, platform: str, own: Collection[str], is_new: bool) -> None:
     """The notices of `train`, `plan` and `fit` alike."""
     idle, chosen = idle_settings(recipe, config, own), given_keys(recipe)
     if platform != "cpu":
@@ -94,7 +94,7 @@ def report(recipe: Recipe, config: Config, platform: str, own: Collection[str] =
     if recipe.model.dtype != config.dtype:
         idle["model.dtype"] = f"dtype is {config.dtype}, and overrules it"
     _warn(recipe, idle)
-    if not _ends_by_data(recipe):
+    if is_new and not _ends_by_data(recipe):  # a resumed run's recipe gives even a warm-up that nobody chose
         _report_warmup(recipe)
     depth = max(config.num_layers, config.encoder_layers)
     for name, values in vars(config).items():
@@ -114,8 +114,7 @@ def _ends_by_data(recipe: Recipe) -> bool:
 
 def _report_warmup(recipe: Recipe) -> None:
     warmup, half = recipe.optimizer.warmup_steps, recipe.steps // 2
-    is_usual = recipe.objective in FINE_TUNING and warmup == TASK_WARMUP  # a run's own recipe gives it too
-    if "optimizer.warmup_steps" in given_keys(recipe) and warmup > half and not is_usual:
+    if "optimizer.warmup_steps" in given_keys(recipe) and warmup > half:
         warnings.warn(f"optimizer.warmup_steps={warmup} is cut to {half}, half of the run.", stacklevel=3)
 
 

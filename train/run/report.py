@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import math
 import sys
 import time
 import uuid
@@ -77,8 +78,9 @@ class Report:
 
     def _describe_steps(self) -> str:
         trainer, parts = self.trainer, self.trainer.recipe.micro_batches
-        length = max(trainer.longest_row, trainer.initial.source_length or 0)
-        text = f"{self.steps:,}, each of {counted(trainer.batch_size, '{} sequences')} of up to {length:,} tokens"
+        *texts, length = trainer.row_shape
+        sequences = counted(trainer.batch_size * math.prod(texts), "{} sequences")
+        text = f"{self.steps:,}, each of {sequences} of up to {max(length, trainer.initial.source_length or 0):,} tokens"
         if parts > 1:
             text += f", in {parts} micro-batches"
         if trainer.own.batches is None and not trainer.recipe.mix:

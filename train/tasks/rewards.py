@@ -19,6 +19,7 @@ from train.devices import hosts
 from train.tasks.examples import Example
 from transformer.errors import UserError
 from transformer.inference.completions import Completion
+from transformer.model import Model
 
 RewardFunction = Callable[..., Any]  # reward(prompts, completions, **fields) gives one number for each completion
 OURS = ("prompts", "completions", "completion_ids")
@@ -37,7 +38,7 @@ class Reward:
     """Arguments go by name. A function gets those that it names, and with `**fields` all of the records' fields."""
 
     def __init__(self, function: RewardFunction) -> None:
-        if not callable(function):
+        if not callable(function) or isinstance(function, Model):  # calling a Model only gives advice
             advice = " To use several, write one that adds them up." if isinstance(function, list | tuple) else ""
             raise UserError(f"reward must be a function, {SIGNATURE}, got a {type(function).__name__}.{advice}")
         self.function = function

@@ -115,8 +115,8 @@ def imbalance(
     count = probs.shape[-1]
     tokens = probs.size / count if real is None else jnp.maximum(real.sum(), 1)
     load = jax.nn.one_hot(_without_padding(chosen, real), count).sum((0, 1, 2)) / tokens
-    mean_chance = clear_padding(probs, real).sum((0, 1)) / tokens
-    return count * (load * mean_chance).sum()
+    mean_probs = clear_padding(probs, real).sum((0, 1)) / tokens
+    return count * (load * mean_probs).sum()
 
 
 def top_k(scores: Float[Array, "*batch E"], count: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:

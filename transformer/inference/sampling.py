@@ -48,7 +48,7 @@ def _keep_top(logits: Float[Array, "B V"], mass: Array, needed: Array) -> Float[
 
 
 def _categorical(key: PRNGKeyArray, x: Float[Array, " V"]) -> Int[Array, ""]:
-    """Draw a block of the vocabulary by its total chance, and then a token in it. The highest of `x` is 0.
+    """Draw a block of the vocabulary by its total probability, and then a token in it. The highest of `x` is 0.
 
     The distribution is the same, from a hundredth of the random numbers.
     """
@@ -90,7 +90,7 @@ def draw(
 
 def checked_sampling(temperature: Any, top_k: Any, top_p: Any, min_p: Any = None) -> Sampling:
     if temperature is None:
-        raise UserError("temperature must be a number, got None. 0 is greedy, and 1 leaves the probs as they are.")
+        raise UserError("temperature must be a number, got None. 0 is greedy, and 1 changes no probability.")
     for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p), ("min_p", min_p)):
         number = value if isinstance(value, jax.Array) else np.asarray(value)
         if value is not None and (number.size != 1 or number.dtype.kind in "OSUc"):

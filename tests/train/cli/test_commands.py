@@ -109,7 +109,7 @@ def test_last_word_embed_export_generate_and_trace(cli, saved, tmp_path):
     (data := tmp_path / "a.csv").write_text("text\n" + "\n".join(texts))
     loss = -np.mean([reference.log_probs(model.params, list(text.encode()), model.config)[-4:].sum() for text in texts])
     close(json.loads(cli("eval", saved, "--data", data, "--last-word", "--json").out)["loss"], loss)
-    cli("export", saved, "--out", tmp_path / "hf")
+    assert "opens it as GPT2LMHeadModel" in cli("export", saved, "--out", tmp_path / "hf").err
     cli("embed", tmp_path / "hf", "--data", data, "--out", tmp_path / "v.npy")
     close(np.load(tmp_path / "v.npy"), model.embed(texts))
     assert "already exists" in cli("embed", saved, "--data", data, "--out", tmp_path / "v.npy", status=2).err
