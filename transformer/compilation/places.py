@@ -5,6 +5,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ import jax
 from transformer.compilation.jax_state import stack
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_ROOT = Path(__file__).parents[2]
+_OURS = tuple(f"{_ROOT / name}{os.sep}" for name in ("transformer", "train"))  # an editable install is a library too
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _MOST_WRAPPERS = 32  # a mock object has a __wrapped__ without end
 
@@ -30,7 +33,7 @@ def is_in_jax(file: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    return is_in_jax(file) or file.startswith(_PYTHON) or "site-packages" in file or "dist-packages" in file
+    return file.startswith((_JAX, *_OURS, *_PYTHON)) or "site-packages" in file or "dist-packages" in file
 
 
 def calling_line() -> Place:

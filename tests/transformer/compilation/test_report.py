@@ -66,6 +66,15 @@ def test_operations_outside_jit_are_summed_by_line():
     assert "`slice_sizes` changed from (31,) to (32,)" in str(report) and rows[first].file == __file__
 
 
+def test_a_compilation_inside_the_library_names_the_line_that_called_it():
+    config = tj.Config(vocab_size=7, d_model=4, num_layers=1, num_heads=1)
+    params = tj.init_params(jax.random.key(0), config)
+    tj.forward(params, [[1]], config)
+    with tj.compile_report() as report:
+        line, _ = this_line(), tj.forward(params, [[1, 2]], config)
+    assert {(span.caller_file, span.caller_line) for span in report.spans} == {(__file__, line)}
+
+
 def test_the_report_survives_an_error_and_keeps_no_argument_alive():
     x = jax.device_put(X)
     reference = weakref.ref(x)
