@@ -131,7 +131,7 @@ class Config(Settings):
         None, "which tokens a classifier reads; none: a decoder's last, or an encoder's first"
     )
     head_layer: Literal["none", "tanh", "relu", "norm"] = setting(
-        "none", "what follows an extra dense layer in a task head: tanh, relu, or the model's activation and a norm"
+        "none", "add a dense layer to a task head, followed by tanh, relu, or the model's activation and a norm"
     )
     target_mean: float = setting(
         0.0, "the mean of a regression's targets, which is added to the output; training sets it", -1e30, 1e30

@@ -85,8 +85,12 @@ TRAINING = (
     Row("max_completion_length", "max_new_tokens"),
     Row("lmbda", None, "Distillation always trains on the student's own samples."),
     Row("teacher_model_name_or_path teacher_model", "teacher"),
-    Row("eval_only do_eval", None, "Every run validates. To score a model without training, use transformer eval."),
-    Row("packing", None, "Texts and chats are always packed into full rows."),
+    Row(
+        "eval_only do_eval",
+        None,
+        "A run validates by default. To score a model without training, use transformer eval.",
+    ),
+    Row("packing", None, "Texts and chats are always packed."),
     Row(
         "assistant_only_loss completion_only_loss", None, "The loss always counts only the answers of chats and pairs."
     ),
@@ -160,7 +164,7 @@ GENERATE = (
     Row("forced_eos_token_id", "last_token"),
     Row("generation_config", "folder_settings", "It says whether the model's generation_config.json applies."),
     Row("input_ids inputs", "prompts", "Each prompt is a text, a list of token ids or a list of messages."),
-    Row("start", "prompt"),
+    Row("start", None, "The prompt is the first argument, and the generate command's --prompt."),
     Row("apply_chat_template add_generation_prompt", "chat"),
     Row("streamer", None, "Model.stream gives the text piece by piece."),
     Row("use_cache", None, "Generation always uses the KV cache."),

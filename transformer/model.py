@@ -126,7 +126,7 @@ class Model:
             prompts: A text, or a list of prompts. Each is a text, a list of token ids or a list of chat messages. For
                 an encoder-decoder model it is the source.
             max_new_tokens: The most tokens to generate. The default is 128, or what fits the context.
-            temperature: 0 is greedy decoding, and anything higher samples.
+            temperature: 0 is greedy decoding, and anything higher samples. Left out, it follows the model, as above.
             top_k, top_p, min_p: Sample only from the k likeliest tokens, from the likeliest whose probabilities sum
                 to p, or from those at least p times as likely as the likeliest.
             beams: The number of beams, for beam search in place of sampling.

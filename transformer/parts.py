@@ -61,8 +61,8 @@ def own_function(apply: Callable[..., Any]) -> Callable[..., Any]:
 class Part:
     """A custom layer, which replaces attention or the feed-forward network in a Config's blocks.
 
-    `ATTENTION`, `FEED_FORWARD` and `EXPERTS` are the built-in ones. A checkpoint records a part's name and settings,
-    and never its code.
+    `ATTENTION`, `FEED_FORWARD` and `EXPERTS` are the default ones, and docs/layers.md lists the other built-in parts.
+    A checkpoint records a part's name and settings, and never its code.
 
     Args:
         name: The name that checkpoints and messages use.

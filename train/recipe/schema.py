@@ -65,7 +65,7 @@ class Recipe(Settings):
     )
     objective: ObjectiveName = setting(
         "auto",
-        "the training objective; auto follows the model, next_token is pretraining and SFT, and preference is DPO",
+        "the training objective. auto chooses by the model. next_token is pretraining and SFT. preference is DPO",
     )
     mask_rate: float = setting(0.15, "the fraction of tokens that the masked objective hides", 0.001, 1)
     preference_beta: float = setting(

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import math
 import sys
 import time
 import uuid
@@ -80,7 +79,8 @@ class Report:
         trainer, parts = self.trainer, self.trainer.recipe.micro_batches
         *texts, length = trainer.row_shape
         sequences = counted(trainer.batch_size * math.prod(texts), "{} sequences")
-        text = f"{self.steps:,}, each of {sequences} of up to {max(length, trainer.initial.source_length or 0):,} tokens"
+        longest = max(length, trainer.initial.source_length or 0)
+        text = f"{self.steps:,}, each of {sequences} of up to {longest:,} tokens"
         if parts > 1:
             text += f", in {parts} micro-batches"
         if trainer.own.batches is None and not trainer.recipe.mix:

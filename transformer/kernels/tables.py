@@ -27,7 +27,8 @@ def look_up(
 ) -> Float[Array, "B T D"]:
     """Return table[ids] as float32 [B,T,D]. Under jit a bad id cannot raise, so its row is NaN.
 
-    `dtype` is the Config's. `rows` is the name of the table's first axis, such as "vocab".
+    Pass `config.dtype` as `dtype`: a sharded table is sent between devices in it. `rows` is the name of the table's
+    first axis, such as "vocab".
 
     Example:
         >>> import numpy as np, transformer as tj

@@ -27,7 +27,7 @@ class SinkAttention(PartWithSettings):
         >>> params = tj.init_params(jax.random.key(0), config)
     """
 
-    truncate_yarn: bool = ops.setting(True, "round the ends of YaRN's blend to whole pairs of columns")
+    truncate_yarn: bool = ops.setting(True, "round the two ends of YaRN's interpolation ramp to whole dimensions")
 
     name = "sink_attention"
     typed_weights = True

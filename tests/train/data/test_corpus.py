@@ -158,7 +158,8 @@ def test_embed_on_a_full_disk(saved, tmp_path):
     limit = f'ulimit -f {2**17 // 512}; exec "$@"'
     words = command("embed", saved, "--data", tmp_path / "a.txt", "--out", tmp_path / "v.npy")
     done = subprocess.run(["sh", "-c", limit, "sh", *words], capture_output=True, text=True)
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "the disk is full" in done.stderr
+    *progress, error = done.stderr.splitlines()  # a slow machine reports its progress first
+    assert done.returncode == 1 and "the disk is full" in error and all("%" in line for line in progress), done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["a.txt"]
 
 

@@ -209,6 +209,11 @@ def test_prompts_advantages_loss_and_gradient_are_trls(tmp_path, beta, temperatu
     close(grads, tj.load(tmp_path / "gradient").params, 1e-5)
 
 
+def test_a_reward_model_is_refused_at_once(tuning):
+    with pytest.raises(tj.UserError, match="reward must be a function.*got a Model"):
+        fit(tuning, reward=tj.load(tuning.init))
+
+
 @pytest.mark.slow
 def test_a_reward_that_never_differs_gets_a_warning(tuning):
     with pytest.warns(UserWarning, match="taught nothing"):
