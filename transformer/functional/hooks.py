@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Int
 from transformer.config import Config, distinct_layers
 from transformer.errors import UserError
 from transformer.functional.checks import broadcasts, check_range, concrete
+from transformer.plan import encoder_of, plan_of
 
 # Each site's axes, for one layer.
 SITES = {
@@ -64,13 +65,19 @@ def in_encoder(site: str, config: Config) -> bool:
     return config.encoder_layers > 0 and site.startswith(ENCODER)
 
 
-def require_sites(wanted: Iterable[str], tapped: Collection[str]) -> None:
+def require_sites(wanted: Iterable[str], edits: Iterable["Edit"], by_layer: Sequence[Collection[str]]) -> None:
+    """`by_layer` has the sites that each layer has tapped."""
+    tapped = dict.fromkeys(site for sites in by_layer for site in sites)
     for site in wanted:
         if site not in tapped:
             raise UserError(
                 f"This model has no site {site!r}: a part of your own must call.tap it. "
                 f"Its sites are: embed, {', '.join(tapped)}."
             )
+    for edit in edits:
+        if any(edit.site not in by_layer[index] for index in edit._required_in):
+            others = [index for index, sites in enumerate(by_layer) if edit.site in sites]
+            raise UserError(f"An edit of {edit.site!r} names a layer that lacks it. These layers have it: {others}.")
 
 
 def _replace(x: Array, value: Array) -> Array:
@@ -92,6 +99,8 @@ class Edit:
     layers: Any = None
     heads: Any = None
     positions: Any = None
+    # `layers` is traced, so this says which kinds of layer must have the site. Each is known by its first layer.
+    _required_in: frozenset[int] = field(default=frozenset(), metadata={"static": True}, repr=False)
 
     @classmethod
     def apply(
@@ -115,18 +124,22 @@ class Edit:
 
     @classmethod
     def replace(cls, site: str, value: ArrayLike, **where: Selection) -> "Edit":
+        """Put `value` in place of the activations. `where` takes `layers`, `heads` and `positions`."""
         return cls.apply(site, _replace, value, **where)
 
     @classmethod
     def add(cls, site: str, value: ArrayLike, **where: Selection) -> "Edit":
+        """Add `value` to the activations. `where` takes `layers`, `heads` and `positions`."""
         return cls.apply(site, operator.add, value, **where)
 
     @classmethod
     def scale(cls, site: str, factor: ArrayLike, **where: Selection) -> "Edit":
+        """Multiply the activations by `factor`. `where` takes `layers`, `heads` and `positions`."""
         return cls.apply(site, operator.mul, factor, **where)
 
     @classmethod
     def zero(cls, site: str, **where: Selection) -> "Edit":
+        """Set the activations to zero. `where` takes `layers`, `heads` and `positions`."""
         return cls.replace(site, 0.0, **where)
 
 
@@ -157,6 +170,15 @@ def _fewest_heads(edit: Edit, config: Config) -> int:
     return min(layer.kv_heads if "G" in site_axes(edit.site) else layer.num_heads for layer in layers)
 
 
+def _with_required_layers(edit: Edit, config: Config) -> Edit:
+    """Only in a hybrid model can a layer lack a site that another has. Elsewhere, one program serves all layers."""
+    layers = plan_of(encoder_of(config) if in_encoder(edit.site, config) else config).layers
+    sublayers = {(layer.attention_part, layer.feed_forward_part, bool(layer.num_experts)) for layer in set(layers)}
+    if len(sublayers) == 1 or (known := concrete(edit.layers)) is None:
+        return edit
+    return dataclasses.replace(edit, _required_in=frozenset(layers.index(layers[index]) for index in known.tolist()))
+
+
 def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None) -> tuple[Edit, ...]:
     """Refuse an edit that would select nothing. `length` bounds positions, where it is known."""
     checked = []
@@ -167,6 +189,7 @@ def check_edits(edits: Edit | Iterable[Edit], config: Config, length: int | None
         check_range("Position", edit.positions, 2**31 if length is None or in_encoder(edit.site, config) else length)
         if edit.layers is not None:
             edit = dataclasses.replace(edit, layers=_layers(edit.layers, edit.site, config))
+            edit = _with_required_layers(edit, config)
         if edit.heads is not None:
             check_range("Head", edit.heads, _fewest_heads(edit, config))
         checked.append(edit)

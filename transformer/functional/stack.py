@@ -67,9 +67,9 @@ def run_layers(
     shared = dataclasses.replace(shared, embeddings=x)
 
     # Layers of one kind share one trace.
-    kinds, tapped = plan.layers, dict[str, None]()
+    kinds, tapped = plan.layers, {kind: dict[str, None]() for kind in plan.kinds}
     scanned = {kinds[index] for run in runs if run.repeats > 1 for index in run.layers}
-    traced = {kind: _layer(block, kind, shared, chosen, kind in scanned, tapped) for kind in plan.kinds}
+    traced = {kind: _layer(block, kind, shared, chosen, kind in scanned, tapped[kind]) for kind in plan.kinds}
     layers = [traced[kind] for kind in kinds]
     listed = {"blocks": weights if scan else unstack(weights)}
 
@@ -81,7 +81,7 @@ def run_layers(
             inputs = [(layer_params(listed, index), np.int32(index), stored[index]) for index in run.layers]
             carry, extras = _run_period(run, layers, chosen, carry, inputs)
         by_run.append((run, extras))
-    require_sites(shared.hooked - {"embed"}, tapped)
+    require_sites(shared.hooked - {"embed"}, shared.edits, [tapped[kind] for kind in kinds])
     return carry.x, _collect(by_run, carry, chosen)
 
 
@@ -100,7 +100,7 @@ def _layer(block: Block, config: Config, shared: Pass, chosen: Chosen, scan: boo
         found = call.collector
         tapped.update(dict.fromkeys(found.sites))
         for edit in shared.edits:
-            if edit.layers is not None and edit.site not in found.sites:  # under jit nothing can raise
+            if edit.layers is not None and edit.site not in found.sites:  # the caller's own jit hid the layers
                 x = jnp.where((edit.layers == index).any(), jnp.nan, x)
         sites = {site: found.sites[site] for site in chosen if site in found.sites}
         states = found.kept if shared.cache is not None else {}

@@ -356,7 +356,20 @@ def test_a_scan_gives_the_loops_gradients_and_captures_on_a_mesh_too():
     close(gradient(placed, True), gradient(params, False))
     with pytest.raises(tj.UserError, match="layer 0 has no such site"):
         tj.forward(params, TOKENS, HYBRID, capture="router")
-    assert np.isnan(tj.forward(params, TOKENS, HYBRID, edits=[tj.Edit.zero("head_out", layers=2)]).logits).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scan", [False, True])
+def test_an_edit_of_a_layer_that_lacks_the_site_is_refused(scan):
+    def logits(layers):
+        return tj.forward(params, TOKENS, config, edits=[tj.Edit.zero("head_out", layers=layers)]).logits
+
+    params, config = random_params(HYBRID), HYBRID.replace(scan=scan)
+    with pytest.raises(tj.UserError, match=r"These layers have it: \[1, 3\]"):
+        logits([3, 2])
+    with pytest.raises(tj.UserError, match="names a layer that lacks it"):
+        hybrid_model(scan=scan).generate([[1, 2]], max_new_tokens=2, edits=[tj.Edit.zero("head_out", layers=2)])
+    assert np.isfinite(logits(3)).all() and np.isnan(jax.jit(logits)(2)).all()
 
 
 def hybrid_model(**changes):
