@@ -164,7 +164,9 @@ GENERATE = (
     Row("forced_eos_token_id", "last_token"),
     Row("generation_config", "folder_settings", "It says whether the model's generation_config.json applies."),
     Row("input_ids inputs", "prompts", "Each prompt is a text, a list of token ids or a list of messages."),
-    Row("start", None, "The prompt is the first argument, and the generate command's --prompt."),
+    Row(
+        "start", None, "This is nanoGPT's prompt. In Python it is the first argument, and in the shell it is --prompt."
+    ),
     Row("apply_chat_template add_generation_prompt", "chat"),
     Row("streamer", None, "Model.stream gives the text piece by piece."),
     Row("use_cache", None, "Generation always uses the KV cache."),

@@ -116,7 +116,7 @@ def add_model(parser: argparse.ArgumentParser, devices: bool = True, dtype: str 
     group.add_argument("--step", default="latest", help=text)
     group.add_argument("--ema", action="store_true", help="load the averaged weights of a run that had --ema-decay")
     group.add_argument("--revision", metavar="REF", help="the branch, tag or commit of a Hub model (default: main)")
-    usual = dtype or "the checkpoint's own on an accelerator, and float32 on a CPU"
+    usual = dtype or "float32 on a CPU; on an accelerator, bfloat16 if the checkpoint has 16 bits"
     text = f"float32 or bfloat16, for the weights and the computation (default: {usual})"
     group.add_argument(
         "--dtype", default=dtype, choices=("float32", "bfloat16"), type=str.lower, metavar="NAME", help=text

@@ -28,7 +28,7 @@ GROUPS = {
     "training": ("steps epochs batch_size seed", "ema_decay"),
     "optimizer": ("optimizer.name optimizer.learning_rate optimizer.warmup_steps optimizer.weight_decay", ""),
     "model (with --init, the shape is that model's)": (
-        "model.max_len model.num_layers model.d_model model.num_heads",
+        "model.max_len model.num_layers model.d_model model.d_ff model.num_heads",
         "",
     ),
     "memory and devices": ("dtype micro_batches model.remat mesh.fsdp", "cpu_devices model.scan model.attention"),

@@ -69,7 +69,7 @@ def warn_unparsed(name: str | None, tokenizer: Tokenizer) -> None:
     elif (end := tokenizer.role("eos_token")) is not None:
         advice = f"This tokenizer's end token is {end}: write that instead, and tokenise with --parse-special."
     else:
-        advice = "This tokenizer has no end token. To get one, train a new tokenizer with --parse-special."
+        advice = "This tokenizer has no end token. A run from scratch gets one if you start it with --parse-special."
     warnings.warn(f"The data holds {name}, which is read as plain text. {advice}", stacklevel=1)
 
 
