@@ -126,7 +126,9 @@ class Config(Settings):
             "the output head; linear and biased predict tokens, mlm is BERT's, and classifier and so on are for tasks",
         )
     )
-    labels: tuple[str, ...] = setting((), "the names of a task head's outputs, in order")
+    labels: tuple[str, ...] = setting(
+        (), "the names of a task head's outputs, in order; a flag separates them by commas"
+    )
     head_pooling: Literal["first", "mean", "last"] | None = setting(
         None, "which tokens a classifier reads; none: a decoder's last, or an encoder's first"
     )

@@ -94,7 +94,7 @@ def warn_idle(reasons: Mapping[str, str]) -> None:
 def setting(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
     """Declare a dataclass field with a default, a help text and, for a number, an inclusive range.
 
-    In a `PartWithSettings`, its type and range are checked when the part is made. Ours are also recipe keys and flags.
+    In a `PartWithSettings`, its type and range are checked when the part is made.
 
     Example:
         >>> import dataclasses, transformer as tj

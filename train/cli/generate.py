@@ -79,7 +79,7 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens whose probabilities sum to X")
     add("--min-p", type=float, metavar="X", help="sample from tokens at least X times as likely as the likeliest")
     add("--seed", type=int, metavar="N", help="the random seed (default: 0)")
-    text = "take the settings that no flag gives from the model's generation_config.json (default: for imported models)"
+    text = "use the model's generation_config.json for what the flags leave out (default: on for imported models)"
     add("--folder-settings", action=argparse.BooleanOptionalAction, help=text)
 
 

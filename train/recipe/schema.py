@@ -61,11 +61,11 @@ class Recipe(Settings):
         False, "read special tokens that are typed in the text, such as <|endoftext|>, as those tokens"
     )
     tokenizer: str | None = setting(
-        None, "char, byte, bpe, a Hub name or a path; none: char, or the fine-tuned model's own"
+        None, "char, byte, bpe, a Hub name or a path; none: char; a fine-tune keeps its model's"
     )
     objective: ObjectiveName = setting(
         "auto",
-        "the training objective. auto chooses by the model. next_token is pretraining and SFT. preference is DPO",
+        "the objective. auto chooses by the run or the model. next_token is pretraining and SFT. preference is DPO",
     )
     mask_rate: float = setting(0.15, "the fraction of tokens that the masked objective hides", 0.001, 1)
     preference_beta: float = setting(
@@ -109,7 +109,7 @@ class Recipe(Settings):
     )
     seed: int = setting(0, "the random seed for the weights, the batch order and dropout", 0, 2**32 - 1)
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "the precision of the computation; auto is bfloat16 on an accelerator"
+        "auto", "the precision of the computation; auto is bfloat16 on an accelerator that has it"
     )
 
     log_every: int = setting(20, "the number of steps between log lines", 1, 10**9)

@@ -60,7 +60,7 @@ def factors(multipliers: Any) -> dict[str, float]:
 class MeshSizes(Settings):
     data: int | None = setting(None, "the number of devices for data parallelism; none: all that are left", 1, 2**20)
     fsdp: int = setting(
-        1, "the number of devices to shard the weights over (FSDP); training chooses it if no mesh is given", 1, 2**20
+        1, "the number of devices to shard the weights over (FSDP); `train` chooses it if no mesh is given", 1, 2**20
     )
     tensor: int = setting(1, "the number of devices for tensor parallelism", 1, 2**20)
     sequence: int = setting(1, "the number of devices for context parallelism", 1, 2**20)

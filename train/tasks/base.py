@@ -70,7 +70,7 @@ class Task(abc.ABC):
 
     def evaluate(self, model: Model, source: Any, request: Request) -> dict[str, Any]:
         """What `transformer eval` reports. `source` is of the kind that it `reads`."""
-        raise UserError(f"The {self.recipe.objective} objective is scored only while it trains.")
+        raise UserError(f"The {self.recipe.objective} objective is scored only while it trains. Leave out --objective.")
 
     def count(self, batch: Any) -> Float[Array, ""] | None:
         """How many things this batch's loss is a mean of: its counted `targets`. None stands for its rows."""

@@ -15,7 +15,7 @@ REMEDIES = {
     "shape": "Pad the argument to one shape, or to a few bucket sizes.",
     "dtype": "Cast the argument to one dtype before the call.",
     "weak type": "A Python number has a weak type, so pass jnp.asarray(value, dtype) from the first call on.",
-    "static value": "Pass a value that varies as an array that is not static, or keep to a few values.",
+    "static value": "Keep to a few values. If it is a number, pass it as an array that is not static.",
     "static object": "Create the object once and reuse it, or give its class __eq__ and __hash__.",
     "tree structure": "Pass the same keys and containers in every call, with zeros in place of None.",
     "sharding": "Place the argument with jax.device_put before the first call, as later calls have it.",
