@@ -185,7 +185,7 @@ def test_the_translate_recipe_learns_and_score_and_generate_see_its_tokens(cli, 
     sources, targets = map(list, zip(*pairs, strict=True))
     assert [each.text for each in model.generate(sources, max_new_tokens=12, temperature=0)] == targets
     scored = cli("eval", out, "--data", tmp_path / "b.jsonl", "--json")
-    assert "with --source-field en --target-field de" in scored.err
+    assert "with --source-field en." in scored.err and "with --target-field de." in scored.err
     close(json.loads(scored.out)["loss"], loss)
     wrong = list(zip(sources, targets[::-1], strict=True))  # their loss is large, and shows every token
     total = sum(score.logprob for score in model.score(sources, targets[::-1]))

@@ -43,7 +43,7 @@ def typed_fields(table: Table, setting: str, counts: Container[int] = (1,)) -> l
     found = [key for name in names if (key := table.find(name)) is not None]
     is_sound = len(set(found)) == len(names) and len(names) in counts
     if is_inherited:
-        used = f"The data is read as the run read its own, with {flag(setting)} {typed}."
+        used = f"The data is read as it was in training, with {flag(setting)} {typed}."
         warnings.warn(used if is_sound else f"The run read {typed!r}, which does not suit {table.path}.", stacklevel=1)
         return found if is_sound else []
     if len(found) < len(names):

@@ -139,6 +139,7 @@ def sample(
         [...] token ids.
 
     Example:
+        >>> import jax, transformer as tj
         >>> tj.sample(jax.random.key(0), jax.numpy.array([[0.0, 3.0, 1.0]]), top_k=1).tolist()
         [1]
     """

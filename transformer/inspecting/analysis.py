@@ -36,6 +36,7 @@ def logit_lens(params: Params, resid: Float[Array, "*batch D"], config: Config) 
         [..., V] logits, after the final norm and the head.
 
     Example:
+        >>> import jax, transformer as tj
         >>> config = tj.Config(vocab_size=16, num_layers=2)
         >>> params = tj.init_params(jax.random.key(0), config)
         >>> resid = tj.forward(params, [[1, 2, 3]], config, capture=["resid"]).activations["resid"]
@@ -98,6 +99,7 @@ def patching_sweep(
         The metric for each layer and each head or position. The whole sweep is one compiled program.
 
     Example:
+        >>> import jax, transformer as tj
         >>> config = tj.Config(vocab_size=16, num_layers=2, num_heads=4)
         >>> params = tj.init_params(jax.random.key(0), config)
         >>> tj.patching_sweep(params, [[1, 2]], [[3, 2]], config, lambda logits: logits[0, 5]).shape
