@@ -97,6 +97,7 @@ def test_version_1_models_load(stored, name):
     )
 
 
+@pytest.mark.slow
 def test_a_version_1_run_resumes_on_version_1_tokens(stored, cli):
     folder, expected = stored
     assert "Resuming from step 3" in cli("train", folder / "run", "--data", folder / "prepared").err

@@ -24,6 +24,8 @@ from train.trainer import Trainer
 from transformer import UserError
 from transformer.storage.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 # Each record's number is between angle brackets, once in a text that the model reads.
 RECORDS = {
     "text": lambda text: {"text": text},
@@ -93,7 +95,6 @@ def store(trainer, path, **changes):
     return RunFolder(path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(RECORDS.keys() - {"text"}))
 def test_a_fine_tune_reads_every_record(tuning, kind):
     recipe = tuning(kind, range(900), padding="." * 70, batch_size=2, val_fraction=0)
@@ -143,7 +144,6 @@ def test_records_of_the_validation_data_do_not_train(tuning, kind):
     assert validated(trainer) == {*range(10, 48, 2), 99}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", RECORDS)
 @pytest.mark.parametrize("more", [0, 1])
 def test_if_every_record_validates_only_a_stored_run_goes_on(tuning, kind, more, tmp_path):
@@ -280,7 +280,6 @@ def test_autotuning_times_the_width_of_the_batches(tuning, own, monkeypatch):
     assert shapes == [trainer.batch(0)["tokens"].shape[-2:]] and shapes[0][1] < trainer.length
 
 
-@pytest.mark.slow
 def test_the_first_lines_give_the_steps_and_the_time(tuning, capsys, monkeypatch):
     monkeypatch.setattr(report, "FORECAST_SECONDS", 0)
     fit(tuning("classify", range(64), val_fraction=0))

@@ -31,6 +31,7 @@ def test_help_and_imports_stay_light():
     assert python(f"{everything}; {untouched}; {heavy}") == "['jax']"
 
 
+@pytest.mark.slow
 def test_use_all_cores_warns_when_it_is_too_late():
     code = """
 import os, warnings

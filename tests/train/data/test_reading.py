@@ -225,6 +225,7 @@ def test_random_records_come_back_exactly_or_are_refused(tmp_path, form, trials=
 
 
 @pytest.mark.parametrize("form", ["csv", "raw-tsv", "jsonl"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_records(tmp_path, form):
     peaks = []
     for count in (150, 1500):

@@ -34,6 +34,7 @@ def test_a_setting_that_is_newer_than_a_run_had_its_default_there(cli, corpus, t
     assert fit(recipe(corpus, out=old, steps=2)).step == 2
 
 
+@pytest.mark.slow
 def test_dropping_an_idle_setting_leaves_the_run_the_same(corpus, tmp_path):
     with pytest.warns(UserWarning, match="lora_alpha has no effect"):
         fit(recipe(corpus, out=tmp_path, steps=2, lora_alpha=32))

@@ -55,6 +55,7 @@ def test_a_run_that_recorded_a_name_alone_loads_and_resumes(expected, cli):
         tj.load("named", parts=[other])
 
 
+@pytest.mark.slow
 def test_a_version_2_run_loads_and_resumes(expected):
     assert json.loads(Path("version-2/checkpoints/2/transformer.json").read_text())["format_version"] == 2
     close(train.load_extra_weights("version-2")["scale"], np.array(expected["scale"]))
