@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import select
+import signal
 import statistics
 import subprocess
 import sys
@@ -68,6 +69,9 @@ class Worker:
     def _read(self) -> Any:
         if line := self.process.stdout.readline():
             return json.loads(line)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self.process.wait(5) == -signal.SIGKILL:
+                raise UserError(f"{self.name} was killed, probably for lack of memory, which all the libraries share.")
         self.log.seek(0)
         raise UserError(f"{self.name} failed:\n{self.log.read()[-1500:]}")
 

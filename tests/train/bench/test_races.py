@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -5,7 +6,7 @@ from helpers import byte_model
 
 import transformer as tj
 from train.bench import races, shapes
-from train.bench.harness import OURS
+from train.bench.harness import OURS, Worker
 
 LAYER = ("ours:feed_forward_layer", {"shape": "experts-tiny", "dense": True})
 
@@ -46,3 +47,13 @@ def test_transformers_writes_the_same_replies_of_mixed_lengths(tmp_path, monkeyp
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # on a busy machine, spinning threads make this take minutes
     ((ours, peer),) = races.decode(str(tmp_path / "model"), [], None, None, "float32", races.Rules(1, peers=True))
     assert (ours["work"], peer["name"]) == ("decode 64 replies of 8 to 256", "transformers")  # a race checks the tokens
+
+
+def test_a_killed_contender_is_told_from_one_that_failed():
+    with (
+        contextlib.ExitStack() as stack,
+        pytest.raises(tj.UserError, match="peer was killed, probably for lack of memory"),
+    ):
+        worker = Worker("peer", LAYER, stack)
+        worker.process.kill()
+        worker.wait_until_ready()
